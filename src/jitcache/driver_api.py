@@ -1,0 +1,131 @@
+"""The part of the CUDA driver's C interface that jitcache uses. A test checks it against `cuda.h`."""
+
+from ctypes import POINTER, c_char, c_char_p, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
+from enum import IntEnum
+from typing import Any
+
+Handle = c_void_p
+DevicePointer = c_ulonglong
+
+# Each returns a CUresult, and each exists in CUDA 12.0. Names are the symbols that `cuda.h` selects.
+PROTOTYPES: dict[str, tuple[Any, ...]] = {
+    "cuInit": (c_uint,),
+    "cuDriverGetVersion": (POINTER(c_int),),
+    "cuGetErrorName": (c_int, POINTER(c_char_p)),
+    "cuGetErrorString": (c_int, POINTER(c_char_p)),
+    "cuDeviceGetCount": (POINTER(c_int),),
+    "cuDeviceGet": (POINTER(c_int), c_int),
+    "cuDeviceGetName": (POINTER(c_char), c_int, c_int),
+    "cuDeviceGetAttribute": (POINTER(c_int), c_int, c_int),
+    "cuDevicePrimaryCtxRetain": (POINTER(Handle), c_int),
+    "cuCtxGetCurrent": (POINTER(Handle),),
+    "cuCtxGetDevice": (POINTER(c_int),),
+    "cuCtxGetId": (Handle, POINTER(c_ulonglong)),
+    "cuCtxPushCurrent_v2": (Handle,),
+    "cuCtxPopCurrent_v2": (POINTER(Handle),),
+    "cuCtxSynchronize": (),
+    "cuModuleLoadData": (POINTER(Handle), c_void_p),
+    "cuModuleGetFunction": (POINTER(Handle), Handle, c_char_p),
+    "cuFuncGetAttribute": (POINTER(c_int), c_int, Handle),
+    "cuFuncSetAttribute": (Handle, c_int, c_int),
+    "cuLaunchKernel": (Handle, *[c_uint] * 7, Handle, POINTER(c_void_p), POINTER(c_void_p)),
+    "cuPointerGetAttribute": (c_void_p, c_int, DevicePointer),
+    "cuMemAlloc_v2": (POINTER(DevicePointer), c_size_t),
+    "cuMemFree_v2": (DevicePointer,),
+    "cuMemcpyHtoD_v2": (DevicePointer, c_void_p, c_size_t),
+    "cuMemcpyDtoH_v2": (c_void_p, DevicePointer, c_size_t),
+    "cuStreamCreate": (POINTER(Handle), c_uint),
+    "cuStreamSynchronize": (Handle,),
+    "cuStreamWaitEvent": (Handle, Handle, c_uint),
+    "cuStreamIsCapturing": (Handle, POINTER(c_int)),
+    "cuStreamBeginCapture_v2": (Handle, c_int),
+    "cuStreamEndCapture": (Handle, POINTER(Handle)),
+    "cuGraphInstantiateWithFlags": (POINTER(Handle), Handle, c_ulonglong),
+    "cuGraphLaunch": (Handle, Handle),
+    "cuEventCreate": (POINTER(Handle), c_uint),
+    "cuEventRecord": (Handle, Handle),
+    "cuEventDestroy_v2": (Handle,),
+}
+
+
+class Error(IntEnum):
+    """`CUDA_ERROR_*`"""
+
+    INVALID_VALUE = 1
+    OUT_OF_MEMORY = 2
+    NOT_INITIALIZED = 3
+    DEINITIALIZED = 4
+    STUB_LIBRARY = 34
+    NO_DEVICE = 100
+    INVALID_DEVICE = 101
+    INVALID_IMAGE = 200
+    INVALID_CONTEXT = 201
+    NO_BINARY_FOR_GPU = 209
+    ECC_UNCORRECTABLE = 214
+    INVALID_PTX = 218
+    JIT_COMPILER_NOT_FOUND = 221
+    UNSUPPORTED_PTX_VERSION = 222
+    INVALID_HANDLE = 400
+    ILLEGAL_STATE = 401
+    NOT_FOUND = 500
+    ILLEGAL_ADDRESS = 700
+    LAUNCH_OUT_OF_RESOURCES = 701
+    LAUNCH_TIMEOUT = 702
+    CONTEXT_IS_DESTROYED = 709
+    ASSERT = 710
+    HARDWARE_STACK_ERROR = 714
+    ILLEGAL_INSTRUCTION = 715
+    MISALIGNED_ADDRESS = 716
+    INVALID_ADDRESS_SPACE = 717
+    INVALID_PC = 718
+    LAUNCH_FAILED = 719
+    NOT_SUPPORTED = 801
+    SYSTEM_DRIVER_MISMATCH = 803
+    STREAM_CAPTURE_UNSUPPORTED = 900
+    STREAM_CAPTURE_INVALIDATED = 901
+    STREAM_CAPTURE_IMPLICIT = 906
+
+
+class DeviceAttribute(IntEnum):
+    """`CU_DEVICE_ATTRIBUTE_*`"""
+
+    MULTIPROCESSOR_COUNT = 16
+    COMPUTE_CAPABILITY_MAJOR = 75
+    COMPUTE_CAPABILITY_MINOR = 76
+    MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
+
+
+class FunctionAttribute(IntEnum):
+    """`CU_FUNC_ATTRIBUTE_*`"""
+
+    MAX_THREADS_PER_BLOCK = 0
+    SHARED_SIZE_BYTES = 1
+    NUM_REGS = 4
+    MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+
+
+class PointerAttribute(IntEnum):
+    """`CU_POINTER_ATTRIBUTE_*`"""
+
+    DEVICE_ORDINAL = 9
+
+
+class EventFlag(IntEnum):
+    """`CU_EVENT_*`"""
+
+    DISABLE_TIMING = 2
+
+
+class StreamFlag(IntEnum):
+    """`CU_STREAM_*`"""
+
+    NON_BLOCKING = 1
+
+
+# The same on every SM from 50.
+MAX_GRID = (2**31 - 1, 65535, 65535)
+MAX_BLOCK = (1024, 1024, 64)
+MAX_THREADS = 1024
+REGISTERS_PER_BLOCK = 65536
+DEFAULT_SHARED_BYTES = 48 * 1024  # more takes an opt-in
+FIRST_TO_LOAD_DURING_CAPTURE = (12, 3)

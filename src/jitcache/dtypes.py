@@ -1,0 +1,37 @@
+"""Element types: their names in array libraries, and the C++ types that hold them."""
+
+# The first C++ spelling is the one that messages use.
+_TYPES: dict[str, tuple[int, tuple[str, ...]]] = {
+    "bool": (1, ("bool",)),
+    "int8": (1, ("signed char", "int8_t", "char")),
+    "uint8": (1, ("unsigned char", "uint8_t")),
+    "int16": (2, ("short", "int16_t")),
+    "uint16": (2, ("unsigned short", "uint16_t")),
+    "int32": (4, ("int", "int32_t")),
+    "uint32": (4, ("unsigned int", "unsigned", "uint32_t")),
+    "int64": (8, ("long long", "long", "int64_t")),
+    "uint64": (8, ("unsigned long long", "unsigned long", "uint64_t", "size_t")),
+    "float8_e4m3fn": (1, ("__nv_fp8_e4m3", "jitcache::e4m3")),
+    "float8_e5m2": (1, ("__nv_fp8_e5m2",)),
+    "float16": (2, ("__half", "half", "jitcache::f16")),
+    "bfloat16": (2, ("__nv_bfloat16", "nv_bfloat16", "jitcache::bf16")),
+    "float32": (4, ("float",)),
+    "float64": (8, ("double",)),
+}
+_NICKNAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+_BY_SPELLING = {
+    **{spelling: name for name, (_, spellings) in _TYPES.items() for spelling in (name, *spellings)},
+    **_NICKNAMES,
+}
+
+ITEMSIZE = {name: size for name, (size, _) in _TYPES.items()}
+
+
+def name_of(value: object) -> str | None:
+    """The dtype that a name, a C++ type, or torch's, NumPy's or CuPy's dtype stands for."""
+    text = value.__name__ if isinstance(value, type) else str(value)
+    return _BY_SPELLING.get(" ".join(text.split()).removeprefix("torch.").removeprefix("std::"))
+
+
+def cpp_type(name: str) -> str:
+    return _TYPES[name][1][0]

@@ -1,0 +1,41 @@
+"""The `jitcache` logger, imported only when there is something to say or someone listening."""
+
+import sys
+
+from jitcache import settings
+from jitcache.wording import printable
+
+_INFO, _WARNING = 20, 30
+_said: set[object] = set()
+
+
+def info(message: str) -> None:
+    if "logging" in sys.modules or settings.current().log:
+        _emit(_INFO, message)
+
+
+def warning(message: str) -> None:
+    _emit(_WARNING, message)
+
+
+def warn_once(topic: object, message: str) -> None:
+    if topic not in _said:
+        _said.add(topic)
+        warning(message)
+
+
+def reset() -> None:
+    _said.clear()
+
+
+def _emit(level: int, message: str) -> None:
+    import logging
+
+    logger = logging.getLogger("jitcache")
+    if chosen := settings.current().log:
+        logger.setLevel(chosen.upper())
+    if logger.hasHandlers():
+        logger.log(level, "%s", printable(message))
+    elif logger.isEnabledFor(level):
+        # Python's last-resort handler would drop info messages and the package's name.
+        print(f"jitcache: {printable(message)}", file=sys.stderr)
