@@ -1,0 +1,83 @@
+"""Read the `// /// kernel` block, the TOML in a template's leading comment."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jitcache.errors import TemplateError
+from jitcache.templates.parameters import Parameter
+from jitcache.wording import suggest
+
+FORMAT_VERSION = 1
+
+_OPENING = re.compile(r"^[ \t]*//[ \t]*///[ \t]*kernel[ \t]*$", re.MULTILINE)
+_KEYS: dict[str, tuple[type, str]] = {
+    "version": (int, "an integer"),
+    "entry": (str, "a string"),
+    "params": (dict, "a table"),
+    "min_sm": (int, "an integer such as 80"),
+    "arch_specific": (bool, "true or false"),
+    "options": (list, "a list of strings"),
+}
+
+
+class Block(NamedTuple):
+    entry: str | None = None
+    params: tuple[Parameter, ...] = ()
+    min_sm: int = 0
+    arch_specific: bool = False
+    options: tuple[str, ...] = ()
+
+
+def parse(source: str, where: str) -> Block:
+    opening = _OPENING.search(source)
+    if not opening:
+        return Block()
+
+    def refuse(why: str) -> TemplateError:
+        return TemplateError(f"{where}: in the kernel block, {why}")
+
+    table = _load(source, opening, refuse)
+    version = table.get("version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise refuse(f"version is {version!r}, and this jitcache reads version {FORMAT_VERSION}. Upgrade it.")
+    for key, value in table.items():
+        if key not in _KEYS:
+            raise refuse(f"{key!r} is not a setting.{suggest(key, _KEYS)} Parameters go under [params].")
+        kind, expected = _KEYS[key]
+        if type(value) is not kind or (isinstance(value, list) and not all(isinstance(item, str) for item in value)):
+            raise refuse(f"{key} must be {expected}, not {value!r}.")
+    return Block(
+        table.get("entry"),
+        tuple(_parameter(name, value, refuse) for name, value in table.get("params", {}).items()),
+        table.get("min_sm", 0),
+        table.get("arch_specific", False),
+        tuple(table.get("options", ())),
+    )
+
+
+def _load(source: str, opening: re.Match[str], refuse: Callable[[str], TemplateError]) -> dict[str, Any]:
+    import tomllib
+
+    # Leading blank lines make the TOML parser's line numbers those of the file.
+    lines = [""] * (source.count("\n", 0, opening.start()) + 1)
+    for line in map(str.strip, source[opening.end() + 1 :].split("\n")):
+        if line and not line.startswith("//"):
+            break
+        if line[2:].strip() == "///":
+            try:
+                return tomllib.loads("\n".join(lines))
+            except (ValueError, RecursionError) as error:
+                raise refuse(f"the TOML is not valid: {error}.") from None
+        lines.append(line[2:])
+    raise refuse("the closing line `// ///` is missing.")
+
+
+def _parameter(name: str, declared: object, refuse: Callable[[str], TemplateError]) -> Parameter:
+    if not re.fullmatch(r"[A-Z][A-Za-z0-9_]*", name):
+        hint = f" To set {name}, move it above [params]." if name in _KEYS else ""
+        raise refuse(f"the parameter {name!r} must be an identifier that starts with a capital letter.{hint}")
+    values = tuple(declared) if isinstance(declared, list) else (declared,)
+    if not values or not all(isinstance(value, str | int | float) for value in values):
+        raise refuse(f"{name} must be a number, a boolean or a list of allowed values, not {declared!r}.")
+    return Parameter(name, values, open=isinstance(declared, int | float))

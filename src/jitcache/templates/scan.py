@@ -1,0 +1,89 @@
+"""Just enough reading of C++ to skip comments, and to find kernels and their parameters' names."""
+
+import re
+from typing import NamedTuple
+
+_COMMENT_OR_LITERAL = re.compile(
+    r"""//(?:\\\n|[^\n])*
+      | /\*.*?(?:\*/|\Z)
+      | R"([^\s()\\]{0,16})\(.*?(?:\)\1"|\Z)
+      | "(?:\\.|[^"\\\n])*"
+      | '(?:\\.|[^'\\\n]){1,4}'""",
+    re.VERBOSE | re.DOTALL,
+)
+_DIRECTIVE = r"(?m)^[ \t]*#(?:\\\n|[^\n])*"
+_TOKEN = r"[\w$]+|::|\S"
+_ATTRIBUTES = ("__launch_bounds__", "__cluster_dims__", "__maxnreg__", "__attribute__", "__block_size__")
+_TYPE_WORDS = ("const", "volatile", "__restrict__", "__restrict", "int", "long", "short", "char", "unsigned")
+
+
+class Declaration(NamedTuple):
+    name: str  # with its namespaces
+    parameters: tuple[str, ...]  # their names; empty where one has none
+
+
+def blank(text: str) -> str:
+    """`text` with comments and the insides of literals turned to spaces, so offsets still agree."""
+
+    def spaces(match: re.Match[str]) -> str:
+        size = len(match[0])
+        return " " * size if match[0][0] == "/" else '"' + " " * (size - 2) + '"'
+
+    return _COMMENT_OR_LITERAL.sub(spaces, text)
+
+
+def kernels(text: str) -> list[Declaration]:
+    """The `__global__` functions that are written out in `text`. Those made by macros are not seen."""
+    tokens = re.findall(_TOKEN, re.sub(_DIRECTIVE, "", blank(text)))
+    found: dict[str, Declaration] = {}
+    scopes: list[str] = []  # one for each open brace; empty unless it opens a named namespace
+    statement = 0
+    for position, token in enumerate(tokens):
+        if token == "{":
+            words = tokens[statement:position]
+            scopes.append("".join(words[words.index("namespace") + 1 :]) if "namespace" in words else "")
+        elif token == "}" and scopes:
+            scopes.pop()
+        elif token == "__global__" and (kernel := _declaration(tokens, position)):
+            name = "::".join([*filter(None, scopes), kernel.name])
+            found[name] = kernel._replace(name=name)
+        if token in ("{", "}", ";"):
+            statement = position + 1
+    return list(found.values())
+
+
+def _declaration(tokens: list[str], position: int) -> Declaration | None:
+    while position < len(tokens) and tokens[position] not in ("{", ";"):
+        if tokens[position] == "(":
+            name = tokens[position - 1]
+            groups, position = _split_at_commas(tokens, position)
+            if name not in _ATTRIBUTES:
+                names = tuple(_parameter_name(group) for group in groups if group and group != ["void"])
+                return Declaration(name, names) if name.isidentifier() else None
+        position += 1
+    return None
+
+
+def _split_at_commas(tokens: list[str], opening: int) -> tuple[list[list[str]], int]:
+    """The top-level tokens of each item in a parenthesised list, and where the list closes."""
+    groups: list[list[str]] = [[]]
+    brackets = angles = 0
+    for position in range(opening, len(tokens)):
+        token = tokens[position]
+        brackets += (token in ("(", "[")) - (token in (")", "]"))
+        if brackets == 0:
+            return groups, position
+        if brackets == 1 and token not in ("(", ")", "]"):
+            angles += (token == "<") - (token == ">")
+            if angles == 0 and token == ",":
+                groups.append([])
+            elif angles == 0:
+                groups[-1].append(token)
+    return groups, len(tokens)
+
+
+def _parameter_name(tokens: list[str]) -> str:
+    if "=" in tokens:
+        tokens = tokens[: tokens.index("=")]
+    named = len(tokens) > 1 and tokens[-1].isidentifier() and tokens[-1] not in _TYPE_WORDS
+    return tokens[-1] if named else ""

@@ -1,0 +1,95 @@
+"""A template, and the `Source` that a choice of its parameters gives."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from jitcache.errors import TemplateError
+from jitcache.templates import block, includes, scan, text
+from jitcache.templates.block import Block
+from jitcache.templates.includes import Unit
+from jitcache.templates.options import normalise
+from jitcache.templates.parameters import Parameter, Value, spell
+from jitcache.wording import suggest
+
+_IDENTIFIER = re.compile(r"(?<![\w:])[A-Z]\w*")
+
+
+class Source(NamedTuple):
+    """One kernel, ready to be keyed and compiled."""
+
+    name: str
+    unit: Unit
+    entry: str
+    options: tuple[str, ...]
+    params: Mapping[str, Value]
+    min_sm: int
+    arch_specific: bool
+
+
+class Template(NamedTuple):
+    name: str
+    unit: Unit
+    block: Block
+
+    @classmethod
+    def from_file(cls, path: str, include_dirs: Iterable[str] = ()) -> "Template":
+        unit = includes.gather(text.read(path), os.path.basename(path), path, list(include_dirs))
+        return cls.from_unit(unit)
+
+    @classmethod
+    def from_text(cls, source: str, include_dirs: Iterable[str] = ()) -> "Template":
+        source = text.normalise(text.check(source, "the source"))
+        return cls.from_unit(includes.gather(source, "<source>", None, list(include_dirs)))
+
+    @classmethod
+    def from_unit(cls, unit: Unit) -> "Template":
+        where = unit.paths.get(unit.filename, unit.filename)
+        return cls(os.path.splitext(unit.filename)[0], unit, block.parse(unit.text, where))
+
+    def instantiate(
+        self, given: Mapping[str, object], entry: str | None = None, options: tuple[str, ...] = ()
+    ) -> Source:
+        params = {parameter.name: parameter.values[0] for parameter in self.block.params}
+        params |= {name: self.parameter(name).accept(value, self.name) for name, value in given.items()}
+        pattern = text.check(entry or self.block.entry or self._only_kernel(), "the entry")
+        for name in given if entry else params:
+            if name not in _IDENTIFIER.findall(pattern):
+                raise TemplateError(
+                    f"{self.name}: the parameter {name} would have no effect, because the entry {pattern!r} "
+                    f'does not name it. Write the entry as "kernel<{name}>".'
+                )
+        spelled = _IDENTIFIER.sub(lambda match: spell(params.get(match[0], match[0])), pattern)
+        spelled = " ".join(spelled.split())
+        return Source(
+            spelled.partition("<")[0].strip() if self.name == "<source>" else self.name,
+            self.unit,
+            spelled,
+            normalise(self.block.options) + options,
+            params,
+            self.block.min_sm,
+            self.block.arch_specific,
+        )
+
+    def combinations(self, given: Mapping[str, object]) -> list[dict[str, object]]:
+        """Every listed value of what `given` leaves open. A given value may itself be a list."""
+        axes: dict[str, Iterable[object]] = {p.name: p.values for p in self.block.params if not p.open}
+        axes |= {name: value if isinstance(value, list | tuple) else [value] for name, value in given.items()}
+        return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+    def parameter(self, name: str) -> Parameter:
+        declared = {parameter.name: parameter for parameter in self.block.params}
+        if name not in declared:
+            takes = f"It takes {', '.join(declared)}." if declared else "It declares none."
+            raise TemplateError(f"{self.name} has no parameter {name!r}.{suggest(name, declared)} {takes}")
+        return declared[name]
+
+    def _only_kernel(self) -> str:
+        names = [kernel.name for kernel in scan.kernels(self.unit.text)]
+        if len(names) == 1:
+            return names[0]
+        found = f"has {len(names)} kernels ({', '.join(names)})" if names else "has no __global__ function in sight"
+        where = self.unit.paths.get(self.unit.filename, "the source")
+        raise TemplateError(f"{where} {found}. Name one with entry=, or in the kernel block.")

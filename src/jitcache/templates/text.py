@@ -1,0 +1,54 @@
+"""Read text files as editors really save them."""
+
+import codecs
+import os
+import stat
+
+from jitcache.errors import TemplateError
+from jitcache.wording import byte_size
+
+MAX_SOURCE_BYTES = 16 << 20
+
+
+def normalise(text: str) -> str:
+    """Drop a byte-order mark and unify line ends, so that each saved form gets the same key."""
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def encode(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def decode(data: bytes) -> str:
+    """Bytes that are not UTF-8, such as a Latin-1 comment, survive a round trip through `encode`."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return normalise(data.decode("utf-16", "replace"))
+    return normalise(data.decode("utf-8", "surrogateescape"))
+
+
+def check(text: str, where: str) -> str:
+    if len(text) > MAX_SOURCE_BYTES:
+        raise _too_large(where)
+    if "\0" in text:
+        raise TemplateError(f"{where} holds a NUL byte, so it is not text. Save it as UTF-8.")
+    try:
+        encode(text)
+    except UnicodeEncodeError as error:
+        raise TemplateError(f"{where} is not valid Unicode: {error.reason}.") from None
+    return text
+
+
+def read(path: str) -> str:
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise TemplateError(f"cannot read {path}: it is not a regular file.")
+        with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_size > MAX_SOURCE_BYTES:
+                raise _too_large(path)
+            return check(decode(file.read()), path)
+    except OSError as error:
+        raise TemplateError(f"cannot read {path}: {error.strerror}.") from None
+
+
+def _too_large(where: str) -> TemplateError:
+    return TemplateError(f"{where} is over the limit of {byte_size(MAX_SOURCE_BYTES)}.")
