@@ -1,0 +1,1 @@
+"""From a `Source` and a `Target` to machine code, through NVRTC in a worker process."""

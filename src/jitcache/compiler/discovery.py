@@ -1,0 +1,73 @@
+"""Find every NVRTC on this machine: in wheels, a conda environment, the toolkit and the system."""
+
+import functools
+import os
+import re
+import sys
+from typing import NamedTuple
+
+from jitcache import settings
+from jitcache.compiler.toolchain import Toolchain
+
+_WHEEL_DIRS = ("nvidia/cuda_nvrtc/lib", "nvidia/cu13/lib")
+
+
+class Survey(NamedTuple):
+    toolchains: tuple[Toolchain, ...]  # the oldest major first, and within it the newest release
+    tried: tuple[str, ...]
+    rejected: tuple[str, ...]  # libraries that cannot be used, each with its reason
+
+
+def survey() -> Survey:
+    return _survey(settings.current().nvrtc)
+
+
+@functools.cache
+def _survey(only: str | None) -> Survey:
+    if only:
+        places = [only, *(os.path.join(only, folder) for folder in _WHEEL_DIRS), *_library_dirs(only)]
+    else:
+        places = _usual_places()
+    found: dict[str, Toolchain] = {}
+    rejected = []
+    libraries = [library for place in places for library in _libraries(place)]
+    for library in dict.fromkeys(map(os.path.realpath, libraries)):
+        try:
+            toolchain = Toolchain.at(library)
+        except (OSError, ValueError) as reason:
+            rejected.append(f"{library}: {reason}")
+        else:
+            found.setdefault(toolchain.build_id, toolchain)
+    ordered = sorted(found.values(), key=lambda toolchain: (toolchain.release[0], -toolchain.release[1]))
+    tried = [f"{only} (JITCACHE_NVRTC)"] if only else [p for p in places if os.path.isdir(os.path.dirname(p))]
+    return Survey(tuple(ordered), tuple(tried), tuple(rejected))
+
+
+def _usual_places() -> list[str]:
+    # The working directory is on sys.path too, but whoever wrote to it has not installed a compiler.
+    places = [os.path.join(entry, folder) for entry in sys.path if os.path.isabs(entry) for folder in _WHEEL_DIRS]
+    roots = [os.environ.get(name) for name in ("CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH")]
+    roots += [sys.prefix, "/usr/local/cuda", "/opt/cuda"]
+    roots += [f"/usr/local/{name}" for name in _listing("/usr/local") if name.startswith("cuda-")]
+    places += [folder for root in roots if root for folder in _library_dirs(root)]
+    places += filter(os.path.isabs, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
+    places += [f"/usr/lib/{os.uname().machine}-linux-gnu", "/usr/lib64"]
+    return list(dict.fromkeys(places))
+
+
+def _library_dirs(root: str) -> list[str]:
+    return [os.path.join(root, "lib64"), os.path.join(root, "lib")]
+
+
+def _libraries(place: str) -> list[str]:
+    if os.path.isfile(place):
+        return [place]
+    names = [name for name in _listing(place) if name.startswith("libnvrtc.so.")]
+    return [os.path.join(place, name) for name in names if re.fullmatch(r"libnvrtc\.so[.\d]+", name)]
+
+
+def _listing(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except OSError:
+        return []

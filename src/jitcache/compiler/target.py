@@ -1,0 +1,83 @@
+"""What code is built for: the one target type, how people type it, and where its code runs."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from jitcache.errors import ArgumentError
+from jitcache.wording import suggest
+
+_TEGRA = (53, 62, 72, 87, 101, 110)
+_FIRST_SM = {"": 50, "a": 90, "f": 100}
+_SPELLING = re.compile(
+    r"(?:(?:sm|compute|cc)[_ -]?)?([1-9][0-9]?)[._]?([0-9])([af]?)(?:\+ptx|-real|-virtual)?", re.IGNORECASE
+)
+
+
+class Target(NamedTuple):
+    sm: int
+    suffix: str = ""  # "a": this SM alone; "f": its family
+
+    def __str__(self) -> str:
+        return f"sm_{self.sm}{self.suffix}"
+
+    @classmethod
+    def parse(cls, typed: object) -> "Target":
+        """`sm_90`, `90`, `9.0`, `SM90`, `9.0a`, `compute_90`, `(9, 0)` or a GPU's name."""
+        if isinstance(typed, Target):
+            return typed
+        text = ".".join(map(str, typed)) if isinstance(typed, tuple) else str(typed).strip()
+        if match := _SPELLING.fullmatch(text):
+            target = cls(int(match[1] + match[2]), match[3].lower())
+            if target.sm < _FIRST_SM[target.suffix]:
+                kind = f"{target.suffix!r} targets" if target.suffix else "targets"
+                first = Target(_FIRST_SM[target.suffix], target.suffix)
+                raise ArgumentError(f"{text!r} reads as {target}, but {kind} start at {first}.")
+            return target
+        from jitcache.compiler import gpus
+
+        if sm := gpus.sm_of(text[:100]):
+            return cls(sm)
+        raise ArgumentError(
+            f"{text!r} is neither a target nor a GPU that jitcache knows.{suggest(text, gpus.SM_BY_NAME)} "
+            "Write one such as sm_90 or 9.0; `nvidia-smi --query-gpu=compute_cap --format=csv` prints it."
+        )
+
+    def runs_on(self, sm: int) -> bool:
+        """Whether a cubin built for this target loads on a device of that SM."""
+        if sm == self.sm:
+            return True
+        if self.suffix == "a" or self.sm in _TEGRA or sm in _TEGRA:
+            return False
+        return sm // 10 == self.sm // 10 and sm > self.sm
+
+    def ptx_runs_on(self, sm: int) -> bool:
+        return self.runs_on(sm) if self.suffix else sm >= self.sm
+
+
+def parse_list(typed: object) -> list[Target]:
+    """Targets from a list, or from text such as `8.0;8.9 9.0+PTX` or `L4, RTX 5090`. Repeats are kept."""
+    if isinstance(typed, str):
+        targets = [t for part in re.split(r"[;,\n]", typed) for t in _parse_words(part.split())]
+    elif isinstance(typed, Iterable) and not isinstance(typed, Target) and not _is_capability(typed):
+        targets = [target for item in typed for target in parse_list(item)]
+    else:
+        targets = [Target.parse(typed)]
+    if not targets:
+        raise ArgumentError(f"{typed!r} names no target. Write one such as sm_90, 9.0 or H100.")
+    return targets
+
+
+def _is_capability(typed: object) -> bool:
+    return isinstance(typed, tuple) and len(typed) == 2 and typed[1] in range(10)
+
+
+def _parse_words(words: list[str]) -> list[Target]:
+    """A space separates targets, but also the words of a GPU's name: take the longest run that reads."""
+    for count in range(min(len(words), 8), 0, -1):
+        try:
+            first = Target.parse(" ".join(words[:count]))
+        except ArgumentError:
+            continue
+        return [first, *_parse_words(words[count:])]
+    return [Target.parse(" ".join(words))] if words else []

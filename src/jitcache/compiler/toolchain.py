@@ -1,0 +1,78 @@
+"""One installed NVRTC, known without loading it."""
+
+import hashlib
+import os
+import re
+from typing import NamedTuple
+
+from jitcache.compiler import elf
+from jitcache.compiler.target import Target
+
+OLDEST_RELEASE = (12, 8)
+
+# What each release added. A release newer than these is asked, when this table does not have the SM.
+_ADDED_SMS = {
+    (12, 8): (50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90, 100, 101, 120),
+    (12, 9): (103, 121),
+    (13, 0): (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121),
+    (13, 5): (107,),
+}
+_FIRST_WITH_FAMILIES = (12, 9)
+
+PACKAGES = {12: "nvidia-cuda-nvrtc-cu12", 13: "nvidia-cuda-nvrtc"}
+
+Release = tuple[int, int]
+
+
+def listed_sms(release: Release) -> frozenset[int]:
+    return frozenset(
+        sm for added, sms in _ADDED_SMS.items() if added[0] == release[0] and added <= release for sm in sms
+    )
+
+
+def has_suffix(release: Release, target: Target) -> bool:
+    return target.suffix != "f" or release >= _FIRST_WITH_FAMILIES
+
+
+def first_release_for(target: Target) -> Release | None:
+    return next((r for r in _ADDED_SMS if target.sm in listed_sms(r) and has_suffix(r, target)), None)
+
+
+def is_fully_listed(release: Release) -> bool:
+    return release in _ADDED_SMS
+
+
+class Toolchain(NamedTuple):
+    library: str
+    builtins: str  # the sibling library that NVRTC needs loaded first
+    release: Release
+    build_id: str
+
+    def __str__(self) -> str:
+        return "NVRTC {}.{}".format(*self.release)
+
+    @classmethod
+    def at(cls, library: str) -> "Toolchain":
+        """Raises ValueError or OSError, with the reason, if `library` is not a usable NVRTC."""
+        library = os.path.realpath(library)
+        folder, filename = os.path.split(library)
+        named = re.match(r"libnvrtc[^/]*\.so\.(\d+(?:\.\d+)?)", filename)
+        if not named:
+            raise ValueError("it is not named libnvrtc.so.VERSION")
+        siblings = [
+            ((int(match[1]), int(match[2])), os.path.join(folder, name))
+            for name in os.listdir(folder)
+            if (match := re.fullmatch(r"libnvrtc-builtins\.so\.(\d+)\.(\d+)", name))
+            and named[1] in (match[1], f"{match[1]}.{match[2]}")
+        ]
+        if not siblings:
+            raise ValueError("its libnvrtc-builtins is not beside it")
+        release, builtins = max(siblings)
+        if release < OLDEST_RELEASE:
+            raise ValueError("it is release {}.{}, and jitcache needs {}.{}".format(*release, *OLDEST_RELEASE))
+        return cls(library, builtins, release, elf.build_id(library) or _digest(library))
+
+
+def _digest(path: str) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
