@@ -1,0 +1,89 @@
+"""Get a source's artifact for a target: from the cache, or by one compile."""
+
+import time
+from typing import NamedTuple
+
+from jitcache import counters, log, settings
+from jitcache.artifacts import keys, stores
+from jitcache.artifacts.artifact import Artifact, to_entry
+from jitcache.cache.entry import Entry
+from jitcache.cache.key import Key
+from jitcache.cache.store import Query
+from jitcache.compiler import choice as choosing
+from jitcache.compiler import nvrtc
+from jitcache.compiler.choice import Choice
+from jitcache.compiler.target import Target
+from jitcache.compiler.toolchain import Release
+from jitcache.errors import CompileError, ToolchainError, UnsupportedDeviceError
+from jitcache.templates.template import Source
+
+
+class Destination(NamedTuple):
+    """What a kernel is wanted for: a target that someone named, or a device that is here."""
+
+    target: Target
+    driver: Release | None = None
+    device: str | None = None
+
+    def __str__(self) -> str:
+        return self.device or str(self.target)
+
+
+def fetch(source: Source, destination: Destination) -> Artifact:
+    wanted = _wanted(source, destination)
+    subject = f"{source.name} for {destination}"
+    # Code built for sm_90a serves an H100 as well as code for sm_90 does.
+    targets = [wanted, wanted._replace(suffix="a"), wanted._replace(suffix="f")]
+    requests = tuple(keys.request(source, each) for each in targets[: 3 if _has_twins(wanted, destination) else 1])
+
+    def usable(entry: Entry) -> bool:
+        return choosing.loadable(tuple(entry.metadata["nvrtc"]), not entry.blobs[0], destination.driver)
+
+    store = stores.current()
+    try:
+        choice = choosing.choose(wanted, destination.driver, subject)
+    except ToolchainError:
+        if hit := store.find(Query(requests, None, usable)):
+            return Artifact(*hit)
+        raise
+    key = Key(requests[0], keys.toolchain(source, choice.toolchain))
+    query = Query(requests, key.toolchain, usable)
+    hit = store.find(query) or store.find_or_build(
+        query,
+        key,
+        subject,
+        settings.current().lock_timeout,
+        lambda: _build(key, source, wanted, choice, subject),
+    )
+    artifact = Artifact(*hit)
+    if artifact.target.sm != wanted.sm:
+        form = "a cubin" if artifact.cubin else "PTX, which the driver compiles,"
+        log.warn_once(wanted, f"no usable NVRTC knows {wanted}, so it gets {form} for {artifact.target}.")
+    return artifact
+
+
+def _wanted(source: Source, destination: Destination) -> Target:
+    target = destination.target
+    if target.sm < source.min_sm:
+        raise UnsupportedDeviceError(
+            f"{source.name} needs sm_{source.min_sm} or later (its min_sm), so it cannot run on {destination}."
+        )
+    if source.arch_specific and target.sm >= 90 and not target.suffix:
+        return target._replace(suffix="a")
+    return target
+
+
+def _has_twins(wanted: Target, destination: Destination) -> bool:
+    return destination.device is not None and wanted.sm >= 90 and not wanted.suffix
+
+
+def _build(key: Key, source: Source, wanted: Target, choice: Choice, subject: str) -> Entry:
+    started = time.monotonic()
+    try:
+        compiled = nvrtc.compile_source(source, choice, subject)
+    except CompileError:
+        counters.add("compile_errors")
+        raise
+    counters.add("compiles")
+    log.info(f"compiled {source.entry} for {wanted} with {choice.toolchain} in {time.monotonic() - started:.2f} s")
+    return to_entry(key, source, wanted, choice, compiled)

@@ -1,0 +1,54 @@
+"""The bytes of one cache entry. docs/formats.md describes them."""
+
+import hashlib
+import itertools
+import json
+import struct
+from typing import Any, NamedTuple
+
+from jitcache.cache.key import Key
+
+MAGIC = b"JITCACHE"
+FORMAT_VERSION = 1
+MAX_BYTES = 256 << 20
+
+_HEADER = struct.Struct("<8sI32s32sI")  # magic, version, the key's two parts, number of sections
+_CHECKSUM_BYTES = 32
+
+
+class DamagedError(Exception):
+    """These bytes are not a whole entry."""
+
+
+class Entry(NamedTuple):
+    key: Key
+    metadata: dict[str, Any]
+    blobs: tuple[bytes, ...]
+
+    def pack(self) -> bytes:
+        sections = [json.dumps(self.metadata, sort_keys=True).encode(), *self.blobs]
+        header = _HEADER.pack(MAGIC, FORMAT_VERSION, *map(bytes.fromhex, self.key), len(sections))
+        body = b"".join([header, struct.pack(f"<{len(sections)}Q", *map(len, sections)), *sections])
+        return body + hashlib.sha256(body).digest()
+
+
+def unpack(data: bytes, expected: Key | None = None) -> Entry:
+    if len(data) < _HEADER.size + _CHECKSUM_BYTES or not data.startswith(MAGIC):
+        raise DamagedError("it does not start as an entry does")
+    _, version, request, toolchain, count = _HEADER.unpack_from(data)
+    if version != FORMAT_VERSION:
+        raise DamagedError(f"its format version is {version}, not {FORMAT_VERSION}")
+    if hashlib.sha256(memoryview(data)[:-_CHECKSUM_BYTES]).digest() != data[-_CHECKSUM_BYTES:]:
+        raise DamagedError("its checksum does not match")
+    key = Key(request.hex(), toolchain.hex())
+    if expected not in (None, key):
+        raise DamagedError("it holds another key's entry")
+    try:
+        sizes = struct.unpack_from(f"<{count}Q", data, _HEADER.size)
+        edges = list(itertools.accumulate(sizes, initial=_HEADER.size + 8 * count))
+        if edges[-1] != len(data) - _CHECKSUM_BYTES:
+            raise DamagedError("its sections do not add up to its size")
+        metadata, *blobs = (data[start:end] for start, end in itertools.pairwise(edges))
+        return Entry(key, {**json.loads(metadata)}, tuple(blobs))
+    except (struct.error, ValueError, TypeError, RecursionError):
+        raise DamagedError("its sections cannot be read") from None

@@ -1,0 +1,32 @@
+"""Where the cache lives when nobody says."""
+
+import os
+import stat
+
+
+def home_directory() -> str | None:
+    """`jitcache` under the XDG cache directory; None for a user with no home."""
+    base = os.environ.get("XDG_CACHE_HOME", "")
+    if not os.path.isabs(base):
+        base = os.path.expanduser("~/.cache")
+    return os.path.join(base, "jitcache") if os.path.isabs(base) else None
+
+
+def claim(path: str) -> bool:
+    """Make sure that `path` is a directory that we can write, private if it is new."""
+    try:
+        os.makedirs(path, mode=0o700, exist_ok=True)
+    except OSError:
+        return False
+    return os.access(path, os.W_OK | os.X_OK)
+
+
+def private_temporary(name: str) -> str | None:
+    """A directory of this user's under the temporary directory, which nobody else can have prepared."""
+    for base in filter(os.path.isabs, (os.environ.get("TMPDIR", ""), "/tmp", "/var/tmp", "/dev/shm")):
+        path = os.path.join(base, f"{name}-{os.geteuid()}")
+        if os.path.isdir(base) and claim(path):
+            status = os.lstat(path)
+            if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o077:
+                return path
+    return None

@@ -1,0 +1,138 @@
+"""Look an entry up through the tiers, or have it built once. A cache fault is never the caller's."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from jitcache import counters, log
+from jitcache.cache import flight
+from jitcache.cache.entry import MAX_BYTES, DamagedError, Entry, unpack
+from jitcache.cache.key import Key
+from jitcache.cache.tier import Tier
+from jitcache.wording import byte_size
+
+
+class Query(NamedTuple):
+    requests: tuple[str, ...]  # any of them will do; the best comes first
+    toolchain: str | None  # None: whichever built it
+    usable: Callable[[Entry], bool]  # asked of an entry from another toolchain
+
+
+class Hit(NamedTuple):
+    entry: Entry
+    origin: str
+
+
+class Store:
+    def __init__(self, tiers: Sequence[Tier], validate: Callable[[Entry], object]) -> None:
+        """`validate` raises DamagedError for a well-formed entry whose content makes no sense."""
+        self.tiers = tiers
+        self._validate = validate
+        self._memory: dict[str, dict[Key, Entry]] = {}  # by request
+        self._building: dict[Key, threading.Lock] = {}
+        self._damaged: set[tuple[str, Key]] = set()
+
+    def find(self, query: Query) -> Hit | None:
+        for request in query.requests:
+            for entry in list(self._memory.get(request, {}).values()):
+                if entry.key.toolchain == query.toolchain or (query.toolchain is None and query.usable(entry)):
+                    counters.add("memory_hits")
+                    return Hit(entry, "memory")
+        for depth, tier in enumerate(self.tiers):
+            for entry in self._candidates(tier, query):
+                counters.add(f"{tier.name}_hits")
+                self._keep(entry, self.tiers[:depth])
+                return Hit(entry, tier.name)
+        return None
+
+    def find_or_build(self, query: Query, key: Key, what: str, timeout: float, build: Callable[[], Entry]) -> Hit:
+        """For a query that has just missed."""
+        hit = None
+
+        def arrived() -> bool:
+            nonlocal hit
+            hit = hit or self.find(query)
+            return hit is not None
+
+        writable = [tier for tier in self.tiers if tier.writable]
+        with (
+            self._building.setdefault(key, threading.Lock()),
+            flight.turn(writable, key, what, timeout, arrived),
+        ):
+            if not arrived():
+                hit = Hit(build(), "compiled")
+                self._keep(hit.entry, self.tiers)
+        assert hit
+        return hit
+
+    def read(self, tier: Tier, key: Key, use: bool = True) -> Entry | None:
+        try:
+            data = tier.get(key, use)
+        except Exception as error:
+            _warn(tier, "read", error)
+            return None
+        try:
+            return None if data is None else self.open(data, key)
+        except DamagedError as damage:
+            if (tier.where, key) not in self._damaged:
+                self._damaged.add((tier.where, key))
+                counters.add("damaged")
+            message = f"passed over the damaged entry {key.request[:12]} at {tier.where}: {damage}."
+            log.warn_once(("damage", tier.where), message)
+            return None
+
+    def open(self, data: bytes, key: Key | None = None) -> Entry:
+        entry = unpack(data, key)
+        self._validate(entry)
+        return entry
+
+    def persist(self, entry: Entry, origin: str) -> str | None:
+        """See that each writable tier really has an entry, and say what went wrong if one cannot."""
+        if origin == "prebuilt":
+            return None
+        writable = [tier for tier in self.tiers if tier.writable]
+        for tier in writable:
+            if tier.name != origin and not self.read(tier, entry.key) and (reason := self.write(tier, entry)):
+                return f"cannot store kernels in the cache at {tier.where}: {reason}."
+        return None if writable else "there is no directory to store kernels in. Set JITCACHE_DIR."
+
+    def write(self, tier: Tier, entry: Entry) -> str | None:
+        """Returns the reason if it failed."""
+        try:
+            data = entry.pack()
+            if len(data) > MAX_BYTES:
+                raise ValueError(f"the entry is over the limit of {byte_size(MAX_BYTES)}")
+            tier.put(entry.key, data)
+        except Exception as error:
+            counters.add("write_errors")
+            return _warn(tier, "write to", error)
+        return None
+
+    def keys(self, tier: Tier, request: str | None = None) -> list[Key]:
+        try:
+            return tier.keys(request)
+        except Exception as error:
+            _warn(tier, "list", error)
+            return []
+
+    def _candidates(self, tier: Tier, query: Query) -> Iterator[Entry]:
+        for request in query.requests:
+            if query.toolchain and (entry := self.read(tier, Key(request, query.toolchain))):
+                yield entry
+            # Whoever built a read-only tier rarely had this machine's toolchain.
+            if query.toolchain is None or not tier.writable:
+                for key in self.keys(tier, request):
+                    if (entry := self.read(tier, key)) and query.usable(entry):
+                        yield entry
+
+    def _keep(self, entry: Entry, tiers: Sequence[Tier]) -> None:
+        self._memory.setdefault(entry.key.request, {})[entry.key] = entry
+        for tier in tiers:
+            if tier.writable:
+                self.write(tier, entry)
+
+
+def _warn(tier: Tier, verb: str, error: Exception) -> str:
+    reason = error.strerror if isinstance(error, OSError) and error.strerror else str(error).rstrip(".")
+    log.warn_once(("fault", tier.where), f"cannot {verb} the cache at {tier.where}: {reason}. Carrying on without.")
+    return reason

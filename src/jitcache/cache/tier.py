@@ -1,0 +1,39 @@
+"""What the store asks of a place that holds entries, and of a lock."""
+
+import os
+from typing import Protocol
+
+from jitcache.cache.key import Key
+from jitcache.errors import current_rank
+
+
+class Lock(Protocol):
+    def try_acquire(self) -> bool: ...
+
+    def release(self) -> None: ...
+
+    def holder(self) -> str: ...
+
+
+class Tier(Protocol):
+    """Any method may raise anything: the store turns that into a miss and one warning."""
+
+    name: str  # an artifact's origin
+    where: str  # for messages; holds no secret
+    writable: bool
+
+    def get(self, key: Key, use: bool) -> bytes | None:
+        """`use`: count this as a use, which puts off the entry's eviction."""
+
+    def put(self, key: Key, data: bytes) -> None: ...
+
+    def keys(self, request: str | None = None) -> list[Key]:
+        """All the keys, or those of one request."""
+
+    def lock(self, key: Key) -> Lock | None: ...
+
+
+def this_process() -> str:
+    """How a lock's holder names itself to those who wait."""
+    rank = current_rank()
+    return f"process {os.getpid()} on {os.uname().nodename}" + ("" if rank is None else f" (rank {rank})")
