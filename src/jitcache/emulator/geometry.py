@@ -1,0 +1,60 @@
+"""A launch's shape, and the special registers that follow from it."""
+
+import math
+import re
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from jitcache.emulator.faults import UnsupportedError
+from jitcache.emulator.ptx import round_up
+from jitcache.emulator.values import WARP, Values
+
+Triple = tuple[int, ...]
+
+
+class Geometry(NamedTuple):
+    grid: Triple
+    block: Triple
+    shared_bytes: int
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.block)
+
+    @property
+    def lanes_per_block(self) -> int:
+        """A block's last warp is padded with lanes that never run."""
+        return round_up(self.threads, WARP)
+
+    def thread_index(self, linear: int) -> Triple:
+        return tuple(_coordinate(linear, self.block, axis) for axis in range(3))
+
+    def block_index(self, linear: int) -> Triple:
+        return tuple(_coordinate(linear, self.grid, axis) for axis in range(3))
+
+    def special(self, name: str, threads: Values, blocks: Values) -> Values:
+        """A special register's value in lanes with these linear thread and block numbers."""
+        value: Values | int
+        bit = 1 << threads % WARP
+        if match := re.fullmatch(r"%(n?)(tid|ctaid)\.([xyz])", name):
+            shape, linear = (self.block, threads) if match[2] == "tid" else (self.grid, blocks)
+            axis = "xyz".index(match[3])
+            value = shape[axis] if match[1] else linear // math.prod(shape[:axis]) % shape[axis]
+        elif name.startswith("%lanemask_"):
+            value = {"eq": bit, "lt": bit - 1, "le": 2 * bit - 1, "ge": -bit, "gt": -2 * bit}[name[-2:]]
+        elif name in ("%laneid", "%warpid"):
+            value = threads % WARP if name == "%laneid" else threads // WARP
+        elif name in ("%clock", "%clock64", "%globaltimer"):
+            value = time.monotonic_ns()
+        elif name in ("WARP_SZ", "%dynamic_smem_size"):
+            value = WARP if name == "WARP_SZ" else self.shared_bytes
+        else:
+            raise UnsupportedError(f"the special register {name}")
+        values = np.atleast_1d(value).astype(np.uint64)
+        return values[:1] if (values == values[0]).all() else values
+
+
+def _coordinate(linear: int, shape: Triple, axis: int) -> int:
+    return linear // math.prod(shape[:axis]) % shape[axis]

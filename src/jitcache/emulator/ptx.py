@@ -1,0 +1,195 @@
+"""Parse PTX text into functions, variables and instructions."""
+
+import itertools
+import re
+from collections import ChainMap
+from dataclasses import dataclass, field
+
+from jitcache.emulator.faults import UnsupportedError
+
+_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
+_LINE_DIRECTIVE = re.compile(r"^[ \t]*\.(?:version|target|address_size|file|loc)\b[^\n;]*", re.MULTILINE)
+_DEBUG_SECTION = re.compile(r"\.section\s+\.debug\w*\s*\{[^}]*\}")
+_NAME = r"[\w$%]+"
+_STATEMENT = re.compile(
+    rf"""\s*(?P<text>
+        (?P<brace>[{{}}])
+      | (?P<label>{_NAME})\s*:(?!:)
+      | (?:\.\w+\s+)*\.(?P<kind>entry|func)\b(?P<header>[^{{;]*)(?P<opens>[{{;])
+      | (?P<statement>[^;]*);
+    )""",
+    re.VERBOSE,
+)
+_HEADER = re.compile(rf"\s*(?:\((?P<returns>[^)]*)\))?\s*(?P<name>{_NAME})\s*(?:\((?P<params>[^)]*)\))?")
+_INSTRUCTION = re.compile(rf"(?:@(!?{_NAME})\s+)?([\w.:]+)\s*(.*)", re.DOTALL)
+_OPERAND = re.compile(r"\{[^}]*\}|\([^)]*\)|\[[^\]]*\]|[^,\s][^,]*")
+
+
+@dataclass(frozen=True, eq=False)
+class Register:
+    name: str
+    bits: int  # 1 for a predicate
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    name: str
+    space: str  # a device function's parameters, and a call's arguments, count as "local"
+    size: int  # 0 for dynamic shared memory
+    alignment: int
+    type: str
+    initial: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Instruction:
+    guard: str | None
+    opcode: str
+    modifiers: tuple[str, ...]
+    operands: tuple[str, ...]
+    scope: "Scope"
+    text: str
+    line: int
+
+
+@dataclass(eq=False)
+class Function:
+    name: str
+    params: list[Variable] = field(default_factory=list)
+    returns: list[Variable] = field(default_factory=list)
+    variables: list[Variable] = field(default_factory=list)
+    body: list[Instruction] = field(default_factory=list)
+    joins: set[int] = field(default_factory=set)  # the instructions that have a label
+    register_count: int = 0
+    required_block: tuple[int, ...] | None = None
+
+
+Scope = ChainMap[str, Register | Variable | Function | int]  # a label is its instruction's index
+
+
+@dataclass
+class Module:
+    version: tuple[int, int]
+    target: str
+    kernels: dict[str, Function] = field(default_factory=dict)
+    variables: list[Variable] = field(default_factory=list)  # all but the local ones and the parameters
+
+
+def type_bits(name: str) -> int:
+    if name == "pred":
+        return 1
+    match = re.fullmatch(r"(?:[busf]|bf|tf)(\d+)(x2)?", name)
+    if not match:
+        raise UnsupportedError(f"the type .{name}")
+    return int(match[1]) * (2 if match[2] else 1)
+
+
+def split_operands(text: str) -> tuple[str, ...]:
+    return tuple(operand.strip() for operand in _OPERAND.findall(text))
+
+
+def parse(text: str) -> Module:
+    version = re.search(r"\.version\s+(\d+)\.(\d+)", text)
+    target = re.search(r"\.target\s+(\w+)", text)
+    if not version or not target:
+        raise UnsupportedError("PTX without .version and .target")
+    text = _COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
+    text = _DEBUG_SECTION.sub(lambda match: "\n" * match[0].count("\n"), _LINE_DIRECTIVE.sub("", text))
+    parser = _Parser(Module((int(version[1]), int(version[2])), target[1]))
+    position, line = 0, 1
+    while match := _STATEMENT.match(text, position):
+        parser.take(match, line + text.count("\n", position, match.start("text")))
+        line += match[0].count("\n")
+        position = match.end()
+    return parser.module
+
+
+class _Parser:
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.scope: Scope = ChainMap()
+        self.function = Function("")
+
+    def take(self, match: re.Match[str], line: int) -> None:
+        if match["brace"]:
+            self.scope = self.scope.new_child() if match["brace"] == "{" else self.scope.parents
+        elif match["label"]:
+            self.scope[match["label"]] = len(self.function.body)
+            self.function.joins.add(len(self.function.body))
+        elif match["kind"]:
+            self._function(match["kind"], match["header"], match["opens"] == "{")
+        elif (statement := " ".join(match["statement"].split())).startswith("."):
+            self._directive(statement)
+        elif parts := _INSTRUCTION.fullmatch(statement):
+            opcode, *modifiers = parts[2].split(".")
+            operands = split_operands(parts[3])
+            self.function.body.append(
+                Instruction(parts[1], opcode, tuple(modifiers), operands, self.scope, statement, line)
+            )
+        elif statement:
+            raise UnsupportedError(f"the statement `{statement}` at PTX line {line}")
+
+    def _function(self, kind: str, header: str, has_body: bool) -> None:
+        parts = _HEADER.match(header)
+        if not parts:
+            raise UnsupportedError(f"the function header `{header.strip()}`")
+        function = self.scope.setdefault(parts["name"], Function(parts["name"]))
+        assert isinstance(function, Function)
+        if not has_body:
+            return
+        self.function, self.scope = function, self.scope.new_child()
+        space = "param" if kind == "entry" else "local"
+        function.params = [v for item in (parts["params"] or "").split(",") for v in self._declare(item, space)]
+        function.returns = self._declare(parts["returns"] or "", space)
+        if required := re.search(r"\.reqntid([\d,\s]+)", header):
+            function.required_block = (*map(int, required[1].split(",")), 1, 1)[:3]
+        if kind == "entry":
+            self.module.kernels[function.name] = function
+
+    def _directive(self, statement: str) -> None:
+        if re.match(r"\.(pragma|callprototype|branchtargets|alias)\b", statement):
+            return
+        space = re.search(r"\.(reg|global|const|shared|local|param)\b", statement)
+        if not space:
+            raise UnsupportedError(f"the directive `{statement}`")
+        if space[1] != "reg":
+            self._declare(statement, "local" if space[1] == "param" else space[1])
+            return
+        kind, names = re.split(r"\s+|(?=%)", statement.removeprefix(".reg").strip(), maxsplit=1)
+        for name, count in re.findall(rf"({_NAME})(?:<(\d+)>)?", names):
+            for each in [f"{name}{number}" for number in range(int(count))] if count else [name]:
+                self.scope[each] = Register(each, type_bits(kind[1:]))
+                self.function.register_count += 1
+
+    def _declare(self, text: str, space: str) -> list[Variable]:
+        if not text.strip():
+            return []
+        declaration, _, initial = text.partition("=")
+        kind = re.search(r"\.([busf]\d+)\b", declaration)
+        name = re.search(rf"({_NAME})\s*((?:\[\d*\])*)\s*$", declaration)
+        if not kind or not name:
+            raise UnsupportedError(f"the declaration `{text.strip()}`")
+        size = width = type_bits(kind[1]) // 8
+        for extent in re.findall(r"\[(\d*)\]", name[2]):
+            size *= int(extent or 0)
+        # After .ptr, an alignment is the pointee's.
+        aligned = re.search(r"\.align\s+(\d+)", declaration.partition(".ptr")[0])
+        values = tuple(filter(None, map(str.strip, re.split(r"[{},]", initial))))
+        variable = Variable(name[1], space, size, int(aligned[1]) if aligned else width, kind[1], values)
+        self.scope[variable.name] = variable
+        if space != "param":
+            (self.function if space == "local" else self.module).variables.append(variable)
+        return [variable]
+
+
+def lay_out(variables: list[Variable], start: int = 0, gap: int = 0) -> tuple[dict[Variable, int], int]:
+    """Each variable's offset, and where the last one ends."""
+    offsets, end = {}, start
+    for variable, before in zip(variables, itertools.chain([0], itertools.repeat(gap)), strict=False):
+        offsets[variable] = round_up(end + before, variable.alignment)
+        end = offsets[variable] + variable.size
+    return offsets, end
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
