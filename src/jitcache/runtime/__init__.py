@@ -1,0 +1,1 @@
+"""Load artifacts and launch them: the driver, devices, arrays and `Kernel`."""

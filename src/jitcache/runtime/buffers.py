@@ -1,0 +1,78 @@
+"""Allocate arrays: in the caller's library for an operator's results, or straight from the driver."""
+
+import ctypes
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from jitcache import dtypes
+from jitcache.errors import ArgumentError
+from jitcache.runtime import arrays, devices
+from jitcache.runtime.devices import Device
+
+
+class Buffer:
+    """Device memory with no array library behind it, so that `selftest` needs none."""
+
+    address = 0
+
+    def __init__(self, device: Device, shape: Sequence[int], dtype: str, data: bytes | None = None) -> None:
+        self.device, self.shape, self.dtype = device, tuple(shape), dtype
+        self.nbytes = math.prod(shape) * dtypes.ITEMSIZE[dtype]
+        with device.entered():
+            self.address = device.driver.query("cuMemAlloc_v2", max(self.nbytes, 1))
+            if data:
+                device.driver.call("cuMemcpyHtoD_v2", self.address, data, self.nbytes)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, object]:
+        typestr = f"|V{dtypes.ITEMSIZE[self.dtype]}"
+        return {"version": 3, "data": (self.address, False), "shape": self.shape, "typestr": typestr}
+
+    def read(self) -> bytes:
+        data = ctypes.create_string_buffer(self.nbytes)
+        with self.device.entered():
+            self.device.driver.call("cuCtxSynchronize")
+            self.device.driver.call("cuMemcpyDtoH_v2", data, self.address, self.nbytes)
+        return data.raw
+
+    def __del__(self) -> None:
+        if self.address:
+            with self.device.entered():
+                self.device.driver.functions["cuMemFree_v2"](self.address)  # it waits for work in flight
+
+
+def empty(like: Any, name: str, shape: Sequence[int] | None = None, dtype: str | None = None) -> Any:
+    """An uninitialised dense array of `like`'s library, on its device. It launches no kernel."""
+    host = devices.host()
+    library = arrays.library_of(like)
+    if library is None:
+        raise ArgumentError(f"{name} must be a torch tensor or a CuPy array, not {type(like).__name__}.")
+    if library == "torch":
+        result = like.new_empty(
+            like.shape if shape is None else shape, dtype=dtype and getattr(sys.modules["torch"], dtype)
+        )
+    elif library == "cupy":
+        with like.device:
+            result = sys.modules["cupy"].empty(like.shape if shape is None else shape, dtype or like.dtype)
+    elif library == "numpy":
+        result = sys.modules["numpy"].empty(like.shape if shape is None else shape, dtype or like.dtype)
+    elif isinstance(like, Buffer):
+        return Buffer(like.device, like.shape if shape is None else shape, dtype or like.dtype)
+    else:
+        raise ArgumentError(f"{name} is a {type(like).__name__}, and jitcache cannot allocate one. Pass out=.")
+    if host.machine and library != "cupy":
+        _place_beside(like, result, host)
+    return result
+
+
+def _place_beside(like: object, result: object, host: devices.Host) -> None:
+    """On the emulator a new array starts as NaN, so that reading it before writing it shows."""
+    from jitcache.emulator import on_device
+    from jitcache.emulator.access import POISON
+
+    model, made = arrays.describe(like, host), arrays.describe(result, host)
+    if model and made and model.device is not None and not made.flaw:
+        ctypes.memset(made.address, POISON, len(made.span))
+        on_device(result, model.device)

@@ -1,0 +1,59 @@
+"""`Kernel`: one instantiation of a template, compiled and loaded wherever it is first needed."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from jitcache.artifacts.artifact import Artifact
+from jitcache.artifacts.fetch import Destination, fetch
+from jitcache.compiler.target import Target
+from jitcache.errors import ArgumentError
+from jitcache.runtime import devices, function, launcher
+from jitcache.runtime.devices import Context
+from jitcache.runtime.function import Function
+from jitcache.templates.template import Source
+
+
+class Kernel:
+    """Launch it as `kernel[grid, block](*arguments)`."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._functions: dict[Context, Function] = {}
+
+    def compile(self, target: object = None) -> Artifact:
+        """Compile for `target`, or fetch from the cache. Only the default, the current device, needs a GPU."""
+        if target is None:
+            return self._fetch(devices.host().device().destination)
+        return self._fetch(Destination(Target.parse(target)))
+
+    def launch(
+        self, grid: object, block: object, *arguments: object, stream: object = None, shared_bytes: int = 0
+    ) -> None:
+        """Launch on the arrays' device, and by default on their library's current stream."""
+        shape, host = launcher.shape_of(grid, block, shared_bytes), devices.host()
+        values = launcher.describe_all(arguments, host)
+        launcher.launch(self._load, shape, values, launcher.device_of(values, host), stream)
+
+    def __getitem__(self, configuration: tuple[Any, ...]) -> Callable[..., None]:
+        if not isinstance(configuration, tuple) or not 2 <= len(configuration) <= 4:
+            raise ArgumentError(
+                f"write kernel[grid, block] or kernel[grid, block, stream, shared_bytes], not {configuration!r}."
+            )
+        defaults: tuple[Any, ...] = (None, None, None, 0)
+        grid, block, stream, shared_bytes = configuration + defaults[len(configuration) :]
+        return functools.partial(self.launch, grid, block, stream=stream, shared_bytes=shared_bytes)
+
+    def __call__(self, *arguments: object, **keywords: object) -> None:
+        raise ArgumentError(f"{self._source.name} needs a grid and a block: write kernel[grid, block](...).")
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self._source.entry} of {self._source.unit.filename}>"
+
+    def _fetch(self, destination: Destination) -> Artifact:
+        return fetch(self._source, destination)
+
+    def _load(self, context: Context, stream: int) -> Function:
+        if context not in self._functions:
+            self._functions[context] = function.load(self._fetch(context.device.destination), context, stream)
+        return self._functions[context]
