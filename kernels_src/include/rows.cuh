@@ -1,0 +1,40 @@
+// Where each row of some strided arrays starts. src/jitcache/ops/rows.py fills it in.
+#pragma once
+
+#include "numeric.cuh"
+
+namespace jitcache {
+
+template <int Arrays>
+struct Rows {
+  static constexpr int kMaxRank = 4;
+  struct Level {
+    i64 size;
+    i64 stride[Arrays];
+  };
+  struct Offsets {
+    i64 of[Arrays];
+  };
+
+  i64 count;
+  i64 rank;
+  Level levels[kMaxRank];  // innermost first
+
+  // The usual case has rank 1, and costs no division.
+  __device__ Offsets locate(i64 row) const {
+    Offsets offsets = {};
+#pragma unroll
+    for (int level = 0; level < kMaxRank; ++level) {
+      const bool last = level + 1 == kMaxRank || level + 1 == rank;
+      const i64 outer = last ? 0 : static_cast<unsigned long long>(row) / levels[level].size;
+      const i64 index = row - outer * levels[level].size;
+#pragma unroll
+      for (int array = 0; array < Arrays; ++array) offsets.of[array] += index * levels[level].stride[array];
+      if (last) break;
+      row = outer;
+    }
+    return offsets;
+  }
+};
+
+}  // namespace jitcache

@@ -1,0 +1,5 @@
+"""`python -m jitcache`"""
+
+from jitcache.cli import main
+
+main()

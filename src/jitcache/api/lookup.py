@@ -1,0 +1,81 @@
+"""`get` and `from_source`."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from jitcache import ops
+from jitcache.errors import ArgumentError, TemplateError
+from jitcache.ops.operator import Operator
+from jitcache.runtime.kernel import Kernel
+from jitcache.templates import search
+from jitcache.templates.options import Defines, normalise
+from jitcache.templates.template import Template
+from jitcache.wording import suggest
+
+Name = str | os.PathLike[str]
+KEYWORDS = ("entry", "options", "include_dirs", "defines")
+
+
+def builtins() -> dict[str, Operator]:
+    return {name: getattr(ops, name) for name in ops.__all__}
+
+
+def resolve(name: Name) -> Operator | str:
+    """A built-in operator, or the path of a template. A user's template wins."""
+    if not isinstance(name, str | os.PathLike):
+        raise ArgumentError(f"a kernel is named by a string or a path, not by {name!r}.")
+    if found := search.find(name) or builtins().get(os.fspath(name)):
+        return found
+    raise search.not_found(name, builtins())
+
+
+def get(
+    name: Name,
+    /,
+    *,
+    entry: str | None = None,
+    options: str | Iterable[str] = (),
+    include_dirs: Name | Iterable[Name] = (),
+    defines: Defines = (),
+    **params: object,
+) -> Any:
+    """A built-in operator, or the `Kernel` of a template given by name or path. Nothing is compiled yet."""
+    found = resolve(name)
+    if isinstance(found, str):
+        template = Template.from_file(found, search.directories(include_dirs))
+        return instantiate(template, params, entry, normalise(options, defines))
+    if entry or options or include_dirs or defines or params:
+        raise TemplateError(f"{name} is a built-in operator. It takes no parameters: its arguments pick its kernel.")
+    return found
+
+
+def from_source(
+    text: str,
+    *,
+    entry: str | None = None,
+    options: str | Iterable[str] = (),
+    include_dirs: Name | Iterable[Name] = (),
+    defines: Defines = (),
+    **params: object,
+) -> Kernel:
+    """The `Kernel` of CUDA source text. Nothing is compiled yet."""
+    if not isinstance(text, str):
+        raise ArgumentError(
+            f"from_source takes CUDA source as a str, not a {type(text).__name__}. For a file, use get."
+        )
+    template = Template.from_text(text, search.directories(include_dirs))
+    return instantiate(template, params, entry, normalise(options, defines))
+
+
+def instantiate(template: Template, params: dict[str, object], entry: str | None, options: tuple[str, ...]) -> Kernel:
+    if not isinstance(entry, str | None):
+        raise ArgumentError(f"entry must be a string, not {entry!r}.")
+    for name in params:
+        if not name[:1].isupper():
+            known = [*KEYWORDS, *(parameter.name for parameter in template.block.params)]
+            raise TemplateError(
+                f"{name!r} is neither one of jitcache's keywords nor a parameter of {template.name}."
+                f"{suggest(name, known)} It takes {', '.join(known)}."
+            )
+    return Kernel(template.instantiate(params, entry, options))

@@ -1,0 +1,40 @@
+"""The `jitcache` command. Exit status: 0 fine, 1 a problem found, 2 wrong usage."""
+
+import importlib
+
+import click
+
+from jitcache import __version__
+from jitcache.cli.output import complain
+from jitcache.errors import ArgumentError, JitCacheError
+from jitcache.wording import suggest
+
+_MODULES = {"warmup": "warmup", "list": "listing", "show": "show", "selftest": "selftest"}
+
+
+class _Commands(click.Group):
+    """Imports a command's module only when it runs, and keeps tracebacks for jitcache's own bugs."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        if cmd_name not in _MODULES:
+            ctx.fail(f"No such command {cmd_name!r}.{suggest(cmd_name, _MODULES)}")
+        command: click.Command = importlib.import_module(f"jitcache.cli.{_MODULES[cmd_name]}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> None:
+        try:
+            super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except (JitCacheError, OSError) as error:
+            complain(error)
+            ctx.exit(2 if isinstance(error, ArgumentError) else 1)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="jitcache")
+def main() -> None:
+    """CUDA kernels compiled for the GPU you have, cached for every rank."""

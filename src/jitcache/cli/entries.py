@@ -1,0 +1,38 @@
+"""Cache entries as the commands report them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from jitcache.artifacts import stores
+from jitcache.artifacts.artifact import Artifact, entry_of
+
+SHORT_KEY = 12
+
+
+def stored() -> Iterator[Artifact]:
+    """Each sound entry of each tier, once."""
+    store, seen = stores.current(), set()
+    for tier in store.tiers:
+        for key in store.keys(tier):
+            if key not in seen and (entry := store.read(tier, key, use=False)):
+                seen.add(key)
+                yield Artifact(entry, tier.name)
+
+
+def summary(artifact: Artifact) -> dict[str, Any]:
+    metadata = entry_of(artifact).metadata
+    return {
+        "key": artifact.key,
+        **{name: metadata[name] for name in ("name", "entry", "params", "options", "target")},
+        "compiler": "NVRTC {}.{}".format(*metadata["nvrtc"]),
+        "origin": artifact.origin,
+        "signature": [str(parameter) for parameter in artifact.signature],
+        "cubin_bytes": len(artifact.cubin),
+        **{name: metadata["resources"].get(name) for name in ("registers", "shared_bytes", "local_bytes")},
+    }
+
+
+def rows(summaries: list[dict[str, Any]]) -> list[list[str]]:
+    return [
+        [each["key"][:SHORT_KEY], *(each[name] for name in ("target", "origin", "name", "entry"))] for each in summaries
+    ]

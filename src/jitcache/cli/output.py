@@ -1,0 +1,58 @@
+"""How commands print. Names and sources are users' text, so none of it is read as markup or control codes."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+
+import click
+
+from jitcache.errors import ArgumentError, TemplateError
+from jitcache.wording import printable
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+
+
+def say(text: str = "", err: bool = False) -> None:
+    encoding = (sys.stderr if err else sys.stdout).encoding or "ascii"
+    click.echo(printable(text).encode(encoding, "backslashreplace").decode(encoding), err=err)
+
+
+def complain(problem: object) -> None:
+    say(f"error: {problem}", err=True)
+
+
+def print_json(report: object) -> None:
+    click.echo(json.dumps(report, indent=2))
+
+
+def table(rows: Sequence[Sequence[object]]) -> None:
+    """Plain columns that are never wrapped or cut, so that they can be searched and copied."""
+    cells = [[printable(str(cell)).replace("\n", "\\n") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        say("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+@contextlib.contextmanager
+def progress(label: str, total: int) -> Iterator[Callable[[], None]]:
+    """A bar on a terminal, and nothing in a log."""
+    if not sys.stderr.isatty():
+        yield lambda: None
+        return
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda: bar.advance(task)
+
+
+@contextlib.contextmanager
+def as_usage() -> Iterator[None]:
+    """A name or a parameter that the user typed and no template has is wrong usage."""
+    try:
+        yield
+    except TemplateError as error:
+        raise ArgumentError(error.args[0]) from None

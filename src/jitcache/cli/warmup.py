@@ -1,0 +1,90 @@
+"""`jitcache warmup`"""
+
+import json
+import time
+from typing import Any
+
+import click
+
+from jitcache.api import warming
+from jitcache.api.warming import Job
+from jitcache.artifacts import stores
+from jitcache.artifacts.artifact import Artifact, entry_of
+from jitcache.cli import entries
+from jitcache.cli.output import as_usage, complain, json_option, print_json, progress, say, table
+from jitcache.errors import JitCacheError
+from jitcache.runtime import devices
+from jitcache.wording import plural
+
+
+@click.command("warmup")
+@click.argument("names", metavar="[NAME]...", nargs=-1)
+@click.option("--arch", multiple=True, metavar="A", help="sm_90, 8.0;9.0, L4... Default: this machine's GPUs.")
+@click.option("--set", "pairs", multiple=True, metavar="KEY=VALUE", help="Fix dtype, or a template's parameter.")
+@click.option("-j", "--jobs", "workers", type=click.IntRange(1), help="Compiles at once. Default: one for each core.")
+@json_option
+def command(
+    names: tuple[str, ...], arch: tuple[str, ...], pairs: tuple[str, ...], workers: int | None, as_json: bool
+) -> None:
+    """Build kernels ahead of time.
+
+    NAME is an operator, a template on JITCACHE_PATH, or a file; the default is every operator.
+    With --arch, no GPU is needed.
+    """
+    started = time.monotonic()
+    with as_usage():
+        families = warming.families(names, parse_settings(pairs))
+    if arch:
+        destinations = warming.destinations(arch)
+    else:
+        destinations = list({device.sm: device.destination for device in devices.host().devices}.values())
+    jobs = warming.plan(families, destinations)
+    results = {}
+    with progress("warming", len(jobs)) as advance:
+        for job, result in warming.run(jobs, _build, workers):
+            results[job] = result
+            advance()
+    built = [entries.summary(result) for job in jobs if isinstance(result := results[job], Artifact)]
+    failed = {str(job): str(result) for job in jobs if not isinstance(result := results[job], Artifact)}
+    compiled = sum(each["origin"] == "compiled" for each in built)
+    if as_json:
+        errors = [{"kernel": kernel, "error": error} for kernel, error in failed.items()]
+        print_json({"compiled": compiled, "cached": len(built) - compiled, "artifacts": built, "errors": errors})
+    else:
+        table(entries.rows(built))
+        # One mistake in a template fails each of its variants alike, and is shown once.
+        for error in {"".join(error.splitlines()[1:2]) or error: error for error in failed.values()}.values():
+            complain(error)
+        counts = f"{compiled} compiled, {len(built) - compiled} cached" + (f", {len(failed)} failed" if failed else "")
+        say(f"{plural(len(jobs), 'kernel')}: {counts} in {time.monotonic() - started:.1f} s")
+    raise SystemExit(1 if failed else 0)
+
+
+def _build(job: Job) -> Artifact:
+    """A server can live with a kernel in memory alone; for this command that is a failure."""
+    artifact = job.kernel._fetch(job.destination)
+    if problem := stores.current().persist(entry_of(artifact), artifact.origin):
+        raise JitCacheError(problem)
+    return artifact
+
+
+def parse_settings(pairs: tuple[str, ...]) -> dict[str, Any]:
+    """A key that is repeated, or has values with commas between, gets them all."""
+    settings: dict[str, Any] = {}
+    for pair in pairs:
+        key, equals, text = (part.strip() for part in pair.partition("="))
+        if not (key and equals and text):
+            raise click.BadParameter(f"{pair!r} is not KEY=VALUE.", param_hint="--set")
+        if key == "entry":
+            settings[key] = text
+        else:
+            whole = key in ("options", "defines", "include_dirs") or "<" in text
+            settings.setdefault(key, []).extend([text] if whole else map(_typed, text.split(",")))
+    return settings
+
+
+def _typed(text: str) -> object:
+    try:
+        return json.loads(text.lower() if text.strip().lower() in ("true", "false") else text)
+    except ValueError:
+        return text.strip()

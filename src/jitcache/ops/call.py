@@ -1,0 +1,124 @@
+"""One call of an operator: its arguments described and checked, then its kernels launched."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+from jitcache.errors import ArgumentError, UnsupportedDeviceError
+from jitcache.ops.variants import Facts, Ladder, Variant, select
+from jitcache.runtime import arguments, devices, launcher
+from jitcache.runtime.arrays import Array, Pointer
+from jitcache.runtime.devices import Device
+
+FIRST_SM = 60
+
+
+class Launch(NamedTuple):
+    variant: Variant
+    grid: int | tuple[int, ...]
+    block: int | tuple[int, ...]
+    arguments: Sequence[object]
+
+
+class Call:
+    """What a plan knows of its circumstances, and its means of refusing an argument by name."""
+
+    def __init__(self, operator: str, device: Device) -> None:
+        if device.sm < FIRST_SM:
+            raise UnsupportedDeviceError(f"{operator} needs sm_{FIRST_SM} or later, so it cannot run on {device}.")
+        self.operator = operator
+        self.device = device
+
+    def refuse(self, name: str, why: str) -> ArgumentError:
+        return ArgumentError(f"{self.operator}: {name} {why}.")
+
+    def require(self, condition: object, name: str, why: str) -> None:
+        if not condition:
+            raise self.refuse(name, why)
+
+    def array(
+        self, name: str, value: object, dtypes: Collection[str], shape: Sequence[int | None] | None = None
+    ) -> Array:
+        """An array on this device whose last dimension is dense. In `shape`, None stands for any size."""
+        if not isinstance(value, Array):
+            raise self.refuse(name, f"must be a torch tensor or a CuPy array, not {type(value).__name__}")
+        try:
+            arguments.check_placement(value, self.device)
+        except arguments.Mismatch as mismatch:
+            raise self.refuse(name, str(mismatch)) from None
+        self.require(value.dtype in dtypes, name, f"must be {' or '.join(dtypes)}, not {value.dtype}")
+        self.require(value.shape, name, "must have at least one dimension")
+        if shape is not None and not (
+            len(shape) == len(value.shape) and all(a in (None, b) for a, b in zip(shape, value.shape, strict=True))
+        ):
+            wanted = ", ".join("any" if size is None else str(size) for size in shape)
+            raise self.refuse(name, f"must have the shape ({wanted}), not {value.shape}")
+        dense = value.size == 0 or value.shape[-1] == 1 or value.strides[-1] == 1
+        self.require(dense, name, f"must be contiguous in its last dimension, but has the strides {value.strides}")
+        return value
+
+    def output(self, name: str, value: object, dtypes: Collection[str], shape: Sequence[int | None] | None) -> Array:
+        array = self.array(name, value, dtypes, shape)
+        self.require(not array.readonly, name, "is read-only")
+        reach = 1
+        for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+            overlaps = array.size and size > 1 and stride < reach
+            self.require(not overlaps, name, f"is written, but its elements overlap (strides {array.strides})")
+            reach += stride * (size - 1)
+        return array
+
+    def apart(self, name: str, output: Array, other_name: str, other: Array, may_be_same: bool = False) -> None:
+        """Refuse an output that lies over another array. Slices that only interleave are let through."""
+        same = (output.address, output.shape, output.strides) == (other.address, other.shape, other.strides)
+        meet = max(output.span.start, other.span.start) < min(output.span.stop, other.span.stop)
+        if meet and not (same and may_be_same) and not _interleaved(output, other):
+            raise self.refuse(name, f"overlaps {other_name}" + (" without being the same view" if may_be_same else ""))
+
+    def number(self, name: str, value: Any, least: float = -math.inf) -> float:
+        is_number = hasattr(value, "__float__") and not isinstance(value, Array)
+        self.require(
+            is_number,
+            name,
+            f"must be a number, not {'an array' if isinstance(value, Array) else repr(value)}",
+        )
+        self.require(abs(value) < 3e38 and value >= least, name, f"cannot be {value}")
+        return float(value)
+
+    def select(self, ladder: Ladder, **traits: bool) -> Variant:
+        facts = Facts(self.device.sm, min(self.device.shared_limit, Facts.of(self.device.sm).shared_limit))
+        return select(ladder, facts, [trait for trait, holds in traits.items() if holds])
+
+
+def _interleaved(first: Array, second: Array) -> bool:
+    """Whether, within some stride that both repeat at, each keeps to a stretch of its own."""
+    steps = [
+        [(abs(stride) * each.itemsize, size) for stride, size in zip(each.strides, each.shape, strict=True) if size > 1]
+        for each in (first, second)
+    ]
+    for period in {step for step, _ in steps[0] + steps[1] if step}:
+        lengths = [
+            array.itemsize + sum(step * (size - 1) for step, size in own if step % period)
+            for array, own in zip((first, second), steps, strict=True)
+        ]
+        distance = (second.span.start - first.span.start) % period
+        if lengths[0] <= distance <= period - lengths[1]:
+            return True
+    return False
+
+
+Plan = Callable[..., Sequence[Launch]]
+
+
+def launches(operator: str, plan: Plan) -> Callable[..., None]:
+    """A function that takes a plan's arguments after the first, with real arrays, and does what it says."""
+
+    def run(*given: object) -> None:
+        host = devices.host()
+        values = launcher.describe_all(given, host)
+        device = launcher.device_of(values, host)
+        for launch in plan(Call(operator, device), *values):
+            shape = launcher.shape_of(launch.grid, launch.block, launch.variant.shared_bytes)
+            unchecked = [Pointer(each) if isinstance(each, Array) else each for each in launch.arguments]
+            launcher.launch(launch.variant.kernel._load, shape, unchecked, device)
+
+    return run
