@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+import torch
+from support import SCALE
+
+import jitcache
+
+
+def test_warmup_builds_each_variant_for_each_target():
+    artifacts = jitcache.warmup("rmsnorm", arch=["sm_61", "sm_120"], dtype=torch.bfloat16)
+    assert [str(each.target) for each in artifacts] == ["sm_61", "sm_61", "sm_120", "sm_120"]
+    assert len({each.key for each in artifacts}) == jitcache.stats()["compiles"] == 4
+
+
+def test_without_a_target_it_loads_too_so_that_calls_do_neither(emulator):
+    jitcache.warmup("rmsnorm", dtype="fp16")
+    before = jitcache.stats()
+    for width in (64, 65):
+        jitcache.ops.rmsnorm(np.ones((2, width), np.float16), np.ones(width, np.float16))
+    assert before["loads"] == 2
+    assert jitcache.stats() == before
+
+
+def test_a_template_is_built_for_all_that_the_caller_leaves_open(write):
+    path = write("scale.cu", SCALE)
+    assert [each.signature[0].type for each in jitcache.warmup(path, arch=80)] == ["float*", "double*", "int*"]
+    assert len(jitcache.warmup(path, arch=80, dtype="int32", Unroll=[2, 4])) == 2
+    assert jitcache.get(path, T="int", Unroll=4).compile(80).origin == "memory"
+
+
+def test_with_several_names_a_setting_goes_to_those_that_have_it(write):
+    assert len(jitcache.warmup("rmsnorm", write("scale.cu", SCALE), arch=80, dtype="float32", Unroll=2)) == 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"), [({"dtyp": "float16"}, "Did you mean 'dtype'"), ({"dtype": "int8"}, "takes float16")]
+)
+def test_a_wrong_setting_is_refused_before_any_compile(settings, message):
+    with pytest.raises(jitcache.ArgumentError, match=message):
+        jitcache.warmup("rmsnorm", arch=80, **settings)
+    assert jitcache.stats()["compiles"] == 0
+
+
+def test_operators_start_at_sm_60():
+    with pytest.raises(jitcache.UnsupportedDeviceError, match="sm_60 or later"):
+        jitcache.warmup("rmsnorm", arch="M40")

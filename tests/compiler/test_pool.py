@@ -1,0 +1,104 @@
+import os
+import signal
+import threading
+from pathlib import Path
+
+import pytest
+from support import FILL, python, start_python, wait_until
+
+import jitcache
+from jitcache import CompileError
+from jitcache.compiler import pool
+
+ENDLESS = """
+template <int N, class T> struct A { static const int v = A<N - 1, T*>::v + A<N - 1, T const*>::v; };
+template <class T> struct A<0, T> { static const int v = 1; };
+__global__ void k(int* out) { *out = A<40, int>::v; }
+"""
+SLOW = "__global__ void k(float* x) {" + "*x = sinf(*x);" * 60 + "}"
+GREEDY = "#define A0 1 +\n" + "".join(f"#define A{n + 1} A{n} A{n}\n" for n in range(30))
+GREEDY += "#define SAME(x) x\n__global__ void k(int* out) { *out = SAME(A30) 1; }"
+
+
+def workers_of(pid):
+    children = [int(each) for task in Path(f"/proc/{pid}/task").iterdir() for each in read(task / "children").split()]
+    return [child for child in children if "libnvrtc" in read(Path(f"/proc/{child}/maps"))]
+
+
+def read(path):
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+@pytest.fixture(autouse=True)
+def no_workers():
+    pool.stop_idle()
+    yield
+    pool.stop_idle()
+
+
+def test_one_worker_serves_many_compiles_even_after_its_thread_ends():
+    thread = threading.Thread(target=jitcache.from_source(FILL).compile, args=[80])
+    thread.start()
+    thread.join()
+    first = workers_of(os.getpid())
+    jitcache.from_source(FILL).compile(90)
+    assert len(first) == 1
+    assert workers_of(os.getpid()) == first
+
+
+def test_a_runaway_compile_is_stopped_at_the_time_limit():
+    jitcache.configure(compile_timeout=0.5)
+    with pytest.raises(CompileError, match=r"(?s)took over 0.5 s.*JITCACHE_COMPILE_TIMEOUT"):
+        jitcache.from_source(ENDLESS).compile(80)
+    assert workers_of(os.getpid()) == []
+
+
+def test_a_runaway_compile_is_stopped_at_the_memory_limit(monkeypatch):
+    monkeypatch.setattr(pool, "MEMORY_LIMIT", 250 << 20)
+    with pytest.raises(CompileError, match="250 MiB"):
+        jitcache.from_source(GREEDY).compile(80)
+    assert jitcache.from_source(FILL).compile(80).cubin
+
+
+def test_a_crash_of_the_compiler_is_an_error_and_the_next_compile_works():
+    def crash_two_workers():
+        seen = set()
+        for _ in range(2):
+            seen |= (new := wait_until(lambda: set(workers_of(os.getpid())) - seen))  # noqa: B023
+            os.kill(new.pop(), signal.SIGSEGV)
+
+    threading.Thread(target=crash_two_workers).start()
+    with pytest.raises(CompileError, match=r"killed NVRTC 12\.9 twice \(Segmentation fault\)"):
+        jitcache.from_source(ENDLESS).compile(80)
+    assert jitcache.from_source(FILL).compile(80).cubin
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_worker_that_is_signalled_in_a_compile_is_replaced(number):
+    killer = threading.Thread(target=lambda: os.kill(wait_until(lambda: workers_of(os.getpid()))[0], number))
+    killer.start()
+    assert jitcache.from_source(SLOW).compile(80).cubin
+    killer.join()
+
+
+def test_the_worker_does_not_outlive_a_killed_parent():
+    with start_python(f"jitcache.from_source({ENDLESS!r}).compile(80)") as parent:
+        (worker,) = wait_until(lambda: workers_of(parent.pid))
+        parent.kill()
+    assert wait_until(lambda: not read(Path(f"/proc/{worker}/maps")), seconds=10)
+
+
+def test_a_forked_child_compiles_with_a_worker_of_its_own():
+    code = f"""
+        kernel = jitcache.from_source({FILL!r})
+        kernel.compile(80)
+        child = os.fork()
+        targets = [str(kernel.compile(sm).target) for sm in ((86, 89) if child else (90, 120))]
+        if not child:
+            sys.exit(targets != ["sm_90", "sm_120"])
+        print(json.dumps([targets, os.waitpid(child, 0)[1], kernel.compile(75).origin]))
+    """
+    assert python(code) == [["sm_86", "sm_89"], 0, "compiled"]

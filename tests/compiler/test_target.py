@@ -1,0 +1,81 @@
+import pytest
+
+from jitcache import ArgumentError
+from jitcache.compiler import gpus
+from jitcache.compiler.target import Target, parse_list
+
+SPELLINGS = {
+    "sm_90": ["sm_90", "90", "9.0", "SM90", "compute_90", " sm 90 ", 90, 9.0, (9, 0), "H20", "NVIDIA H100 80GB HBM3"],
+    "sm_90a": ["9.0a", "sm_90a", "90A", "9.0a+PTX"],
+    "sm_120": [
+        "12.0",
+        "120",
+        "RTX 5090",
+        "rtx5090",
+        "NVIDIA GeForce RTX 5090 D",
+        "RTX PRO 6000 Blackwell Server Edition",
+    ],
+    "sm_100f": ["10.0f"],
+    "sm_60": ["P100", "Tesla P100-PCIE-16GB"],
+    "sm_61": ["Quadro P5000", "GTX 1080 Ti"],
+    "sm_75": ["Quadro RTX 6000", "Tesla T4"],
+    "sm_80": ["NVIDIA A100-SXM4-80GB"],
+    "sm_86": ["A10", "RTX A6000"],
+    "sm_89": ["L4", "l40s", "NVIDIA RTX 6000 Ada Generation"],
+}
+
+
+@pytest.mark.parametrize(("typed", "target"), [(each, target) for target, forms in SPELLINGS.items() for each in forms])
+def test_a_target_is_read_as_people_type_it(typed, target):
+    assert str(Target.parse(typed)) == target
+    assert list(map(str, parse_list(typed))) == [target]
+
+
+def test_every_listed_name_reads_as_its_own_sm():
+    assert {name: gpus.sm_of(name) for name in gpus.SM_BY_NAME} == gpus.SM_BY_NAME
+
+
+@pytest.mark.parametrize(
+    "typed", ["8.0;8.9 9.0+PTX", "A100, L4,H100;", "Tesla A100 RTX 4090 sm_90", ["8.0", "89 90"], (80, 89, 90)]
+)
+def test_a_list_is_split_without_splitting_names(typed):
+    assert [target.sm for target in parse_list(typed)] == [80, 89, 90]
+
+
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [
+        ("RTX 5900", "Did you mean 'RTX 5"),
+        ("sm_80a", "start at sm_90a"),
+        ("12", "reads as sm_12"),
+        (" ; ", "no target"),
+    ],
+)
+def test_a_mistyped_target_is_explained(typed, message):
+    with pytest.raises(ArgumentError, match=message):
+        parse_list(typed)
+
+
+@pytest.mark.parametrize(
+    ("target", "sms"),
+    [
+        ("80", [80, 86, 89]),
+        ("86", [86, 89]),
+        ("87", [87]),
+        ("60", [60, 61]),
+        ("90a", [90]),
+        ("100a", [100]),
+        ("100f", [100, 103]),
+        ("120f", [120, 121]),
+        ("121", [121]),
+    ],
+)
+def test_where_a_cubin_runs(target, sms):
+    devices = (60, 61, 62, 75, 80, 86, 87, 89, 90, 100, 101, 103, 110, 120, 121)
+    assert [sm for sm in devices if Target.parse(target).runs_on(sm)] == sms
+
+
+def test_plain_ptx_runs_on_later_gpus_and_specific_ptx_does_not():
+    assert Target(90).ptx_runs_on(120)
+    assert not Target(90).ptx_runs_on(89)
+    assert not Target(90, "a").ptx_runs_on(120)

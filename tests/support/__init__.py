@@ -1,0 +1,108 @@
+"""What several test files share."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+
+from jitcache import counters, log
+from jitcache.artifacts import stores
+
+ROOT = Path(__file__).parents[2]
+
+SCALE = """\
+// /// kernel
+// entry = "scale<T, Unroll>"
+// [params]
+// T = ["float", "double", "int"]
+// Unroll = 1
+// ///
+template <typename T, int Unroll>
+__global__ void scale(T* out, const T* x, float factor, long long n) {
+  long long i = blockIdx.x * (long long)blockDim.x + threadIdx.x;
+  if (i < n) out[i] = x[i] * factor * Unroll;
+}
+"""
+FILL = "__global__ void fill(int* out, int value) { out[blockIdx.x * blockDim.x + threadIdx.x] = value; }"
+
+
+def as_a_new_process():
+    """Forget the memory tier, the counters and which warnings were given."""
+    stores.reset()
+    counters.reset()
+    log.reset()
+
+
+def start(*arguments, user=None, **variables):
+    environment = {**os.environ, **{name: str(value) for name, value in variables.items()}}
+    command = [sys.executable, *map(str, arguments)]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen(command, env=environment, text=True, user=user, **pipes)
+
+
+def finish(process, status=0):
+    out, err = process.communicate(timeout=300)
+    assert process.returncode == status, out + err
+    return subprocess.CompletedProcess(process.args, status, out, err)
+
+
+def start_python(code, **variables):
+    return start("-c", "import json, os, sys, jitcache\n" + textwrap.dedent(code), **variables)
+
+
+def python(code, **variables):
+    """Run code in a new process, and return what its last line prints as JSON."""
+    return last_json(finish(start_python(code, **variables)))
+
+
+def last_json(finished):
+    return json.loads(finished.stdout.splitlines()[-1])
+
+
+def together(count, code, **variables):
+    """Run code in several processes that are released at the same moment."""
+    gate = "print('ready', flush=True); sys.stdin.readline()\n"
+    processes = [start_python(gate + textwrap.dedent(code), RANK=rank, **variables) for rank in range(count)]
+    for process in processes:
+        process.stdout.readline()
+    for process in processes:
+        print(file=process.stdin, flush=True)
+    return [last_json(finish(process)) for process in processes]
+
+
+def cli(*arguments, status=0, **variables):
+    finished = finish(start("-m", "jitcache", *arguments, **variables), status)
+    assert "Traceback" not in finished.stderr
+    return finished
+
+
+def cli_json(*arguments, **keywords):
+    return json.loads(cli(*arguments, "--json", **keywords).stdout)
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return result
+
+
+def pinned_nvrtc(release):
+    folder = ROOT / ".downloads" / f"nvrtc-{release}"
+    if not folder.exists():
+        pytest.skip(f"`make test` downloads NVRTC {release}")
+    return folder
+
+
+def files_under(folder):
+    return sorted(path for path in Path(folder).rglob("*") if path.is_file())
+
+
+def entry_files(folder):
+    return sorted(Path(folder).rglob("*.entry"))

@@ -1,0 +1,53 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+from support import ROOT, finish, python, start
+
+
+def test_an_import_and_a_hit_load_no_dependency_and_no_cuda_library():
+    code = """
+        (artifact, *_) = jitcache.warmup("rmsnorm", arch="sm_89", dtype="bfloat16")
+        heavy = {"numpy", "filelock", "diskcache", "rich", "click", "redis", "torch", "subprocess"}
+        mapped = [line for line in open("/proc/self/maps") if "libnvrtc" in line or "libcuda" in line]
+        print(json.dumps([artifact.origin, sorted(heavy & set(sys.modules)), mapped]))
+    """
+    python(code)
+    assert python(code) == ["shared", [], []]
+
+
+def test_the_demo_compiles_once():
+    lines = finish(start(ROOT / "examples/cold_then_warm.py")).stdout.splitlines()
+    assert [line[:4] + line[-12:] for line in lines[1:]] == ["cold compiles: 1", "warm compiles: 0"]
+
+
+@pytest.mark.parametrize("form", ["wheel", "git"])
+def test_selftest_passes_when_installed_outside_the_checkout(tmp_path, form):
+    def run(*command, cwd=tmp_path, **variables):
+        finished = subprocess.run(command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True)
+        assert finished.returncode == 0, finished.stdout + finished.stderr
+        return finished.stdout
+
+    copy, target, pip = tmp_path / "copy", tmp_path / "installed", (sys.executable, "-m", "pip")
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "*.so", "*.egg-info", "build", "__pycache__"))
+    if form == "wheel":
+        run(*pip, "wheel", "--no-deps", str(copy))
+        (source,) = tmp_path.glob("*.whl")
+    else:
+        for command in ("init", "add .", "-c user.name=test -c user.email=test@example.org commit -m test"):
+            run("git", *command.split(), cwd=copy)
+        source = f"git+file://{copy}"
+    run(*pip, "install", "--no-deps", "--target", str(target), str(source))
+    shutil.rmtree(copy)
+
+    # -S keeps the editable install out of sight; the dependencies come from this environment.
+    path = f"{target}:{sysconfig.get_path('purelib')}"
+    report = run(sys.executable, "-S", str(target / "bin/jitcache"), "selftest", "rmsnorm", "--json", PYTHONPATH=path)
+    assert json.loads(report)["ok"]
+    assert (target / "jitcache/py.typed").exists()
+    for pattern, home in (("*.py", ROOT / "src/jitcache"), ("*.cu*", ROOT / "kernels_src")):
+        assert {each.name for each in home.rglob(pattern)} <= {each.name for each in target.rglob(pattern)}

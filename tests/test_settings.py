@@ -1,0 +1,59 @@
+from pathlib import Path
+
+import pytest
+from support import FILL, finish, start_python
+
+import jitcache
+from jitcache import settings
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        ("dir", "~/my cache", "/home/me/my cache"),
+        ("path", "/a::~/b:", ("/a", "/home/me/b")),
+        ("lock_timeout", " 2.5 ", 2.5),
+        ("compile_timeout", "5m", 300),
+        ("sync", "TRUE", True),
+        ("sync", "0", False),
+        ("emulate", "off", None),
+    ],
+)
+def test_variables_are_read_as_people_type_them(monkeypatch, name, text, value):
+    monkeypatch.setenv("HOME", "/home/me")
+    monkeypatch.setenv(settings.variable(name), text)
+    assert getattr(settings.current(), name) == value
+
+
+def test_an_empty_variable_counts_as_unset(monkeypatch):
+    for name in settings.Settings._fields:
+        monkeypatch.setenv(settings.variable(name), "")
+    assert settings.current() == settings.Settings()
+
+
+@pytest.mark.parametrize(("name", "text"), [("lock_timeout", "-1"), ("lock_timeout", "nan"), ("log", "loud")])
+def test_a_bad_value_is_named(monkeypatch, name, text):
+    monkeypatch.setenv(settings.variable(name), text)
+    with pytest.raises(jitcache.ArgumentError, match=f"{settings.variable(name)} is '{text}'; it must be"):
+        settings.current()
+
+
+def test_configure_overrides_the_environment_until_it_is_given_none(cache):
+    jitcache.configure(dir=Path("/elsewhere"), path=[Path("/a"), "/b"], sync=True)
+    assert (settings.current().dir, settings.current().path) == ("/elsewhere", ("/a", "/b"))
+    jitcache.configure(dir=None)
+    assert settings.current().dir == str(cache)
+
+
+def test_a_refused_configure_changes_nothing(cache):
+    with pytest.raises(jitcache.ArgumentError, match="JITCACHE_SYNC"):
+        jitcache.configure(dir="/elsewhere", sync="perhaps")
+    with pytest.raises(jitcache.ArgumentError, match="Did you mean 'emulate'"):
+        jitcache.configure(emulator="sm_90")
+    assert settings.current().dir == str(cache)
+
+
+def test_the_log_is_quiet_unless_asked():
+    code = f"jitcache.from_source({FILL!r}).compile(%d)"
+    assert finish(start_python(code % 80)).stderr == ""
+    assert "jitcache: compiled fill for sm_90" in finish(start_python(code % 90, JITCACHE_LOG="INFO")).stderr
