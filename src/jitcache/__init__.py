@@ -1,11 +1,10 @@
 """CUDA kernels compiled for the GPU you have, cached for every rank."""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING
 
 from jitcache import ops
 from jitcache.api.lookup import from_source, get
-from jitcache.api.warming import warmup
 from jitcache.counters import snapshot as stats
 from jitcache.errors import (
     ArgumentError,
@@ -18,8 +17,12 @@ from jitcache.errors import (
     ToolchainError,
     UnsupportedDeviceError,
 )
-from jitcache.runtime.arrays import pointer
 from jitcache.settings import configure
+
+if TYPE_CHECKING:
+    from jitcache import emulator as emulator
+    from jitcache.api.warming import warmup
+    from jitcache.runtime.arrays import pointer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -42,7 +45,13 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    if name == "emulator":  # it imports NumPy, which nothing else needs
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+# Imported on first use, since a warm start needs none of them.
+_LAZY = {"warmup": "api.warming", "pointer": "runtime.arrays", "emulator": "emulator"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{__name__}.{_LAZY[name]}")
+        return globals().setdefault(name, getattr(module, name, module))

@@ -2,32 +2,37 @@
 
 import os
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jitcache import ops
 from jitcache.errors import ArgumentError, TemplateError
-from jitcache.ops.operator import Operator
 from jitcache.runtime.kernel import Kernel
 from jitcache.templates import search
 from jitcache.templates.options import Defines, normalise
 from jitcache.templates.template import Template
 from jitcache.wording import suggest
 
+if TYPE_CHECKING:
+    from jitcache.ops.operator import Operator
+
 Name = str | os.PathLike[str]
 KEYWORDS = ("entry", "options", "include_dirs", "defines")
 
 
-def builtins() -> dict[str, Operator]:
+def builtins() -> dict[str, "Operator"]:
     return {name: getattr(ops, name) for name in ops.__all__}
 
 
-def resolve(name: Name) -> Operator | str:
+def resolve(name: Name) -> "Operator | str":
     """A built-in operator, or the path of a template. A user's template wins."""
     if not isinstance(name, str | os.PathLike):
         raise ArgumentError(f"a kernel is named by a string or a path, not by {name!r}.")
-    if found := search.find(name) or builtins().get(os.fspath(name)):
-        return found
-    raise search.not_found(name, builtins())
+    if path := search.find(name):
+        return path
+    if name not in ops.__all__:
+        raise search.not_found(name, ops.__all__)
+    operator: Operator = getattr(ops, str(name))
+    return operator
 
 
 def get(

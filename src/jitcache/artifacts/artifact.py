@@ -2,16 +2,10 @@
 
 import json
 import zlib
-from typing import Any
 
 from jitcache.cache.entry import MAX_BYTES, DamagedError, Entry
-from jitcache.cache.key import Key
-from jitcache.compiler import cubin
-from jitcache.compiler.choice import Choice
-from jitcache.compiler.nvrtc import Compiled
 from jitcache.compiler.signature import Parameter, Signature
 from jitcache.compiler.target import Target
-from jitcache.templates.template import Source
 
 _FIELDS: dict[str, type] = {
     "name": str,
@@ -74,30 +68,6 @@ def entry_of(artifact: Artifact) -> Entry:
 def sources(entry: Entry) -> dict[str, str]:
     """What the compiler saw, by file name: the main file first, then its headers."""
     return dict(json.loads(_inflate(entry.blobs[2])))
-
-
-def to_entry(key: Key, source: Source, wanted: Target, choice: Choice, compiled: Compiled) -> Entry:
-    resources = {}
-    if info := compiled.cubin and cubin.kernel_info(compiled.cubin, compiled.symbol):
-        resources = {
-            "registers": info.registers,
-            "shared_bytes": info.shared_bytes,
-            "local_bytes": info.local_bytes,
-        }
-    metadata: dict[str, Any] = {
-        "name": source.name,
-        "entry": source.entry,
-        "params": dict(source.params),
-        "options": list(source.options),
-        "wanted": str(wanted),
-        "target": str(choice.target),
-        "nvrtc": list(choice.toolchain.release),
-        "symbol": compiled.symbol,
-        "signature": [list(parameter) for parameter in compiled.signature],
-        "resources": resources,
-    }
-    texts = json.dumps([(source.unit.filename, source.unit.text), *source.unit.headers.items()])
-    return Entry(key, metadata, (compiled.cubin, zlib.compress(compiled.ptx), zlib.compress(texts.encode())))
 
 
 def validate(entry: Entry) -> None:

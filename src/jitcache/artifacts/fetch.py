@@ -1,20 +1,18 @@
 """Get a source's artifact for a target: from the cache, or by one compile."""
 
-import time
+import functools
 from typing import NamedTuple
 
-from jitcache import counters, log, settings
+from jitcache import log, settings
 from jitcache.artifacts import keys, stores
-from jitcache.artifacts.artifact import Artifact, to_entry
+from jitcache.artifacts.artifact import Artifact
 from jitcache.cache.entry import Entry
 from jitcache.cache.key import Key
 from jitcache.cache.store import Query
 from jitcache.compiler import choice as choosing
-from jitcache.compiler import nvrtc
-from jitcache.compiler.choice import Choice
 from jitcache.compiler.target import Target
 from jitcache.compiler.toolchain import Release
-from jitcache.errors import CompileError, ToolchainError, UnsupportedDeviceError
+from jitcache.errors import ToolchainError, UnsupportedDeviceError
 from jitcache.templates.template import Source
 
 
@@ -48,13 +46,13 @@ def fetch(source: Source, destination: Destination) -> Artifact:
         raise
     key = Key(requests[0], keys.toolchain(source, choice.toolchain))
     query = Query(requests, key.toolchain, usable)
-    hit = store.find(query) or store.find_or_build(
-        query,
-        key,
-        subject,
-        settings.current().lock_timeout,
-        lambda: _build(key, source, wanted, choice, subject),
-    )
+    if not (hit := store.find(query)):
+        from jitcache.artifacts import building
+        from jitcache.compiler import pool
+
+        pool.prepare(choice.toolchain)
+        build = functools.partial(building.build, key, source, wanted, choice, subject)
+        hit = store.find_or_build(query, key, subject, settings.current().lock_timeout, build)
     artifact = Artifact(*hit)
     if artifact.target.sm != wanted.sm:
         form = "a cubin" if artifact.cubin else "PTX, which the driver compiles,"
@@ -75,15 +73,3 @@ def _wanted(source: Source, destination: Destination) -> Target:
 
 def _has_twins(wanted: Target, destination: Destination) -> bool:
     return destination.device is not None and wanted.sm >= 90 and not wanted.suffix
-
-
-def _build(key: Key, source: Source, wanted: Target, choice: Choice, subject: str) -> Entry:
-    started = time.monotonic()
-    try:
-        compiled = nvrtc.compile_source(source, choice, subject)
-    except CompileError:
-        counters.add("compile_errors")
-        raise
-    counters.add("compiles")
-    log.info(f"compiled {source.entry} for {wanted} with {choice.toolchain} in {time.monotonic() - started:.2f} s")
-    return to_entry(key, source, wanted, choice, compiled)

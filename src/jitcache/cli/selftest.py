@@ -40,9 +40,8 @@ def command(names: tuple[str, ...], as_json: bool) -> None:
         print_json({"ok": not failures, "emulated": bool(host.machine), "compiles": compiles, "checks": checks})
     else:
         _print(outcomes)
-        say(
-            f"{len(outcomes) - failures} of {plural(len(outcomes), 'check')} passed, after {plural(compiles, 'compile')}."
-        )
+        compiled = plural(compiles, "compile")
+        say(f"{len(outcomes) - failures} of {plural(len(outcomes), 'check')} passed, after {compiled}.")
     raise SystemExit(1 if failures else 0)
 
 

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from jitcache import log
-from jitcache.compiler import headers, signature
+from jitcache.compiler import headers, pool, signature
 from jitcache.compiler.choice import Choice
 from jitcache.compiler.signature import Signature
 from jitcache.errors import CompileError
@@ -13,6 +13,7 @@ from jitcache.templates.template import Source
 from jitcache.templates.text import decode, encode
 from jitcache.wording import byte_size, indented, printable, suggest
 
+_MACRO = re.compile(r"-D(?!_|NDEBUG\b)([^=]+)(?:=(.*))?")  # the two exceptions are meant for NVRTC's header
 _MAX_LOG_LINES = 80
 _NAME_MAP = "__nv_name_map"  # where NVRTC says that an error in the entry's name is
 
@@ -25,13 +26,11 @@ class Compiled(NamedTuple):
 
 
 def compile_source(source: Source, choice: Choice, subject: str) -> Compiled:
-    from jitcache.compiler import pool  # a cache hit should not pay for importing subprocess
-
     unit = source.unit
     request = (
         "compile",
         encode(unit.filename),
-        encode(signature.PRELUDE + unit.text + "\n"),
+        encode(f"{signature.PRELUDE}{_macros(source)}#line 1\n{unit.text}\n"),
         {encode(name): encode(text + "\n") for name, text in unit.headers.items()},
         [encode(option) for option in _options(source, choice)],
         [encode(source.entry), encode(signature.expression(source.entry))],
@@ -64,7 +63,15 @@ def _options(source: Source, choice: Choice) -> list[str]:
         options.append("--std=c++17")
     if source.unit.uses_toolkit:
         options += [f"--include-path={folder}" for folder in headers.of(choice.toolchain).directories]
-    return [*options, *source.options]
+    users = [option for option in source.options if not _MACRO.fullmatch(option)]
+    # The signature probe needs C++14, which takes all that C++11 does.
+    return [*options, *(re.sub(r"^--?std=c\+\+11$", "--std=c++14", option) for option in users)]
+
+
+def _macros(source: Source) -> str:
+    """As an option, -DT=float would also rewrite NVRTC's own built-in header, and break it."""
+    matches = filter(None, map(_MACRO.fullmatch, source.options))
+    return "".join(f"#define {match[1]} {'1' if match[2] is None else match[2]}\n" for match in matches)
 
 
 def _kernels(source: Source) -> list[scan.Declaration]:

@@ -100,6 +100,11 @@ def ask(toolchain: Toolchain, request: tuple[Any, ...], doing: str) -> Any:
     return result
 
 
+def prepare(toolchain: Toolchain) -> None:
+    """Have a worker loading NVRTC while the caller takes its lock."""
+    _idle.setdefault(toolchain, []).append(_take(toolchain))
+
+
 def _take(toolchain: Toolchain) -> _Worker:
     while True:
         try:

@@ -62,7 +62,6 @@ template <class... jc_t>
 __device__ typename jc_join<typename jc_describe<jc_t>::jc_type...>::jc_type jc_rows(void (*)(jc_t...));
 template <class> __device__ char jc_signature;
 }
-#line 1
 """.replace(
     "KINDS",
     "\n".join(

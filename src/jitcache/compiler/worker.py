@@ -92,7 +92,10 @@ def main(library: str, builtins: str, parent: str, memory_limit: str) -> None:
     os.dup2(2, 1)  # whatever NVRTC prints must stay out of the replies
     _limit(resource.RLIMIT_CORE, 0)
     _limit(resource.RLIMIT_AS, int(memory_limit))
-    nvrtc = None
+    try:
+        nvrtc = Nvrtc(library, builtins)
+    except (OSError, AttributeError):
+        nvrtc = None  # the first request tries again, and hears why
     while select.select([0], [], [], IDLE_SECONDS)[0]:
         try:
             method, *arguments = marshal.load(sys.stdin.buffer)

@@ -2,16 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jitcache.artifacts.artifact import Artifact
 from jitcache.artifacts.fetch import Destination, fetch
 from jitcache.compiler.target import Target
 from jitcache.errors import ArgumentError
-from jitcache.runtime import devices, function, launcher
-from jitcache.runtime.devices import Context
-from jitcache.runtime.function import Function
 from jitcache.templates.template import Source
+
+# The rest of the runtime is imported where it is used: compiling for a named target needs none of it.
+if TYPE_CHECKING:
+    from jitcache.runtime.devices import Context
+    from jitcache.runtime.function import Function
 
 
 class Kernel:
@@ -24,6 +26,8 @@ class Kernel:
     def compile(self, target: object = None) -> Artifact:
         """Compile for `target`, or fetch from the cache. Only the default, the current device, needs a GPU."""
         if target is None:
+            from jitcache.runtime import devices
+
             return self._fetch(devices.host().device().destination)
         return self._fetch(Destination(Target.parse(target)))
 
@@ -31,6 +35,8 @@ class Kernel:
         self, grid: object, block: object, *arguments: object, stream: object = None, shared_bytes: int = 0
     ) -> None:
         """Launch on the arrays' device, and by default on their library's current stream."""
+        from jitcache.runtime import devices, launcher
+
         shape, host = launcher.shape_of(grid, block, shared_bytes), devices.host()
         values = launcher.describe_all(arguments, host)
         launcher.launch(self._load, shape, values, launcher.device_of(values, host), stream)
@@ -53,7 +59,9 @@ class Kernel:
     def _fetch(self, destination: Destination) -> Artifact:
         return fetch(self._source, destination)
 
-    def _load(self, context: Context, stream: int) -> Function:
+    def _load(self, context: "Context", stream: int) -> "Function":
         if context not in self._functions:
+            from jitcache.runtime import function
+
             self._functions[context] = function.load(self._fetch(context.device.destination), context, stream)
         return self._functions[context]

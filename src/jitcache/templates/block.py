@@ -66,7 +66,7 @@ def _load(source: str, opening: re.Match[str], refuse: Callable[[str], TemplateE
             break
         if line[2:].strip() == "///":
             try:
-                return tomllib.loads("\n".join(lines))
+                return tomllib.loads("\n".join([*lines, ""]))
             except (ValueError, RecursionError) as error:
                 raise refuse(f"the TOML is not valid: {error}.") from None
         lines.append(line[2:])
