@@ -1,0 +1,53 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+CUDA_SOURCES := $(shell find kernels_src src bench examples -name '*.cu' -o -name '*.cuh' -o -name '*.[ch]' 2>/dev/null)
+
+.PHONY: demo test lint format bench gpu
+
+demo: $(VENV)/.installed
+	$(BIN)/python examples/cold_then_warm.py
+
+test: $(VENV)/.dev .downloads/nvrtc-12.8 .downloads/nvrtc-13.0
+	$(BIN)/pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/clang-format --dry-run --Werror $(CUDA_SOURCES)
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CUDA_SOURCES)
+
+bench: .peers/.installed
+	.peers/bin/python bench/startup.py
+
+gpu: $(VENV)/.dev
+	$(BIN)/python bench/hardware.py $(ARGS)
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.installed requirements-dev.txt
+	$(PIP) --requirement requirements-dev.txt
+	touch $@
+
+# The releases that torch pins. They cannot share an environment with the newest of their major.
+.downloads/nvrtc-12.8: | $(VENV)/.installed
+	$(PIP) --no-deps --target $@ nvidia-cuda-nvrtc-cu12==12.8.93 nvidia-cuda-runtime-cu12==12.8.90
+
+.downloads/nvrtc-13.0: | $(VENV)/.installed
+	$(PIP) --no-deps --target $@ nvidia-cuda-nvrtc==13.0.88
+
+# The peers live apart, so that nothing which the tests need slows their imports.
+.peers/.installed: pyproject.toml bench/requirements.txt
+	$(PYTHON) -m venv .peers
+	.peers/bin/pip install --quiet --disable-pip-version-check --requirement bench/requirements.txt --editable .
+	touch $@

@@ -1,0 +1,35 @@
+"""What the benchmarks share: interleaved rounds, tables, targets and saved results."""
+
+import json
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+REPORTS = ROOT / "reports"
+
+
+def interleaved(contestants: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """The median of each contestant's measurements. They take turns, so that drift hits all alike."""
+    names = list(contestants)
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(rounds):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            samples[name].append(contestants[name]())
+    return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
+    print()
+
+
+def at_most(what: str, ratio: float, target: float) -> bool:
+    print(f"{what}: {ratio:.2f}x (target: at most {target}x) {'met' if ratio <= target else 'MISSED'}")
+    return ratio <= target
+
+
+def save(name: str, results: object) -> None:
+    REPORTS.mkdir(exist_ok=True)
+    (REPORTS / f"{name}.json").write_text(json.dumps(results, indent=2))

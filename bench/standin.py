@@ -1,0 +1,45 @@
+"""Build the do-nothing driver of standin_driver.c, and look at what it was given."""
+
+import ctypes
+import re
+import subprocess
+import sysconfig
+from pathlib import Path
+
+from jitcache.driver_api import PROTOTYPES
+
+SOURCE = Path(__file__).with_name("standin_driver.c")
+HEADERS = Path(sysconfig.get_path("purelib"), "nvidia/cuda_runtime/include")
+
+
+class State(ctypes.Structure):
+    _fields_ = (
+        *((f"{call}_result", ctypes.c_int) for call in ("init", "load", "launch", "synchronize")),
+        ("sizes", ctypes.c_int * 16),
+        ("shape", ctypes.c_uint * 7),
+        ("waits", ctypes.c_uint),
+        ("launches", ctypes.c_long),
+        ("stream", ctypes.c_size_t),
+        ("arguments", ctypes.c_ubyte * 128 * 16),
+    )
+
+    def expect(self, *sizes: int) -> None:
+        self.sizes[:] = [*sizes, *[0] * (16 - len(sizes))]
+
+    def delivered(self) -> list[bytes]:
+        return [bytes(data[:size]) for data, size in zip(self.arguments, self.sizes, strict=True) if size]
+
+
+def build(folder: Path) -> Path:
+    """Put `folder` on LD_LIBRARY_PATH to use it. What the source leaves out returns "not supported"."""
+    wanted = {*PROTOTYPES, *re.findall(r"CUDAAPI (cu\w+)\(", (HEADERS / "cuda.h").read_text())}
+    rest = folder / "rest.c"
+    rest.write_text("".join(f"__attribute__((weak)) int {name}() {{ return 801; }}\n" for name in sorted(wanted)))
+    library = folder / "libcuda.so.1"
+    flags = ["-shared", "-fPIC", "-O2", "-Wl,-soname,libcuda.so.1", f"-I{HEADERS}"]
+    subprocess.run(["cc", *flags, SOURCE, rest, "-o", library, "-ldl"], check=True)
+    return folder
+
+
+def state() -> State:
+    return State.in_dll(ctypes.CDLL("libcuda.so.1"), "standin")

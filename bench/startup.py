@@ -1,0 +1,77 @@
+"""Whole-process time to get one bfloat16 RMSNorm cubin for sm_89, with an empty cache and a full one.
+
+All but Triton compile the same source, and the NVRTC users the same library. No GPU is needed.
+"""
+
+import argparse
+import functools
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import harness
+
+from jitcache.compiler import discovery
+
+PROGRAMS = Path(__file__).parent / "startup_programs"
+TEMPLATE = harness.ROOT / "kernels_src/rmsnorm.cu"
+PEERS = {"cuda.core": "with_cuda_core", "CuPy": "with_cupy", "Triton": "with_triton"}
+INSTANCE = "namespace jitcache { template __global__ void rmsnorm<bf16, true>(bf16*, const bf16*, const bf16*, Rows<2>, int, float); }"  # noqa: E501
+
+
+def flattened(path: Path, seen: set[Path]) -> str:
+    if path in seen:
+        return ""
+    seen.add(path)
+    text = path.read_text().replace("#pragma once", "")
+    return re.sub(r'#include "(.+)"', lambda match: flattened(path.parent / match[1], seen), text)
+
+
+def milliseconds(command: list[object], cache: Path, cold: bool) -> float:
+    if cold:
+        shutil.rmtree(cache, ignore_errors=True)
+    cache.mkdir(exist_ok=True)
+    started = time.perf_counter()
+    finished = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    elapsed = time.perf_counter() - started
+    if finished.returncode or not any(cache.iterdir()) or int(finished.stdout or 9999) < 1000:
+        sys.exit(f"{command} made no cubin:\n{finished.stderr}")
+    return 1000 * elapsed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=9)
+    rounds = parser.parse_args().rounds
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "rmsnorm.cu")
+        source.write_text(flattened(TEMPLATE, set()) + INSTANCE)
+        library = discovery.survey().toolchains[0].library
+        runs = {}
+        for name, program in {"jitcache": "with_jitcache", **PEERS, "floor": "floor"}.items():
+            cache, given = Path(folder, name), TEMPLATE if name == "jitcache" else source
+            command = [sys.executable, PROGRAMS / f"{program}.py", given, cache, library]
+            runs[name] = functools.partial(milliseconds, command, cache)
+        if nvcc := shutil.which("nvcc"):
+            command = [nvcc, "-cubin", "-arch=sm_89", "-o", Path(folder, "nvcc/out.cubin"), source]
+            runs["nvcc"] = functools.partial(milliseconds, command, Path(folder, "nvcc"))
+        for run in runs.values():  # fills the page cache and writes bytecode
+            run(cold=True)
+        cold = harness.interleaved({name: functools.partial(run, cold=True) for name, run in runs.items()}, rounds)
+        runs.pop("nvcc", None)
+        warm = harness.interleaved({name: functools.partial(run, cold=False) for name, run in runs.items()}, rounds)
+    rows = [[name, f"{cold[name]:,.0f}", f"{warm[name]:,.0f}" if name in warm else ""] for name in cold]
+    harness.table(["", "Cold (ms)", "Warm (ms)"], rows)
+    harness.save("startup", {"cold": cold, "warm": warm})
+    for label, times, target in (("cold", cold, 0.75), ("warm", warm, 0.25)):
+        harness.at_most(f"{label}, against the fastest peer", times["jitcache"] / min(map(times.get, PEERS)), target)
+
+
+if __name__ == "__main__":
+    main()
