@@ -17,7 +17,7 @@ from jitcache.errors import (
     ToolchainError,
     UnsupportedDeviceError,
 )
-from jitcache.settings import configure
+from jitcache.settings import configure, freeze
 
 if TYPE_CHECKING:
     from jitcache import emulator as emulator
@@ -36,6 +36,7 @@ __all__ = [
     "ToolchainError",
     "UnsupportedDeviceError",
     "configure",
+    "freeze",
     "from_source",
     "get",
     "ops",

@@ -12,7 +12,13 @@ from jitcache.wording import suggest
 
 class Settings(NamedTuple):
     dir: str | None = None
+    local_dir: str | None = None  # empty: switched off
+    prebuilt: tuple[str, ...] = ()
+    remote: str | None = None
+    max_size: int = 2 << 30
     path: tuple[str, ...] = ()
+    on_miss: str = "compile"
+    record: str | None = None
     nvrtc: str | None = None
     lock_timeout: float = 60.0
     compile_timeout: float = 300.0
@@ -24,6 +30,9 @@ class Settings(NamedTuple):
 def _path(text: str) -> str:
     if "\0" in text:
         raise ValueError("a path without a NUL character")
+    # An env file or a manifest passes quotes on, where a shell would have taken them off.
+    if len(text) > 2 and text[0] == text[-1] and text[0] in "\"'":
+        raise ValueError("a path without quotes around it")
     return os.path.abspath(os.path.expanduser(text))
 
 
@@ -31,7 +40,16 @@ def _paths(text: str) -> tuple[str, ...]:
     return tuple(_path(part.strip()) for part in text.split(":") if part.strip())
 
 
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+_WORDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 7 * 86400}
+_SECONDS = {"": 1, "ms": 0.001, "min": 60} | {
+    spelling: seconds for word, seconds in _WORDS.items() for spelling in (word[0], word, f"{word}s")
+}
+_BYTES = {"": 1, "b": 1} | {
+    prefix + ending: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for ending, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
+}
 
 
 def _quantity(text: str, units: dict[str, Any], expected: str) -> float:
@@ -45,10 +63,20 @@ def parse_seconds(text: str) -> float:
     return _quantity(text, _SECONDS, "a time such as 30 (seconds), 5m, 12h or 7d")
 
 
+def parse_size(text: str) -> int:
+    return int(_quantity(text, _BYTES, "a size such as 500MB or 2GiB"))
+
+
+def _bound(text: str) -> int:
+    if (size := parse_size(text)) < 1024:  # a bare 2 or 0 is surely meant some other way
+        raise ValueError("at least 1KiB, with a unit, as in 2GB")
+    return size
+
+
 def _switch(text: str) -> bool:
-    if text.lower() not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+    if text.lower() not in _ON + _OFF:
         raise ValueError("1 or 0")
-    return text.lower() in ("1", "true", "yes", "on")
+    return text.lower() in _ON
 
 
 def _one_of(*choices: str) -> Callable[[str], str]:
@@ -61,12 +89,18 @@ def _one_of(*choices: str) -> Callable[[str], str]:
 
 
 def _devices(text: str) -> str | None:
-    return None if text.lower() in ("0", "false", "no", "off") else text
+    return None if text.lower() in _OFF else text
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "dir": _path,
+    "local_dir": lambda text: "" if text.lower() in _OFF else _path(text),
+    "prebuilt": _paths,
+    "remote": str,  # its tier checks it, and takes care not to show the password
+    "max_size": _bound,
     "path": _paths,
+    "on_miss": _one_of("compile", "warn", "error"),
+    "record": _path,
     "nvrtc": _path,
     "lock_timeout": parse_seconds,
     "compile_timeout": parse_seconds,
@@ -114,6 +148,11 @@ def configure(**values: object) -> None:
     _overrides.update(texts)
     for listener in _listeners:
         listener()
+
+
+def freeze(mode: str = "error") -> None:
+    """From now on a compile raises NotWarmedError, or with "warn" logs why it was needed. "compile" thaws."""
+    configure(on_miss=str(mode))
 
 
 def _as_text(name: str, value: object) -> str:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from jitcache.api import lookup
 from jitcache.api.lookup import Name
+from jitcache.artifacts import keys
 from jitcache.artifacts.artifact import Artifact
 from jitcache.artifacts.fetch import Destination
 from jitcache.compiler.target import parse_list
@@ -29,6 +30,9 @@ class Job(NamedTuple):
     kernel: Kernel
     destination: Destination
 
+    def fetch(self) -> Artifact:
+        return self.kernel._fetch(self.destination)
+
     def __str__(self) -> str:
         return f"{self.kernel._source.entry} for {self.destination.target}"
 
@@ -40,7 +44,7 @@ def warmup(*names: Name, arch: object = None, **settings: object) -> list[Artifa
     """
     device = devices.host().device() if arch is None else None
     jobs = plan(families(names, settings), [device.destination] if device else destinations(arch))
-    results = dict(run(jobs, lambda job: job.kernel._fetch(job.destination)))
+    results = dict(run(jobs, Job.fetch))
     artifacts = []
     for job in jobs:
         result = results[job]
@@ -101,7 +105,8 @@ def of_template(template: Template, settings: Mapping[str, Any]) -> Family:
         params = dict.fromkeys(typed, params.pop("dtype")) | params
     options = normalise(settings.get("options", ()), settings.get("defines", ()))
     kernels = [
-        lookup.instantiate(template, each, settings.get("entry"), options) for each in template.combinations(params)
+        lookup.instantiate(template, each, settings.get("entry"), options)
+        for each in template.combinations(params, settings.get("entry"))
     ]
     if not kernels:
         raise ArgumentError(f"{template.name}: an empty list of values leaves nothing to build.")
@@ -109,9 +114,8 @@ def of_template(template: Template, settings: Mapping[str, Any]) -> Family:
 
 
 def plan(families: Sequence[Family], destinations: Sequence[Destination]) -> list[Job]:
-    return list(
-        dict.fromkeys(Job(each, there) for there in destinations for family in families for each in family(there))
-    )
+    jobs = (Job(each, there) for there in destinations for family in families for each in family(there))
+    return list({(keys.request(job.kernel._source, job.destination.target)): job for job in jobs}.values())
 
 
 def run(

@@ -74,7 +74,7 @@ def validate(entry: Entry) -> None:
     """The checksum vouches for the bytes; this vouches that they describe a kernel."""
     metadata = entry.metadata
     try:
-        Target.parse(metadata["target"])
+        Target.parse(metadata["target"]), Target.parse(metadata["wanted"])
         whole = (
             len(entry.blobs) >= 3
             and all(type(metadata[name]) is kind for name, kind in _FIELDS.items())

@@ -39,7 +39,7 @@ def _to_entry(key: Key, source: Source, wanted: Target, choice: Choice, compiled
     metadata: dict[str, Any] = {
         "name": source.name,
         "entry": source.entry,
-        "params": dict(source.params),
+        "params": dict(source.call.params),
         "options": list(source.options),
         "wanted": str(wanted),
         "target": str(choice.target),
@@ -48,5 +48,5 @@ def _to_entry(key: Key, source: Source, wanted: Target, choice: Choice, compiled
         "signature": [list(parameter) for parameter in compiled.signature],
         "resources": resources,
     }
-    texts = json.dumps([(source.unit.filename, source.unit.text), *source.unit.headers.items()])
+    texts = json.dumps(list(source.unit.files.items()))
     return Entry(key, metadata, (compiled.cubin, zlib.compress(compiled.ptx), zlib.compress(texts.encode())))

@@ -12,7 +12,7 @@ from jitcache.cache.store import Query
 from jitcache.compiler import choice as choosing
 from jitcache.compiler.target import Target
 from jitcache.compiler.toolchain import Release
-from jitcache.errors import ToolchainError, UnsupportedDeviceError
+from jitcache.errors import NotWarmedError, ToolchainError, UnsupportedDeviceError
 from jitcache.templates.template import Source
 
 
@@ -37,16 +37,25 @@ def fetch(source: Source, destination: Destination) -> Artifact:
     def usable(entry: Entry) -> bool:
         return choosing.loadable(tuple(entry.metadata["nvrtc"]), not entry.blobs[0], destination.driver)
 
-    store = stores.current()
+    store, on_miss = stores.current(), settings.current().on_miss
+    # A build host and a node rarely have the same NVRTC. Where compiling is not an option, any will do.
+    loose = Query(requests, None, usable)
     try:
         choice = choosing.choose(wanted, destination.driver, subject)
     except ToolchainError:
-        if hit := store.find(Query(requests, None, usable)):
+        if hit := store.find(loose):
             return Artifact(*hit)
+        if on_miss == "error":
+            raise NotWarmedError(_explain_miss(source, wanted, subject, requests[0])) from None
         raise
     key = Key(requests[0], keys.toolchain(source, choice.toolchain))
-    query = Query(requests, key.toolchain, usable)
-    if not (hit := store.find(query)):
+    query = loose._replace(toolchain=key.toolchain)
+    hit = store.find(query) or (None if on_miss == "compile" else store.find(loose))
+    if not hit:
+        if on_miss == "error":
+            raise NotWarmedError(_explain_miss(source, wanted, subject, key.request))
+        if on_miss == "warn":
+            log.warning(_explain_miss(source, wanted, subject, key.request))
         from jitcache.artifacts import building
         from jitcache.compiler import pool
 
@@ -73,3 +82,13 @@ def _wanted(source: Source, destination: Destination) -> Target:
 
 def _has_twins(wanted: Target, destination: Destination) -> bool:
     return destination.device is not None and wanted.sm >= 90 and not wanted.suffix
+
+
+def _explain_miss(source: Source, wanted: Target, subject: str, request: str) -> str:
+    from jitcache.artifacts import misses
+
+    return (
+        f"{subject} was not warmed: {source.entry} is not in the cache.\n"
+        f"  {misses.explain(stores.current(), source, wanted, request)}\n"
+        f"  Record a run with JITCACHE_RECORD=FILE, then: jitcache warmup --manifest FILE --arch {wanted}"
+    )

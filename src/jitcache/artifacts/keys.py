@@ -1,5 +1,7 @@
 """What goes into the two parts of a key. No path, time, host or user does."""
 
+from collections.abc import Iterable, Mapping
+
 from jitcache.cache.key import digest
 from jitcache.compiler import headers
 from jitcache.compiler.target import Target
@@ -10,15 +12,19 @@ KEY_VERSION = 1
 
 
 def request(source: Source, target: Target) -> str:
-    unit = source.unit
+    return request_of(source.unit.files, source.entry, source.options, target)
+
+
+def request_of(files: Mapping[str, str], entry: str, options: Iterable[str], target: Target) -> str:
+    (filename, text), *included = files.items()
     return digest(
         [
             ("version", str(KEY_VERSION)),
-            ("filename", unit.filename),  # it reaches the cubin through __FILE__
-            ("source", unit.text),
-            *((f"header {name}", text) for name, text in sorted(unit.headers.items())),
-            ("entry", source.entry),
-            *(("option", option) for option in source.options),
+            ("filename", filename),  # it reaches the cubin through __FILE__
+            ("source", text),
+            *((f"header {name}", text) for name, text in sorted(included)),
+            ("entry", entry),
+            *(("option", option) for option in options),
             ("target", str(target)),
         ]
     )

@@ -9,6 +9,7 @@ from jitcache.cache import location
 from jitcache.cache.directory import Directory
 from jitcache.cache.store import Store
 from jitcache.cache.tier import Tier
+from jitcache.errors import JitCacheError
 
 _stores: dict[object, Store] = {}
 _lock = threading.Lock()
@@ -16,12 +17,21 @@ _lock = threading.Lock()
 
 def current() -> Store:
     chosen = settings.current()
-    identity = chosen.dir or location.home_directory()
+    home = chosen.dir or location.home_directory()
+    identity = home, chosen.local_dir, chosen.prebuilt, chosen.remote, chosen.max_size
     with _lock:
         if identity not in _stores:
             _stores.clear()
-            _stores[identity] = Store(_tiers(chosen), validate)
+            _stores[identity] = Store(_tiers(chosen, home), validate)
         return _stores[identity]
+
+
+def shared() -> Directory:
+    """The directory that the upkeep commands work on."""
+    for tier in current().tiers:
+        if isinstance(tier, Directory) and tier.writable:
+            return tier
+    raise JitCacheError("there is no cache directory. Set JITCACHE_DIR.")
 
 
 def reset() -> None:
@@ -34,15 +44,35 @@ def reset() -> None:
 os.register_at_fork(after_in_child=reset)
 
 
-def _tiers(chosen: settings.Settings) -> list[Tier]:
-    if chosen.dir:
-        return [Directory(chosen.dir)]
-    home = location.home_directory()
-    if home and location.claim(home):
-        return [Directory(home)]
+def _tiers(chosen: settings.Settings, directory: str | None) -> list[Tier]:
+    prebuilt = list(chosen.prebuilt)
+    for folder in prebuilt:
+        if not os.path.isdir(Directory(folder).root):
+            log.warn_once(folder, f"JITCACHE_PREBUILT names {folder}, which holds no cache.")
+    if not chosen.dir and not (directory and location.claim(directory)):
+        problem = f"cannot write to {directory}" if directory else "this user has no home directory"
+        prebuilt += [directory] if directory else []  # an image may have been built with a cache there
+        directory = location.private_temporary("jitcache")
+        log.warn_once("home", f"{problem}, so kernels are kept in {directory or 'memory'}. Set JITCACHE_DIR.")
+
     tiers: list[Tier] = []
-    if temporary := location.private_temporary("jitcache"):
-        tiers.append(Directory(temporary))
-    problem = f"cannot write to {home}" if home else "this user has no home directory"
-    log.warn_once("home", f"{problem}, so kernels are kept in {temporary or 'memory'}. Set JITCACHE_DIR.")
+    if local := _local_directory(chosen, directory):
+        from jitcache.cache.local import Local
+
+        tiers.append(Local(local, chosen.max_size))
+    tiers += [Directory(folder) for folder in prebuilt]
+    if directory:
+        tiers.append(Directory(directory, chosen.max_size))
+    if chosen.remote:
+        from jitcache.cache.remote import Remote
+
+        tiers.append(Remote(chosen.remote))
     return tiers
+
+
+def _local_directory(chosen: settings.Settings, shared: str | None) -> str | None:
+    if chosen.local_dir is not None:
+        return chosen.local_dir
+    if chosen.remote or (shared and location.network_file_system(shared)):
+        return location.private_temporary("jitcache")
+    return None

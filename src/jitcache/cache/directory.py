@@ -6,13 +6,15 @@ import os
 import re
 import time
 
-from jitcache.cache import entry, files
+from jitcache import counters
+from jitcache.cache import entry, files, upkeep
 from jitcache.cache.key import PATTERN, Key
 from jitcache.cache.tier import Lock
+from jitcache.wording import byte_size
 
 SUBDIRECTORY = f"jitcache-v{entry.FORMAT_VERSION}"
 SUFFIX = ".entry"
-TOUCH_SECONDS = 3600
+TOUCH_SECONDS = 600
 
 _SHARDS = frozenset(f"{number:02x}" for number in range(256))
 _PASSING_ERRORS = (errno.ESTALE, errno.EBUSY, errno.ETXTBSY, errno.EAGAIN)
@@ -20,11 +22,14 @@ _ATTEMPTS = 3
 
 
 class Directory:
-    def __init__(self, where: str, name: str = "shared", writable: bool = True) -> None:
+    def __init__(self, where: str, max_size: int = 0) -> None:
+        """Without a size to fill, it is a prebuilt directory, and is never written."""
         self.where = where
-        self.name = name
-        self.writable = writable
+        self.max_size = max_size
+        self.writable = max_size > 0
+        self.name = "shared" if self.writable else "prebuilt"
         self.root = os.path.join(where, SUBDIRECTORY)
+        self.ledger = upkeep.Ledger(self.root)
 
     def path(self, key: Key, suffix: str = SUFFIX) -> str:
         return os.path.join(self.root, key.request[:2], f"{key}{suffix}")
@@ -49,7 +54,17 @@ class Directory:
             return file.read() if status.st_size <= entry.MAX_BYTES else b""
 
     def put(self, key: Key, data: bytes) -> None:
-        path = self.path(key)
+        if len(data) > self.max_size:
+            raise OSError(f"an entry of {byte_size(len(data))} is over JITCACHE_MAX_SIZE")
+        self._write(self.path(key), data)
+        if self.ledger.charge(len(data), self.max_size):
+            with contextlib.suppress(OSError):  # the entry is stored, whatever the state of the others
+                counters.add("evictions", upkeep.trim(self.shards(), self.ledger, self.max_size))
+
+    def remove(self, key: Key) -> bool:
+        return files.remove(self.path(key))
+
+    def _write(self, path: str, data: bytes) -> None:
         for attempt in range(1, _ATTEMPTS + 1):
             try:
                 files.make_directories(os.path.dirname(path))
@@ -57,27 +72,20 @@ class Directory:
                     file.write(data)
                 break
             except OSError as error:
-                # ENOENT: someone emptied the cache under us.
+                # ENOENT: a prune took the temporary file, or someone emptied the cache.
                 if error.errno not in (*_PASSING_ERRORS, errno.ENOENT) or attempt == _ATTEMPTS:
                     raise
 
     def keys(self, request: str | None = None) -> list[Key]:
         shards = [os.path.join(self.root, request[:2])] if request else self.shards()
-        names = [name for shard in shards for name in _listing(shard) if name.startswith(request or "")]
+        names = [name for shard in shards for name in files.listing(shard) if name.startswith(request or "")]
         return [Key.parse(match[1]) for name in names if (match := re.fullmatch(rf"({PATTERN})\.entry", name))]
 
     def shards(self) -> list[str]:
-        paths = [os.path.join(self.root, name) for name in _listing(self.root) if name in _SHARDS]
+        paths = [os.path.join(self.root, name) for name in files.listing(self.root) if name in _SHARDS]
         return [path for path in paths if not os.path.islink(path)]
 
     def lock(self, key: Key) -> Lock:
         from jitcache.cache.lockfile import LockFile
 
         return LockFile(self.path(key, ".lock"))
-
-
-def _listing(folder: str) -> list[str]:
-    try:
-        return sorted(os.listdir(folder))
-    except (FileNotFoundError, NotADirectoryError):
-        return []

@@ -37,11 +37,12 @@ def replacing(path: str) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())  # on NFS, a full disk may show only here
+            written = os.fstat(file.fileno())
         try:
             os.replace(temporary, path)
         except FileNotFoundError:
             # NFS reports this when it repeats a rename that had succeeded.
-            if not os.path.exists(path):
+            if not os.path.exists(path) or not os.path.samestat(os.stat(path), written):
                 raise
     except BaseException:
         remove(temporary)
@@ -57,9 +58,17 @@ def open_regular(path: str, flags: int) -> int:
     return descriptor
 
 
+def listing(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
 def remove(path: str) -> bool:
+    """Whether it is gone."""
     try:
         os.unlink(path)
-    except OSError:
-        return False
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
     return True

@@ -1,7 +1,13 @@
-"""Where the cache lives when nobody says."""
+"""Where the cache lives when nobody says, and what kind of place a path is."""
 
+import contextlib
 import os
 import stat
+
+_TEMPORARY = ("/tmp", "/var/tmp", "/dev/shm")
+
+# Any FUSE mount counts: most are network stores, and the others lose little by it.
+_NETWORK = ("nfs", "nfs4", "cifs", "smb3", "lustre", "gpfs", "ceph", "beegfs", "wekafs", "panfs", "afs", "9p", "fuse")
 
 
 def home_directory() -> str | None:
@@ -23,10 +29,22 @@ def claim(path: str) -> bool:
 
 def private_temporary(name: str) -> str | None:
     """A directory of this user's under the temporary directory, which nobody else can have prepared."""
-    for base in filter(os.path.isabs, (os.environ.get("TMPDIR", ""), "/tmp", "/var/tmp", "/dev/shm")):
+    for base in filter(os.path.isabs, (os.environ.get("TMPDIR", ""), *_TEMPORARY)):
         path = os.path.join(base, f"{name}-{os.geteuid()}")
         if os.path.isdir(base) and claim(path):
             status = os.lstat(path)
             if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o077:
                 return path
     return None
+
+
+def network_file_system(path: str) -> str | None:
+    """The type of the file system that holds `path`, if that is not a local one."""
+    path, kind, longest = os.path.realpath(path), "", -1
+    with contextlib.suppress(OSError), open("/proc/self/mounts", errors="surrogateescape") as mounts:
+        for line in mounts:
+            _, point, its_kind, *_ = line.split(" ")
+            point = point.replace("\\040", " ").rstrip("/")
+            if f"{path}/".startswith(f"{point}/") and len(point) >= longest:
+                kind, longest = its_kind, len(point)
+    return kind if kind.partition(".")[0] in _NETWORK and "overlay" not in kind else None

@@ -19,7 +19,7 @@ class LockFile:
         files.make_directories(os.path.dirname(self.path))
         try:
             self._lock.acquire(blocking=False)
-        except TimeoutError:
+        except (TimeoutError, FileNotFoundError):  # held, or someone has just emptied the cache
             return False
         files.join_group(self.path)
         with contextlib.suppress(OSError), open(self.path, "r+b", opener=files.open_regular) as file:

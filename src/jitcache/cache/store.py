@@ -87,10 +87,10 @@ class Store:
         return entry
 
     def persist(self, entry: Entry, origin: str) -> str | None:
-        """See that each writable tier really has an entry, and say what went wrong if one cannot."""
+        """See that each tier that others share really has an entry, and say what went wrong if one cannot."""
         if origin == "prebuilt":
             return None
-        writable = [tier for tier in self.tiers if tier.writable]
+        writable = [tier for tier in self.tiers if tier.writable and tier.name != "local"]
         for tier in writable:
             if tier.name != origin and not self.read(tier, entry.key) and (reason := self.write(tier, entry)):
                 return f"cannot store kernels in the cache at {tier.where}: {reason}."

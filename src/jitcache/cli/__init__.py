@@ -9,7 +9,17 @@ from jitcache.cli.output import complain
 from jitcache.errors import ArgumentError, JitCacheError
 from jitcache.wording import suggest
 
-_MODULES = {"warmup": "warmup", "list": "listing", "show": "show", "selftest": "selftest"}
+_MODULES = {
+    "warmup": "warmup",
+    "list": "listing",
+    "show": "show",
+    "stats": "stats",
+    "verify": "verify",
+    "prune": "prune",
+    "export": "export",
+    "import": "importing",
+    "selftest": "selftest",
+}
 
 
 class _Commands(click.Group):

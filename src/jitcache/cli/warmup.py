@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from jitcache.api import warming
+from jitcache import settings
+from jitcache.api import replay, warming
 from jitcache.api.warming import Job
 from jitcache.artifacts import stores
 from jitcache.artifacts.artifact import Artifact, entry_of
@@ -21,10 +22,18 @@ from jitcache.wording import plural
 @click.argument("names", metavar="[NAME]...", nargs=-1)
 @click.option("--arch", multiple=True, metavar="A", help="sm_90, 8.0;9.0, L4... Default: this machine's GPUs.")
 @click.option("--set", "pairs", multiple=True, metavar="KEY=VALUE", help="Fix dtype, or a template's parameter.")
+@click.option("--manifest", "manifests", multiple=True, metavar="FILE", help="Build what JITCACHE_RECORD captured.")
+@click.option("--check", is_flag=True, help="Compile nothing, and exit with 1 if anything is missing.")
 @click.option("-j", "--jobs", "workers", type=click.IntRange(1), help="Compiles at once. Default: one for each core.")
 @json_option
 def command(
-    names: tuple[str, ...], arch: tuple[str, ...], pairs: tuple[str, ...], workers: int | None, as_json: bool
+    names: tuple[str, ...],
+    arch: tuple[str, ...],
+    pairs: tuple[str, ...],
+    manifests: tuple[str, ...],
+    check: bool,
+    workers: int | None,
+    as_json: bool,
 ) -> None:
     """Build kernels ahead of time.
 
@@ -32,8 +41,13 @@ def command(
     With --arch, no GPU is needed.
     """
     started = time.monotonic()
+    # This command is how a frozen cache gets filled, so JITCACHE_ON_MISS does not hold it back.
+    settings.configure(on_miss="error" if check else "compile")
+    if manifests and pairs and not names:
+        raise click.UsageError("--set applies to NAME, not to a manifest.")
     with as_usage():
-        families = warming.families(names, parse_settings(pairs))
+        families = warming.families(names, parse_settings(pairs)) if names or not manifests else []
+    families += [family for path in manifests for family in replay.families(path)]
     if arch:
         destinations = warming.destinations(arch)
     else:
@@ -41,7 +55,7 @@ def command(
     jobs = warming.plan(families, destinations)
     results = {}
     with progress("warming", len(jobs)) as advance:
-        for job, result in warming.run(jobs, _build, workers):
+        for job, result in warming.run(jobs, Job.fetch if check else _build, workers):
             results[job] = result
             advance()
     built = [entries.summary(result) for job in jobs if isinstance(result := results[job], Artifact)]
@@ -53,16 +67,20 @@ def command(
     else:
         table(entries.rows(built))
         # One mistake in a template fails each of its variants alike, and is shown once.
-        for error in {"".join(error.splitlines()[1:2]) or error: error for error in failed.values()}.values():
+        for error in {
+            error if check else "".join(error.splitlines()[1:2]) or error: error for error in failed.values()
+        }.values():
             complain(error)
-        counts = f"{compiled} compiled, {len(built) - compiled} cached" + (f", {len(failed)} failed" if failed else "")
+        counts = f"{compiled} compiled, {len(built) - compiled} cached" + (
+            f", {len(failed)} {'missing' if check else 'failed'}" if failed else ""
+        )
         say(f"{plural(len(jobs), 'kernel')}: {counts} in {time.monotonic() - started:.1f} s")
     raise SystemExit(1 if failed else 0)
 
 
 def _build(job: Job) -> Artifact:
     """A server can live with a kernel in memory alone; for this command that is a failure."""
-    artifact = job.kernel._fetch(job.destination)
+    artifact = job.fetch()
     if problem := stores.current().persist(entry_of(artifact), artifact.origin):
         raise JitCacheError(problem)
     return artifact
@@ -70,17 +88,17 @@ def _build(job: Job) -> Artifact:
 
 def parse_settings(pairs: tuple[str, ...]) -> dict[str, Any]:
     """A key that is repeated, or has values with commas between, gets them all."""
-    settings: dict[str, Any] = {}
+    parsed: dict[str, Any] = {}
     for pair in pairs:
         key, equals, text = (part.strip() for part in pair.partition("="))
         if not (key and equals and text):
             raise click.BadParameter(f"{pair!r} is not KEY=VALUE.", param_hint="--set")
         if key == "entry":
-            settings[key] = text
+            parsed[key] = text
         else:
             whole = key in ("options", "defines", "include_dirs") or "<" in text
-            settings.setdefault(key, []).extend([text] if whole else map(_typed, text.split(",")))
-    return settings
+            parsed.setdefault(key, []).extend([text] if whole else map(_typed, text.split(",")))
+    return parsed
 
 
 def _typed(text: str) -> object:

@@ -84,6 +84,14 @@ class Call:
         self.require(abs(value) < 3e38 and value >= least, name, f"cannot be {value}")
         return float(value)
 
+    def ladders(self, ladders: Callable[..., Sequence[Ladder]], **settings: object) -> Sequence[Ladder]:
+        """The ladders for these values of the operator's axes, which are what a manifest records."""
+        if manifest := devices.host().settings.record:
+            from jitcache.artifacts import recording
+
+            recording.note_operator(manifest, self.operator, settings)
+        return ladders(**settings)
+
     def select(self, ladder: Ladder, **traits: bool) -> Variant:
         facts = Facts(self.device.sm, min(self.device.shared_limit, Facts.of(self.device.sm).shared_limit))
         return select(ladder, facts, [trait for trait, holds in traits.items() if holds])

@@ -48,7 +48,7 @@ def _plan(call: Call, input: Array, weight: Array, eps: float, out: Array) -> li
     if input.size == 0:
         return []
     wide = rows.aligned(input, weight, out)
-    variant = call.select(_ladders(input.dtype)[0], aligned=wide)
+    variant = call.select(call.ladders(_ladders, dtype=input.dtype)[0], aligned=wide)
     layout = rows.describe(call, "input", input, out)
     return [Launch(variant, *_shape(input, wide), (out, input, weight, layout, input.shape[-1], eps))]
 

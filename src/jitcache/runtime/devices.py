@@ -75,7 +75,7 @@ class Host:
     """The driver and its devices, with the settings that launches would otherwise keep asking for."""
 
     def __init__(self) -> None:
-        self.emulate, self.sync = settings.current().emulate, settings.current().sync
+        self.settings = settings.current()
         self.driver = open_driver()
         self.machine = self.driver.machine
         self.devices = [Device(self.driver, each) for each in range(self.driver.query("cuDeviceGetCount"))]
@@ -109,10 +109,10 @@ def reset() -> None:
 
 
 def _reconfigured() -> None:
-    if _host and _host.emulate != settings.current().emulate:
+    if _host and _host.settings.emulate != settings.current().emulate:
         reset()
     elif _host:
-        _host.sync = settings.current().sync
+        _host.settings = settings.current()
 
 
 settings.on_configure(_reconfigured)

@@ -71,7 +71,6 @@ class Driver:
         return (text.value or b"").decode(errors="replace")
 
 
-_forked = False  # this process is a fork, so its parent may have initialised CUDA
 _initialised_in: int | None = None
 
 
@@ -124,18 +123,9 @@ def _load() -> Driver:
 
 
 def _explain_start(error: DriverError) -> str:
-    if error.code == Error.NOT_INITIALIZED and _forked:
-        return _FORKED
     hints: dict[int, str] = {
+        Error.NOT_INITIALIZED: f"\n  The usual cause: {_FORKED}",
         Error.STUB_LIBRARY: f" That {LIBRARY} is the toolkit's stub: take its folder out of LD_LIBRARY_PATH.",
         Error.SYSTEM_DRIVER_MISMATCH: f" {LIBRARY} and the kernel module differ, as after an update with no reboot.",
     }
     return f"the NVIDIA driver does not start: {error.args[0]}.{hints.get(error.code, '')}{_WITHOUT_A_GPU}"
-
-
-def _note_fork() -> None:
-    global _forked
-    _forked = True
-
-
-os.register_at_fork(after_in_child=_note_fork)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from jitcache import settings
 from jitcache.artifacts.artifact import Artifact
 from jitcache.artifacts.fetch import Destination, fetch
 from jitcache.compiler.target import Target
@@ -21,10 +22,12 @@ class Kernel:
 
     def __init__(self, source: Source) -> None:
         self._source = source
+        self._recorded_in: str | None = None
         self._functions: dict[Context, Function] = {}
 
     def compile(self, target: object = None) -> Artifact:
         """Compile for `target`, or fetch from the cache. Only the default, the current device, needs a GPU."""
+        self._record(settings.current().record)
         if target is None:
             from jitcache.runtime import devices
 
@@ -38,6 +41,7 @@ class Kernel:
         from jitcache.runtime import devices, launcher
 
         shape, host = launcher.shape_of(grid, block, shared_bytes), devices.host()
+        self._record(host.settings.record)
         values = launcher.describe_all(arguments, host)
         launcher.launch(self._load, shape, values, launcher.device_of(values, host), stream)
 
@@ -55,6 +59,13 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<Kernel {self._source.entry} of {self._source.unit.filename}>"
+
+    def _record(self, manifest: str | None) -> None:
+        if manifest and manifest != self._recorded_in:
+            from jitcache.artifacts import recording
+
+            recording.note_source(manifest, self._source)
+            self._recorded_in = manifest
 
     def _fetch(self, destination: Destination) -> Artifact:
         return fetch(self._source, destination)

@@ -74,7 +74,7 @@ def launch(load: Loader, shape: Shape, values: Sequence[object], device: Device,
             if host.machine:
                 host.machine.thread.lent = _extents(function, values)
             with streams.ordered_with_producers(found, handle, device.driver):
-                function.launch(shape, handle, packed, host.sync)
+                function.launch(shape, handle, packed, host.settings.sync)
     return function
 
 

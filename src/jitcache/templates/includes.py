@@ -3,7 +3,7 @@
 import os
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from jitcache.errors import TemplateError
@@ -34,6 +34,11 @@ class Unit(NamedTuple):
     headers: Mapping[str, str]
     uses_toolkit: bool  # some include is not the user's, so the toolkit's headers must serve it
     paths: Mapping[str, str]  # each name's file on disk; for messages only
+    include_dirs: Sequence[str]
+
+    @property
+    def files(self) -> dict[str, str]:
+        return {self.filename: self.text, **self.headers}
 
 
 def gather(source: str, filename: str, path: str | None, include_dirs: Sequence[str]) -> Unit:
@@ -43,11 +48,23 @@ def gather(source: str, filename: str, path: str | None, include_dirs: Sequence[
         gatherer.paths[filename] = path
     rewritten = gatherer.rewrite(source, filename, path, depth=0)
     headers = dict(sorted(gatherer.headers.items()))
-    return Unit(filename, rewritten, headers, gatherer.uses_toolkit, gatherer.paths)
+    return Unit(filename, rewritten, headers, gatherer.uses_toolkit, gatherer.paths, include_dirs)
+
+
+def regather(files: Mapping[str, str]) -> Unit:
+    """The unit that had these `files`. They may have been edited, so their includes are checked again."""
+    gatherer = _Gatherer((), held=files)
+    rewritten = {
+        text.check(name, "a file's name"): gatherer.rewrite(text.check(source, name), name, None, depth=0)
+        for name, source in files.items()
+    }
+    (filename, source), *headers = rewritten.items()
+    return Unit(filename, source, dict(sorted(headers)), gatherer.uses_toolkit, {}, ())
 
 
 class _Gatherer:
-    def __init__(self, include_dirs: Sequence[str]) -> None:
+    def __init__(self, include_dirs: Sequence[str], held: Collection[str] = ()) -> None:
+        self.held = held
         self.include_dirs = include_dirs
         self.headers: dict[str, str] = {}
         self.paths: dict[str, str] = {}
@@ -80,15 +97,17 @@ class _Gatherer:
             if found := self._resolve(spelled, name, beside, depth):
                 pieces += [source[copied : operand.start()], f'"{found}"']
                 copied = operand.end()
-            elif spelled.startswith("/") or ".." in spelled.split("/"):
+                continue
+            self.uses_toolkit = True
+            if spelled.startswith("/") or ".." in spelled.split("/"):
                 # Left as it is, this could make the compiler read a file that nothing has hashed.
                 pieces += [source[copied : operand.start()], f'"missing/{posixpath.basename(spelled)}"']
                 copied = operand.end()
-            else:
-                self.uses_toolkit = True
         return "".join([*pieces, source[copied:]])
 
     def _resolve(self, spelled: str, includer: str, beside: str | None, depth: int) -> str | None:
+        if spelled in self.held and spelled.startswith(PREFIX):
+            return spelled
         if spelled.startswith("/"):
             places = [(spelled, posixpath.basename(spelled))]
         else:

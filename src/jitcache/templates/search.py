@@ -22,12 +22,15 @@ def builtin_dir() -> str:
 def find(name: str | os.PathLike[str]) -> str | None:
     """The user's file that `name` means. A bare word is never looked up in the working directory."""
     spelled = os.fspath(name)
-    places = []
-    if not isinstance(name, str) or "/" in spelled or spelled.endswith((SUFFIX, ".cuh")):
-        places.append(os.path.expanduser(spelled))
-    filename = spelled if spelled.endswith(SUFFIX) else spelled + SUFFIX
-    places += [os.path.join(folder, filename) for folder in settings.current().path]
-    return next((os.path.abspath(place) for place in places if os.path.isfile(place)), None)
+    is_path = not isinstance(name, str) or "/" in spelled or spelled.endswith((SUFFIX, ".cuh"))
+    if is_path and os.path.isfile(os.path.expanduser(spelled)):
+        return os.path.abspath(os.path.expanduser(spelled))
+    return find_on_path(spelled)
+
+
+def find_on_path(name: str) -> str | None:
+    places = (os.path.join(folder, name.removesuffix(SUFFIX) + SUFFIX) for folder in settings.current().path)
+    return next(filter(os.path.isfile, places), None)
 
 
 def on_path() -> dict[str, str]:

@@ -1,9 +1,10 @@
 """A template, and the `Source` that a choice of its parameters gives."""
 
 import itertools
+import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from jitcache.errors import TemplateError
@@ -14,7 +15,17 @@ from jitcache.templates.options import normalise
 from jitcache.templates.parameters import Parameter, Value, spell
 from jitcache.wording import suggest
 
+MAX_COMBINATIONS = 10_000
+
 _IDENTIFIER = re.compile(r"(?<![\w:])[A-Z]\w*")
+
+
+class Call(NamedTuple):
+    """What would make the same source from its template again."""
+
+    params: Mapping[str, Value]
+    entry: str | None
+    options: tuple[str, ...]
 
 
 class Source(NamedTuple):
@@ -24,7 +35,7 @@ class Source(NamedTuple):
     unit: Unit
     entry: str
     options: tuple[str, ...]
-    params: Mapping[str, Value]
+    call: Call
     min_sm: int
     arch_specific: bool
 
@@ -68,15 +79,18 @@ class Template(NamedTuple):
             self.unit,
             spelled,
             normalise(self.block.options) + options,
-            params,
+            Call({name: params[name] for name in params if name in _IDENTIFIER.findall(pattern)}, entry, options),
             self.block.min_sm,
             self.block.arch_specific,
         )
 
-    def combinations(self, given: Mapping[str, object]) -> list[dict[str, object]]:
+    def combinations(self, given: Mapping[str, object], entry: str | None = None) -> list[dict[str, object]]:
         """Every listed value of what `given` leaves open. A given value may itself be a list."""
-        axes: dict[str, Iterable[object]] = {p.name: p.values for p in self.block.params if not p.open}
+        named = _IDENTIFIER.findall(entry or self.block.entry or "")
+        axes: dict[str, Sequence[object]] = {p.name: p.values for p in self.block.params if p.name in named}
         axes |= {name: value if isinstance(value, list | tuple) else [value] for name, value in given.items()}
+        if math.prod(map(len, axes.values())) > MAX_COMBINATIONS:
+            raise TemplateError(f"{self.name} has over {MAX_COMBINATIONS:,} variants to build. Fix some parameters.")
         return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
     def parameter(self, name: str) -> Parameter:

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import stat
 
 from jitcache.errors import TemplateError
@@ -23,7 +24,10 @@ def decode(data: bytes) -> str:
     """Bytes that are not UTF-8, such as a Latin-1 comment, survive a round trip through `encode`."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return normalise(data.decode("utf-16", "replace"))
-    return normalise(data.decode("utf-8", "surrogateescape"))
+    text = normalise(data.decode("utf-8", "surrogateescape"))
+    # In GBK, Big5 and Shift JIS a character can end with a backslash's byte. At the end of a comment
+    # that would swallow the next line of code.
+    return text if text.isascii() else re.sub("(?<=[\udc80-\udcff])\\\\(?=\n)", "?", text)
 
 
 def check(text: str, where: str) -> str:

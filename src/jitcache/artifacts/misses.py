@@ -1,0 +1,64 @@
+"""Say why a kernel is not in the cache: how it differs from the nearest entry that is."""
+
+import contextlib
+import time
+import zlib
+from collections.abc import Iterator
+
+from jitcache.artifacts.artifact import sources
+from jitcache.cache.entry import Entry
+from jitcache.cache.key import Key
+from jitcache.cache.store import Store
+from jitcache.compiler.target import Target
+from jitcache.templates.template import Source
+
+_SEARCH_SECONDS = 3
+
+
+def explain(store: Store, source: Source, wanted: Target, request: str) -> str:
+    found = []
+    for entry in _namesakes(store, source, request):
+        with contextlib.suppress(ValueError, TypeError, zlib.error):
+            found.append((_differences(entry, source, wanted), entry.key))
+    places = ", ".join(tier.where for tier in store.tiers) or "memory"
+    if not found:
+        return f"There is no entry for {source.name} in {places}."
+    # Another target or parameter is the likelier story, and an older source the less likely.
+    differences, key = min(found, key=lambda each: (len(each[0]), "compiler" not in each[0], "source" in each[0]))
+    return f"The nearest entry, {key.request[:12]}, differs in {'; and in '.join(differences.values())}."
+
+
+def _namesakes(store: Store, source: Source, request: str) -> Iterator[Entry]:
+    deadline = time.monotonic() + _SEARCH_SECONDS
+    seen: set[Key] = set()
+    for prefix in (request, None):
+        for tier in store.tiers:
+            for key in store.keys(tier, prefix):
+                if time.monotonic() > deadline:
+                    return
+                if key not in seen and (entry := store.read(tier, key, use=False)):
+                    seen.add(key)
+                    if entry.metadata["name"] == source.name or entry.metadata["entry"] == source.entry:
+                        yield entry
+
+
+def _differences(entry: Entry, source: Source, wanted: Target) -> dict[str, str]:
+    metadata, unit = entry.metadata, source.unit
+    (filename, text), *rest = sources(entry).items()
+    headers, found = dict(rest), {}
+    if text != unit.text:
+        found["source"] = f"the source ({unit.paths.get(unit.filename, 'the given text')} has changed)"
+    if filename != unit.filename:
+        found["filename"] = f"the file's name (it has {filename}, not {unit.filename})"
+    for name in sorted({*headers, *unit.headers}):
+        if headers.get(name) != unit.headers.get(name):
+            found[name] = f"the header {unit.paths.get(name, name)}"
+    for what, theirs, ours in (
+        ("template parameters", metadata["entry"], source.entry),
+        ("options", " ".join(metadata["options"]) or "none", " ".join(source.options) or "none"),
+        ("target", metadata["wanted"], str(wanted)),
+    ):
+        if theirs != ours:
+            found[what] = f"the {what} (it has {theirs}, not {ours})"
+    compiler = "the compiler (it is from NVRTC {}.{}, whose code this driver cannot load)"
+    return found or {"compiler": compiler.format(*metadata["nvrtc"])}

@@ -1,0 +1,99 @@
+"""The node-local tier: diskcache, holding bytes only."""
+
+import os
+import re
+import sqlite3
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import diskcache
+
+from jitcache.cache import files, location
+from jitcache.cache.entry import FORMAT_VERSION
+from jitcache.cache.guard import Guard
+from jitcache.cache.key import PATTERN, Key
+
+T = TypeVar("T")
+
+TIMEOUT_SECONDS = 5
+
+
+class _BytesOnly(diskcache.Disk):  # type: ignore[misc]
+    """diskcache's own Disk unpickles what it reads (CVE-2025-69872), and opens the paths that it finds."""
+
+    def put(self, key: str) -> tuple[str, bool]:
+        return key, True
+
+    def get(self, key: object, raw: bool) -> str:
+        return key if isinstance(key, str) else ""
+
+    def store(self, value: bytes, read: bool, key: object = None) -> tuple[int, int, None, bytes]:
+        return 0, diskcache.core.MODE_RAW, None, value
+
+    def fetch(self, mode: int, filename: str | None, value: object, read: bool) -> bytes:
+        return value if isinstance(value, bytes) else b""
+
+    def remove(self, file_path: str) -> None:
+        pass
+
+
+class Local:
+    name = "local"
+    writable = True
+
+    def __init__(self, where: str, max_size: int) -> None:
+        self.where = where
+        self._root = os.path.join(where, f"jitcache-local-v{FORMAT_VERSION}")
+        self._max_size = max_size
+        self._guard = Guard(TIMEOUT_SECONDS)  # diskcache waits a minute for a writer that was stopped
+        self._cache: Any = None
+
+    def get(self, key: Key, use: bool) -> bytes | None:
+        data: bytes | None = self._use(lambda cache: cache.get(str(key)))
+        return data
+
+    def put(self, key: Key, data: bytes) -> None:
+        self._use(lambda cache: cache.set(str(key), data))
+
+    def remove(self, key: Key) -> bool:
+        return bool(self._use(lambda cache: cache.delete(str(key))))
+
+    def keys(self, request: str | None = None) -> list[Key]:
+        names = self._use(lambda cache: [name for name in cache if name.startswith(request or "")])
+        return [Key.parse(name) for name in names if re.fullmatch(PATTERN, name)]
+
+    def size(self) -> int:
+        return int(self._use(lambda cache: cache.volume()))
+
+    def lock(self, key: Key) -> None:
+        return None
+
+    def _use(self, work: Callable[[Any], T]) -> T:
+        def attempt() -> T:
+            if self._cache is None:
+                self._cache = self._open()
+            with self._cache as cache:  # closes the connection, which must not cross a fork
+                return work(cache)
+
+        def attempt_or_start_again() -> T:
+            try:
+                return attempt()
+            except sqlite3.DatabaseError as error:
+                if type(error) is not sqlite3.DatabaseError:  # its subclasses mean busy or full, not damaged
+                    raise
+            self._cache = None
+            for suffix in ("", "-wal", "-shm"):
+                files.remove(os.path.join(self._root, diskcache.core.DBNAME + suffix))
+            return attempt()
+
+        return self._guard.run(attempt_or_start_again)
+
+    def _open(self) -> Any:
+        if kind := location.network_file_system(self.where):
+            raise OSError(f"it is on {kind}, where SQLite is not safe; set JITCACHE_LOCAL_DIR to a local disk")
+        if os.path.expandvars(self._root) != self._root:
+            raise OSError("diskcache would expand the $ in its path")
+        files.make_directories(self._root)
+        options = {"size_limit": self._max_size, "eviction_policy": "least-recently-used"}
+        # Without a memory map, a full disk or a truncated file is an error and not a SIGBUS.
+        return diskcache.Cache(self._root, TIMEOUT_SECONDS, _BytesOnly, sqlite_mmap_size=0, **options)

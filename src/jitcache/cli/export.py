@@ -1,0 +1,56 @@
+"""`jitcache export`"""
+
+import os
+from collections.abc import Iterator
+
+import click
+
+from jitcache import counters
+from jitcache.artifacts.artifact import entry_of
+from jitcache.cache import bundle, files
+from jitcache.cli import entries
+from jitcache.cli.output import json_option, print_json, say
+from jitcache.compiler.target import parse_list
+from jitcache.errors import ArgumentError, JitCacheError
+from jitcache.wording import byte_size, plural
+
+
+@click.command("export")
+@click.argument("path", metavar="FILE")
+@click.option("--arch", multiple=True, metavar="A", help="Only the entries for this GPU.")
+@json_option
+def command(path: str, arch: tuple[str, ...], as_json: bool) -> None:
+    """Write the cache's entries to one file, for `jitcache import`."""
+    path = os.path.abspath(os.path.expanduser(path))
+    sms = [target.sm for target in parse_list(arch)] if arch else []
+    if not os.path.isdir(os.path.dirname(path)):
+        raise ArgumentError(f"there is no directory {os.path.dirname(path)}.")
+    if os.path.exists(path) and not _is_replaceable(path):
+        raise ArgumentError(f"{path} exists and is not a bundle, so it is left alone.")
+    count = 0
+
+    def chosen() -> Iterator[bytes]:
+        nonlocal count
+        for artifact in entries.stored():
+            if not sms or parse_list(entry_of(artifact).metadata["wanted"])[0].sm in sms:
+                count += 1
+                yield entry_of(artifact).pack()
+        if not count:
+            raise JitCacheError("the cache has nothing to export. `jitcache warmup` fills it.")
+
+    bundle.write(path, chosen())
+    size, damaged = os.path.getsize(path), counters.snapshot()["damaged"]
+    if as_json:
+        print_json({"path": path, "entries": count, "bytes": size, "damaged": damaged})
+    else:
+        left_out = f" Left out {damaged} damaged; see `jitcache verify`." if damaged else ""
+        say(f"Wrote {plural(count, 'entry', 'entries')} ({byte_size(size)}) to {path}.{left_out}")
+    raise SystemExit(1 if damaged else 0)
+
+
+def _is_replaceable(path: str) -> bool:
+    try:
+        with open(path, "rb", opener=files.open_regular) as file:
+            return file.read(len(bundle.MAGIC)) in (b"", bundle.MAGIC)
+    except OSError:
+        return False

@@ -1,0 +1,62 @@
+"""`jitcache prune`"""
+
+import math
+import os
+import time
+from collections.abc import Callable
+
+import click
+
+from jitcache import settings
+from jitcache.artifacts import stores
+from jitcache.cache import upkeep
+from jitcache.cli.output import complain, json_option, print_json, say
+from jitcache.wording import byte_size, plural
+
+
+def _parsed(parse: Callable[[str], float]) -> Callable[[click.Context, click.Parameter, str | None], float | None]:
+    def callback(context: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
+        try:
+            return None if text is None else parse(text)
+        except ValueError as expected:
+            raise click.BadParameter(f"{text!r} is not {expected}.") from None
+
+    return callback
+
+
+def _age(text: str) -> float:
+    """A bare 30 would mean seconds, and empty the cache of someone who meant days."""
+    seconds = settings.parse_seconds(text)
+    if seconds and not text.strip()[-1].isalpha():
+        raise ValueError("a time with a unit, such as 12h or 30d")
+    return seconds
+
+
+@click.command("prune")
+@click.option("--max-size", metavar="SIZE", callback=_parsed(settings.parse_size), help="Default: JITCACHE_MAX_SIZE.")
+@click.option("--older-than", metavar="AGE", callback=_parsed(_age), help="Also remove entries unused for, say, 30d.")
+@click.option("--dry-run", is_flag=True, help="Report, and remove nothing.")
+@json_option
+def command(max_size: int | None, older_than: float | None, dry_run: bool, as_json: bool) -> None:
+    """Remove the least recently used entries of JITCACHE_DIR, and what killed processes left there."""
+    shared = stores.shared()
+    length = shared.ledger.length()
+    entries, litter = upkeep.take_inventory(shared.shards())
+    limit = settings.current().max_size if max_size is None else max_size
+    cutoff = 0 if older_than is None else time.time() - older_than
+    gone, swept = upkeep.evict(entries, limit, cutoff, dry_run), upkeep.sweep(litter, math.inf, dry_run)
+    kept = set(entries) - set(gone)
+    if not dry_run:
+        shared.ledger.settle(kept, length)
+    freed, left = (sum(file.size for file in group) for group in ([*gone, *swept], kept))
+    if as_json:
+        removed = [os.path.basename(file.path).partition(".")[0] for file in gone]
+        counts = {"litter": len(swept), "freed_bytes": freed, "entries": len(kept), "bytes": left}
+        print_json({"dry_run": dry_run, "removed": removed, **counts})
+    else:
+        what = f"{plural(len(gone), 'entry', 'entries')} and {plural(len(swept), 'leftover file')}"
+        verb = "Would remove" if dry_run else "Removed"
+        say(f"{verb} {what} ({byte_size(freed)}), leaving {len(kept)} ({byte_size(left)}).")
+    if left > limit or any(file.used < cutoff for file in kept):
+        complain(f"some entries in {shared.where} cannot be removed by this user.")
+        raise SystemExit(1)
