@@ -26,6 +26,7 @@ format: $(VENV)/.dev
 
 bench: .peers/.installed
 	.peers/bin/python bench/startup.py
+	.peers/bin/python bench/scaling.py
 
 gpu: $(VENV)/.dev
 	$(BIN)/python bench/hardware.py $(ARGS)

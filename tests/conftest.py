@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import hypothesis
@@ -13,6 +14,7 @@ pytest.register_assert_rewrite("support")
 
 from support import as_a_new_process  # noqa: E402
 from support.devices import Emulated, Real, emulate  # noqa: E402
+from support.system import Redis, Users  # noqa: E402
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -44,6 +46,7 @@ def cache(tmp_path, monkeypatch):
         if name.startswith("JITCACHE_") or name == "RANK":
             monkeypatch.delenv(name)
     monkeypatch.setenv("JITCACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # where the node-local tier goes
     jitcache.configure(**dict.fromkeys(settings.Settings._fields))
     as_a_new_process()
     machine.reset()
@@ -85,3 +88,15 @@ def standin_driver(tmp_path_factory):
     """The variables under which a new process finds the stand-in for libcuda, and can `import standin`."""
     folder = standin.build(tmp_path_factory.mktemp("standin"))
     return {"LD_LIBRARY_PATH": folder, "PYTHONPATH": standin.SOURCE.parent}
+
+
+@pytest.fixture
+def redis(tmp_path):
+    with Redis(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture
+def users():
+    with contextlib.ExitStack() as stack:
+        yield Users(stack)

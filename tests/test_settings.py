@@ -16,6 +16,12 @@ from jitcache import settings
         ("compile_timeout", "5m", 300),
         ("sync", "TRUE", True),
         ("sync", "0", False),
+        ("max_size", "2GB", 2 * 10**9),
+        ("max_size", "2 GiB", 2 << 30),
+        ("max_size", "1.5g", 15 * 10**8),
+        ("max_size", "500Mi", 500 << 20),
+        ("on_miss", "Error\r", "error"),
+        ("prebuilt", "/a b:~", ("/a b", "/home/me")),
         ("emulate", "off", None),
     ],
 )
@@ -31,7 +37,17 @@ def test_an_empty_variable_counts_as_unset(monkeypatch):
     assert settings.current() == settings.Settings()
 
 
-@pytest.mark.parametrize(("name", "text"), [("lock_timeout", "-1"), ("lock_timeout", "nan"), ("log", "loud")])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("lock_timeout", "-1"),
+        ("lock_timeout", "nan"),
+        ("log", "loud"),
+        ("max_size", "1,5GB"),
+        ("max_size", "2"),
+        ("dir", '"/a"'),
+    ],
+)
 def test_a_bad_value_is_named(monkeypatch, name, text):
     monkeypatch.setenv(settings.variable(name), text)
     with pytest.raises(jitcache.ArgumentError, match=f"{settings.variable(name)} is '{text}'; it must be"):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import jitcache
 from jitcache import counters, log
 from jitcache.artifacts import stores
 
@@ -38,11 +39,11 @@ def as_a_new_process():
     log.reset()
 
 
-def start(*arguments, user=None, **variables):
+def start(*arguments, **variables):
     environment = {**os.environ, **{name: str(value) for name, value in variables.items()}}
     command = [sys.executable, *map(str, arguments)]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    return subprocess.Popen(command, env=environment, text=True, user=user, **pipes)
+    return subprocess.Popen(command, env=environment, text=True, **pipes)
 
 
 def finish(process, status=0):
@@ -64,10 +65,12 @@ def last_json(finished):
     return json.loads(finished.stdout.splitlines()[-1])
 
 
-def together(count, code, **variables):
-    """Run code in several processes that are released at the same moment."""
+def together(count, code, each=lambda rank: {}, **variables):
+    """Run code in several processes that are released at the same moment. `each` gives a rank its own variables."""
     gate = "print('ready', flush=True); sys.stdin.readline()\n"
-    processes = [start_python(gate + textwrap.dedent(code), RANK=rank, **variables) for rank in range(count)]
+    processes = [
+        start_python(gate + textwrap.dedent(code), RANK=rank, **each(rank), **variables) for rank in range(count)
+    ]
     for process in processes:
         process.stdout.readline()
     for process in processes:
@@ -106,3 +109,29 @@ def files_under(folder):
 
 def entry_files(folder):
     return sorted(Path(folder).rglob("*.entry"))
+
+
+def numbered(number):
+    """A distinct kernel that is quick to compile."""
+    return jitcache.from_source(f"__global__ void k(int* out) {{ *out = {number}; }}")
+
+
+def origins(*numbers):
+    """Where a new process would get these kernels from."""
+    as_a_new_process()
+    return [numbered(number).compile(89).origin for number in numbers]
+
+
+SIX_VARIANTS = """
+    import random
+    kernels = [jitcache.from_source(f"__global__ void k(int* out) {{ *out = {n}; }}") for n in range(6)]
+    cubins = {kernel: kernel.compile(89).cubin for kernel in random.sample(kernels, 6)}
+    print(json.dumps([jitcache.stats()["compiles"], [cubins[kernel].hex() for kernel in kernels]]))
+"""
+
+
+def compiles_in_all(results):
+    """Of processes that ran SIX_VARIANTS, all of which must have got the right cubins."""
+    right = [numbered(number).compile(89).cubin.hex() for number in range(6)]
+    assert all(cubins == right for _, cubins in results)
+    return sum(compiles for compiles, _ in results)

@@ -1,0 +1,86 @@
+import pickle
+import sqlite3
+
+import pytest
+from support import origins
+from support.system import as_a_node_sees
+
+import jitcache
+from jitcache.artifacts import stores
+from jitcache.cache import local
+from jitcache.cache.key import Key
+
+
+@pytest.fixture
+def database(tmp_path):
+    jitcache.configure(local_dir=tmp_path / "local")
+    origins(1)
+    return next((tmp_path / "local").rglob("cache.db"))
+
+
+def change(database, statement, *values):
+    connection = sqlite3.connect(database, isolation_level=None)
+    connection.execute(statement, values)
+    return connection
+
+
+def test_it_is_on_by_itself_only_over_a_network_file_system_or_with_a_remote(tmp_path, cache):
+    def first_tier(**settings):
+        jitcache.configure(**settings)
+        return stores.current().tiers[0].name
+
+    cache.mkdir()
+    assert first_tier() == "shared"
+    with as_a_node_sees(cache, tmp_path / "mount") as mount:
+        assert first_tier(dir=mount / "new") == "local"
+    assert first_tier(dir=None, remote="redis://127.0.0.1:1") == "local"
+    assert first_tier(local_dir="off") == "shared"
+
+
+def test_sqlite_never_touches_a_network_file_system(tmp_path, caplog):
+    (tmp_path / "served").mkdir()
+    with as_a_node_sees(tmp_path / "served", tmp_path / "mount") as mount:
+        jitcache.configure(local_dir=mount)
+        assert origins(1) + origins(1) == ["compiled", "shared"]
+    assert "SQLite is not safe" in caplog.text
+    assert list((tmp_path / "served").iterdir()) == []
+
+
+class Touch:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def test_a_pickle_in_the_database_is_never_loaded(database, tmp_path):
+    payload = pickle.dumps(Touch(tmp_path / "unpickled"))
+    change(database, "UPDATE Cache SET mode = 4, value = ?", payload).close()
+    change(database, "INSERT INTO Cache (key, raw, value) VALUES (?, 0, 'x')", payload).close()
+    assert origins(1) + origins(1) == ["shared", "local"]
+    assert len(stores.current().tiers[0].keys()) == 1
+    assert not (tmp_path / "unpickled").exists()
+
+
+def test_a_truncated_value_or_a_wrecked_database_is_replaced(database):
+    change(database, "UPDATE Cache SET value = substr(value, 1, 500)").close()
+    assert origins(1) + origins(1) == ["shared", "local"]
+    database.write_bytes(b"not a database" * 500)
+    assert origins(1) + origins(1) == ["shared", "local"]
+
+
+def test_a_stuck_writer_costs_one_bounded_wait(database, monkeypatch, caplog):
+    monkeypatch.setattr(local, "TIMEOUT_SECONDS", 0.3)
+    connection = change(database, "BEGIN EXCLUSIVE")
+    assert origins(1, 2) == ["shared", "compiled"]
+    connection.close()
+    assert len(caplog.messages) == 1
+
+
+def test_it_keeps_to_the_size_bound(tmp_path):
+    tier = local.Local(str(tmp_path), 500_000)
+    for number in range(100):
+        tier.put(Key(f"{number:064x}", "0" * 64), bytes(20_000))
+    assert tier.size() <= 500_000
+    assert Key(f"{99:064x}", "0" * 64) in tier.keys()  # noqa: SIM118
