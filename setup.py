@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from setuptools import setup
+from setuptools import Extension, setup
 from setuptools.command.build_py import build_py
 
 
@@ -14,4 +14,18 @@ class BuildWithKernels(build_py):
         self.copy_tree("kernels_src", str(Path(self.build_lib, "jitcache", "kernels_src")))
 
 
-setup(cmdclass={"build_py": BuildWithKernels})
+fast_path = Extension(
+    "jitcache._fastpath",
+    sources=sorted(map(str, Path("src/fastpath").glob("*.c"))),
+    depends=sorted(map(str, Path("src/fastpath").glob("*.h"))),
+    extra_compile_args=["-O2", "-flto", "-fvisibility=hidden", "-Werror=implicit-function-declaration"],
+    extra_link_args=["-flto"],
+    py_limited_api=True,
+    optional=True,  # without a C compiler, the Python launcher serves
+)
+
+setup(
+    cmdclass={"build_py": BuildWithKernels},
+    ext_modules=[fast_path],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

@@ -21,6 +21,7 @@ from jitcache.settings import configure, freeze
 
 if TYPE_CHECKING:
     from jitcache import emulator as emulator
+    from jitcache.api.custom import custom_op
     from jitcache.api.warming import warmup
     from jitcache.runtime.arrays import pointer
 
@@ -36,6 +37,7 @@ __all__ = [
     "ToolchainError",
     "UnsupportedDeviceError",
     "configure",
+    "custom_op",
     "freeze",
     "from_source",
     "get",
@@ -47,7 +49,7 @@ __all__ = [
 
 
 # Imported on first use, since a warm start needs none of them.
-_LAZY = {"warmup": "api.warming", "pointer": "runtime.arrays", "emulator": "emulator"}
+_LAZY = {"custom_op": "api.custom", "warmup": "api.warming", "pointer": "runtime.arrays", "emulator": "emulator"}
 
 if not TYPE_CHECKING:
 

@@ -25,7 +25,7 @@ def builtins() -> dict[str, "Operator"]:
 
 def resolve(name: Name) -> "Operator | str":
     """A built-in operator, or the path of a template. A user's template wins."""
-    if not isinstance(name, str | os.PathLike):
+    if not isinstance(name, (str, os.PathLike)):
         raise ArgumentError(f"a kernel is named by a string or a path, not by {name!r}.")
     if path := search.find(name):
         return path

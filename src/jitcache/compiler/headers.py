@@ -10,7 +10,7 @@ from jitcache.compiler.toolchain import Toolchain
 
 _CUDA12_WHEELS = ("cuda_runtime", "cuda_cccl", "cuda_nvcc")
 # With --no-source-include a header no longer finds its siblings, so their folders are listed too.
-_SUBFOLDERS = ("", "cccl", "crt", "cooperative_groups/details")
+_SUBFOLDERS = ("", "cccl", "crt", "cooperative_groups/details", "cooperative_groups")
 
 _PACKAGE_BY_HEADER = (
     (r"(cuda|cub|thrust|nv)/", {12: "nvidia-cuda-cccl-cu12", 13: "nvidia-cuda-cccl"}),

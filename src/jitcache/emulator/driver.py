@@ -42,6 +42,7 @@ class _Context:
 @dataclass
 class _Graph:
     launches: list[Callable[[], None]] = field(default_factory=list)
+    arrays: list[object] = field(default_factory=list)  # kept alive, as a framework's graph pool would
     spoiled: bool = False
 
 
@@ -232,7 +233,7 @@ class EmulatedDriver:
 
     def cuLaunchKernel(self, function: int, *configuration: Any) -> None:
         *sizes, shared_bytes, handle, parameters, _ = configuration
-        lent, self.machine.thread.lent = self.machine.thread.lent, []
+        lent = self.machine.thread.lent
         kernel, stream, device = self._get(function, Kernel), self._stream(handle), self._device()
         geometry = Geometry(tuple(sizes[:3]), tuple(sizes[3:]), shared_bytes)
         _require(kernel.context == self._context() == stream.context, Error.INVALID_HANDLE)
@@ -248,7 +249,7 @@ class EmulatedDriver:
                 kernel.run(
                     geometry,
                     arguments,
-                    [*lent, *self.machine.placements.on(device)],
+                    [*(extent for extent, _ in lent), *self.machine.placements.on(device)],
                     self.machine.seed,
                     profile,
                 )
@@ -256,6 +257,7 @@ class EmulatedDriver:
         if stream.capture:
             _require(not stream.capture.spoiled, Error.STREAM_CAPTURE_INVALIDATED)
             stream.capture.launches.append(run)
+            stream.capture.arrays += self.machine.thread.lent_arrays()
         else:
             run()
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from jitcache import settings
 from jitcache.compiler.target import parse_list
@@ -16,9 +17,22 @@ class _ThisThread(threading.local):
     def __init__(self) -> None:
         self.contexts: list[int] = []
         self.stream = 0  # what a framework would call the current stream
-        self.lent: list[Extent] = []  # the arrays of the launch in hand
+        self.lent: list[tuple[Extent, Callable[[], object]]] = []  # the call in hand's arrays, weakly held
         self.fault: str | None = None
         self.interruption: BaseException | None = None
+
+    def lend(self, extents: Iterable[Extent]) -> None:
+        self.lent = [(extent._replace(owner=None), _weakly(extent.owner)) for extent in extents]
+
+    def lent_arrays(self) -> list[object]:
+        return [reference() for _, reference in self.lent]
+
+
+def _weakly(owner: object) -> Callable[[], object]:
+    try:
+        return weakref.ref(owner)
+    except TypeError:
+        return lambda: owner
 
 
 class Machine:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from jitcache.errors import ArgumentError, UnsupportedDeviceError
 from jitcache.ops.variants import Facts, Ladder, Variant, select
-from jitcache.runtime import arguments, devices, launcher
-from jitcache.runtime.arrays import Array, Pointer
+from jitcache.runtime import arguments, devices
+from jitcache.runtime.arrays import Array
 from jitcache.runtime.devices import Device
 
 FIRST_SM = 60
@@ -112,21 +112,3 @@ def _interleaved(first: Array, second: Array) -> bool:
         if lengths[0] <= distance <= period - lengths[1]:
             return True
     return False
-
-
-Plan = Callable[..., Sequence[Launch]]
-
-
-def launches(operator: str, plan: Plan) -> Callable[..., None]:
-    """A function that takes a plan's arguments after the first, with real arrays, and does what it says."""
-
-    def run(*given: object) -> None:
-        host = devices.host()
-        values = launcher.describe_all(given, host)
-        device = launcher.device_of(values, host)
-        for launch in plan(Call(operator, device), *values):
-            shape = launcher.shape_of(launch.grid, launch.block, launch.variant.shared_bytes)
-            unchecked = [Pointer(each) if isinstance(each, Array) else each for each in launch.arguments]
-            launcher.launch(launch.variant.kernel._load, shape, unchecked, device)
-
-    return run

@@ -3,7 +3,8 @@
 from typing import Any
 
 from jitcache.ops import rows
-from jitcache.ops.call import Call, Launch, launches
+from jitcache.ops.call import Call, Launch
+from jitcache.ops.dispatch import launches
 from jitcache.ops.operator import FLOATS, Axis, operator
 from jitcache.ops.rows import WARP, ceil_div
 from jitcache.ops.variants import Ladder, Variant
@@ -53,7 +54,7 @@ def _plan(call: Call, input: Array, weight: Array, eps: float, out: Array) -> li
     return [Launch(variant, *_shape(input, wide), (out, input, weight, layout, input.shape[-1], eps))]
 
 
-_launch = launches("rmsnorm", _plan)
+_launch = launches("rmsnorm", _plan, mutates=["out"])
 
 
 @operator(_ladders, dtype=Axis(FLOATS))

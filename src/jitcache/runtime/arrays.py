@@ -87,7 +87,9 @@ def describe(value: Any, host: Host) -> Array | None:
         return array
     if host.machine:
         return _on_emulator(array, host)
-    return array._replace(device=device_holding(array.address, host)) if library == "other" else array
+    if library == "other" or (library == "torch" and host.memory_is_the_hosts):
+        return array._replace(device=device_holding(array.address, host) if array.size else None)
+    return array
 
 
 def device_holding(address: int, host: Host) -> int | None:

@@ -1,5 +1,6 @@
 """Allocate arrays: in the caller's library for an operator's results, or straight from the driver."""
 
+import contextlib
 import ctypes
 import math
 import sys
@@ -45,25 +46,22 @@ class Buffer:
 
 def empty(like: Any, name: str, shape: Sequence[int] | None = None, dtype: str | None = None) -> Any:
     """An uninitialised dense array of `like`'s library, on its device. It launches no kernel."""
-    host = devices.host()
-    library = arrays.library_of(like)
-    if library is None:
-        raise ArgumentError(f"{name} must be a torch tensor or a CuPy array, not {type(like).__name__}.")
-    if library == "torch":
-        result = like.new_empty(
-            like.shape if shape is None else shape, dtype=dtype and getattr(sys.modules["torch"], dtype)
-        )
-    elif library == "cupy":
-        with like.device:
-            result = sys.modules["cupy"].empty(like.shape if shape is None else shape, dtype or like.dtype)
-    elif library == "numpy":
-        result = sys.modules["numpy"].empty(like.shape if shape is None else shape, dtype or like.dtype)
+    torch = sys.modules.get("torch")
+    if torch and isinstance(like, torch.Tensor):  # first, and plain enough for torch.compile to trace
+        result = like.new_empty(like.shape if shape is None else shape, dtype=dtype and getattr(torch, dtype))
+        if like.is_cuda or torch.compiler.is_dynamo_compiling():
+            return result
     elif isinstance(like, Buffer):
         return Buffer(like.device, like.shape if shape is None else shape, dtype or like.dtype)
-    else:
+    elif (library := arrays.library_of(like)) in ("cupy", "numpy"):
+        with like.device if library == "cupy" else contextlib.nullcontext():
+            result = sys.modules[library].empty(like.shape if shape is None else shape, dtype or like.dtype)
+    elif library:
         raise ArgumentError(f"{name} is a {type(like).__name__}, and jitcache cannot allocate one. Pass out=.")
-    if host.machine and library != "cupy":
-        _place_beside(like, result, host)
+    else:
+        raise ArgumentError(f"{name} must be a torch tensor or a CuPy array, not {type(like).__name__}.")
+    if not getattr(like, "is_meta", False) and not hasattr(like, "fake_mode") and devices.host().machine:
+        _place_beside(like, result, devices.host())
     return result
 
 
@@ -75,4 +73,5 @@ def _place_beside(like: object, result: object, host: devices.Host) -> None:
     model, made = arrays.describe(like, host), arrays.describe(result, host)
     if model and made and model.device is not None and not made.flaw:
         ctypes.memset(made.address, POISON, len(made.span))
-        on_device(result, model.device)
+        if made.library != "cupy":
+            on_device(result, model.device)

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 from jitcache import settings
@@ -78,6 +78,7 @@ class Host:
         self.settings = settings.current()
         self.driver = open_driver()
         self.machine = self.driver.machine
+        self.memory_is_the_hosts = bool(self.machine)  # the benchmarks set it too, against their stand-in driver
         self.devices = [Device(self.driver, each) for each in range(self.driver.query("cuDeviceGetCount"))]
 
     def device(self, ordinal: int | None = None) -> Device:
@@ -93,6 +94,7 @@ class Host:
 
 _host: Host | None = None
 _lock = threading.Lock()
+_listeners: list[Callable[[], None]] = []
 
 
 def host() -> Host:
@@ -106,6 +108,17 @@ def host() -> Host:
 def reset() -> None:
     global _host, _lock
     _host, _lock = None, threading.Lock()
+    _changed()
+
+
+def on_change(listener: Callable[[], None]) -> None:
+    """Call `listener` when the host is dropped, or its settings change."""
+    _listeners.append(listener)
+
+
+def _changed() -> None:
+    for listener in _listeners:
+        listener()
 
 
 def _reconfigured() -> None:
@@ -113,6 +126,7 @@ def _reconfigured() -> None:
         reset()
     elif _host:
         _host.settings = settings.current()
+        _changed()
 
 
 settings.on_configure(_reconfigured)

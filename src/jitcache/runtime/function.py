@@ -62,8 +62,8 @@ class Function:
     def launch(self, shape: Shape, stream: int, packed: Sequence[bytes], sync: bool) -> None:
         self.check(shape)
         driver = self.device.driver
-        data = ctypes.create_string_buffer(b"".join(each.ljust(_padded(each), b"\0") for each in packed))
-        starts = itertools.accumulate(map(_padded, packed), initial=ctypes.addressof(data))
+        data = ctypes.create_string_buffer(b"".join(each.ljust(slot_size(len(each)), b"\0") for each in packed))
+        starts = itertools.accumulate((slot_size(len(each)) for each in packed), initial=ctypes.addressof(data))
         pointers = (ctypes.c_void_p * (len(packed) + 1))(*starts)
         sync = sync and not streams.is_capturing(driver, stream)
         ran = False
@@ -85,6 +85,10 @@ class Function:
                 driver.call("cuStreamSynchronize", stream)
         except DriverError as error:
             raise explain.refusal(error, "launch", self.artifact, self.device, ran) from None
+
+    def raise_refusal(self, code: int) -> None:
+        """For the fast path, when the driver has refused its launch."""
+        raise explain.refusal(self.device.driver.failure("cuLaunchKernel", code), "launch", self.artifact, self.device)
 
     def check(self, shape: Shape) -> None:
         """The driver would refuse these too, but only as "invalid argument"."""
@@ -117,8 +121,9 @@ class Function:
         return LaunchError(f"cannot {verb} {self.name} on {self.device}: {why}.")
 
 
-def _padded(data: bytes) -> int:
-    return -(-len(data) // 16) * 16
+def slot_size(size: int) -> int:
+    """Each argument is kept at an address that suits any type."""
+    return -(-size // 16) * 16
 
 
 _loaded: dict[tuple[Context, str], Function] = {}

@@ -1,6 +1,5 @@
 """`Kernel`: one instantiation of a template, compiled and loaded wherever it is first needed."""
 
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -16,8 +15,16 @@ if TYPE_CHECKING:
     from jitcache.runtime.devices import Context
     from jitcache.runtime.function import Function
 
+try:
+    from jitcache._fastpath import KernelBase
+except ImportError:  # it was installed without a C compiler
 
-class Kernel:
+    class KernelBase:  # type: ignore[no-redef]
+        def __getitem__(self: Any, configuration: tuple[Any, ...]) -> Callable[..., None]:
+            return lambda *arguments: self._launch_in_python(configuration, arguments)
+
+
+class Kernel(KernelBase):
     """Launch it as `kernel[grid, block](*arguments)`."""
 
     def __init__(self, source: Source) -> None:
@@ -38,21 +45,24 @@ class Kernel:
         self, grid: object, block: object, *arguments: object, stream: object = None, shared_bytes: int = 0
     ) -> None:
         """Launch on the arrays' device, and by default on their library's current stream."""
-        from jitcache.runtime import devices, launcher
+        self[grid, block, stream, shared_bytes](*arguments)
 
-        shape, host = launcher.shape_of(grid, block, shared_bytes), devices.host()
-        self._record(host.settings.record)
-        values = launcher.describe_all(arguments, host)
-        launcher.launch(self._load, shape, values, launcher.device_of(values, host), stream)
+    def _launch_in_python(self, configuration: tuple[Any, ...], arguments: tuple[object, ...]) -> None:
+        from jitcache.runtime import devices, fast, launcher
 
-    def __getitem__(self, configuration: tuple[Any, ...]) -> Callable[..., None]:
         if not isinstance(configuration, tuple) or not 2 <= len(configuration) <= 4:
             raise ArgumentError(
-                f"write kernel[grid, block] or kernel[grid, block, stream, shared_bytes], not {configuration!r}."
+                f"write kernel[grid, block] or [grid, block, stream, shared_bytes], not {configuration!r}."
             )
         defaults: tuple[Any, ...] = (None, None, None, 0)
         grid, block, stream, shared_bytes = configuration + defaults[len(configuration) :]
-        return functools.partial(self.launch, grid, block, stream=stream, shared_bytes=shared_bytes)
+        shape, host = launcher.shape_of(grid, block, shared_bytes), devices.host()
+        self._record(host.settings.record)
+        values = launcher.describe_all(arguments, host)
+        fast.teach_kernel(self, launcher.launch(self._load, shape, values, launcher.device_of(values, host), stream))
+
+    def __reduce__(self) -> tuple[type, tuple[Source]]:
+        return Kernel, (self._source,)
 
     def __call__(self, *arguments: object, **keywords: object) -> None:
         raise ArgumentError(f"{self._source.name} needs a grid and a block: write kernel[grid, block](...).")

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitcache.errors import ArgumentError
 from jitcache.runtime import arguments, arrays, devices, streams
@@ -10,7 +10,17 @@ from jitcache.runtime.arrays import Array, Pointer
 from jitcache.runtime.devices import Context, Device, Host
 from jitcache.runtime.function import Function, Shape
 
+if TYPE_CHECKING:
+    from jitcache.emulator.machine import Machine
+
 Loader = Callable[[Context, int], Function]
+
+
+class Launched(NamedTuple):
+    function: Function
+    shape: Shape
+    values: Sequence[object]
+    packed: Sequence[bytes]
 
 
 def shape_of(grid: object, block: object, shared_bytes: object) -> Shape:
@@ -63,7 +73,7 @@ def device_of(values: Sequence[object], host: Host) -> Device:
     return host.device(ordinals[0] if ordinals else None)
 
 
-def launch(load: Loader, shape: Shape, values: Sequence[object], device: Device, stream: object = None) -> Function:
+def launch(load: Loader, shape: Shape, values: Sequence[object], device: Device, stream: object = None) -> Launched:
     """`values` have been through `describe_all`."""
     host, found = devices.host(), arrays_in(values)
     handle = streams.current(found, device) if stream is None else streams.handle_of(stream)
@@ -72,24 +82,19 @@ def launch(load: Loader, shape: Shape, values: Sequence[object], device: Device,
         packed = arguments.pack(function.name, function.signature, values, device)
         if 0 not in shape.grid:  # as on a rank that has no tokens this step
             if host.machine:
-                host.machine.thread.lent = _extents(function, values)
+                lend(values, function, host.machine)
             with streams.ordered_with_producers(found, handle, device.driver):
                 function.launch(shape, handle, packed, host.settings.sync)
-    return function
+    return Launched(function, shape, values, packed)
 
 
-def _extents(function: Function, values: Sequence[object]) -> list[Any]:
-    """Tell the emulator which bytes the kernel may touch."""
+def lend(values: Sequence[object], function: Function | None, machine: "Machine") -> None:
+    """Tell the emulator which bytes the next kernels may touch."""
     from jitcache.emulator.global_memory import Extent
 
-    return [
-        Extent(
-            array.span.start,
-            array.span.stop,
-            f"argument {position} ({parameter})",
-            not array.readonly,
-            array.owner,
-        )
-        for position, (parameter, value) in enumerate(zip(function.signature, values, strict=True), 1)
+    labels = [f" ({parameter})" for parameter in function.signature] if function else [""] * len(values)
+    machine.thread.lend(
+        Extent(array.span.start, array.span.stop, f"argument {position}{label}", not array.readonly, array.owner)
+        for position, (label, value) in enumerate(zip(labels, values, strict=True), 1)
         for array in arrays_in([value])
-    ]
+    )

@@ -33,7 +33,7 @@ def current(arrays: Sequence[Array], device: Device) -> int:
     """The current stream of the first array's library. With no arrays, that of the library in use."""
     torch, cupy, machine = sys.modules.get("torch"), sys.modules.get("cupy"), device.driver.machine
     for array in arrays:
-        if array.library == "torch" and torch and not machine:
+        if array.library == "torch" and torch and array.owner.is_cuda:
             return int(torch.cuda.current_stream(device.ordinal).cuda_stream)
         if array.library == "cupy" and cupy:
             return int(cupy.cuda.get_current_stream(device.ordinal).ptr)

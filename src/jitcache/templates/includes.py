@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from jitcache.errors import TemplateError
-from jitcache.templates import scan, text
+from jitcache.templates import scan, search, text
 from jitcache.wording import byte_size
 
 MAX_DEPTH = 64
@@ -62,6 +62,11 @@ def regather(files: Mapping[str, str]) -> Unit:
     return Unit(filename, source, dict(sorted(headers)), gatherer.uses_toolkit, {}, ())
 
 
+def _standard_dir() -> str:
+    """NVRTC has no <stdint.h> or <math.h>. Ours are hashed and passed as a user's headers are."""
+    return os.path.join(search.builtin_dir(), "std")
+
+
 class _Gatherer:
     def __init__(self, include_dirs: Sequence[str], held: Collection[str] = ()) -> None:
         self.held = held
@@ -112,6 +117,7 @@ class _Gatherer:
             places = [(spelled, posixpath.basename(spelled))]
         else:
             places = [(os.path.join(folder, spelled), spelled) for folder in self.include_dirs]
+            places.append((os.path.join(_standard_dir(), spelled), spelled))
             if beside is not None:
                 folder = posixpath.dirname(includer.removeprefix(PREFIX))
                 places.insert(0, (os.path.join(beside, spelled), posixpath.join(folder, spelled)))

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from jitcache import settings
 from jitcache.errors import TemplateError
+from jitcache.tracing import untraced
 from jitcache.wording import suggest
 
 SUFFIX = ".cu"
@@ -19,6 +20,7 @@ def builtin_dir() -> str:
     return installed if os.path.isdir(installed) else checkout
 
 
+@untraced
 def find(name: str | os.PathLike[str]) -> str | None:
     """The user's file that `name` means. A bare word is never looked up in the working directory."""
     spelled = os.fspath(name)

@@ -1,0 +1,3 @@
+#pragma once
+
+// assert is built in.

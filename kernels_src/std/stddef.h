@@ -1,0 +1,3 @@
+#pragma once
+
+// size_t, ptrdiff_t and NULL are built in.

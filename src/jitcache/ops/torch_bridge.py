@@ -1,0 +1,109 @@
+"""Functions that launch kernels, as torch custom ops. Nothing imports this before torch is imported."""
+
+import inspect
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import torch
+
+from jitcache.errors import ArgumentError, JitCacheError
+from jitcache.runtime.arrays import Array
+
+_TYPES = {Array: "Tensor", Array | None: "Tensor?", float: "float", int: "SymInt", bool: "bool"}
+_libraries: dict[str, Any] = {}  # an op lasts as long as its library
+
+
+def define(name: str, schema: str, function: Callable[..., object]) -> Any:
+    """`function` writes into some of its arguments and returns nothing, so its fake form has nothing to do."""
+    namespace, _, short = name.partition("::")
+    if name in _libraries:  # as when a notebook's cell is run again
+        _libraries.pop(name)._destroy()
+    library = _libraries[name] = torch.library.Library(namespace, "FRAGMENT")
+    library.define(short + schema)
+    op = getattr(getattr(torch.ops, namespace), short).default
+    names = [each.name for each in op._schema.arguments]
+    mutated = [each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+
+    def launch(*arguments: Any, **keywords: Any) -> None:
+        with torch.no_grad():
+            function(*arguments, **keywords)
+
+    def track(*arguments: Any, **keywords: Any) -> None:
+        given = dict(zip(names, arguments, strict=False)) | keywords
+        with torch._C._AutoDispatchBelowAutograd():
+            op(*arguments, **keywords)
+        sources = [each for each in _tensors(given.values()) if each.requires_grad and torch.is_grad_enabled()]
+        for written in _tensors(given.get(each) for each in mutated):
+            if sources and written.is_floating_point():
+                _Undifferentiable.apply(written, name, *(each for each in sources if each is not written))
+            else:
+                torch.autograd.graph.increment_version(written)
+
+    library.impl(short, launch, "CompositeExplicitAutograd")
+    library.impl(short, track, "Autograd")
+    torch.library.register_fake(name, lambda *arguments, **keywords: None, lib=library)
+    return op
+
+
+def _tensors(values: Iterable[object]) -> list[Any]:
+    flat = (each for value in values for each in (value if isinstance(value, list | tuple) else [value]))
+    return [each for each in flat if isinstance(each, torch.Tensor)]
+
+
+def schema_of_plan(plan: Callable[..., object], mutates: Collection[str]) -> str:
+    _, *parameters = inspect.signature(plan).parameters.values()
+    declared = [
+        _TYPES[each.annotation].replace("Tensor", f"Tensor(a{index}!)" if each.name in mutates else "Tensor")
+        + f" {each.name}"
+        for index, each in enumerate(parameters)
+    ]
+    return f"({', '.join(declared)}) -> ()"
+
+
+def from_function(name: str, function: Callable[..., Any], mutates: Collection[str]) -> Any:
+    function.__annotations__.setdefault("return", None)
+    try:
+        schema = torch.library.infer_schema(function, mutates_args=mutates)
+    except ValueError as error:
+        raise ArgumentError(f"{name} cannot be a custom op: {error}") from None
+    if not schema.endswith("-> ()"):
+        return torch.library.custom_op(name, function, mutates_args=mutates)
+    if not mutates:
+        raise ArgumentError(f"{name} returns nothing, so torch.compile would drop it. Name its outputs in mutates=.")
+    return define(name, schema, function)
+
+
+def needs_dispatcher(arguments: Iterable[object]) -> bool:
+    """Whether only torch can handle these: they have no memory of their own, or autograd is watching."""
+    return any(
+        (each.requires_grad and torch.is_grad_enabled())
+        or each.is_meta
+        or type(each).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        for each in _tensors(arguments)
+    )
+
+
+class _Undifferentiable(torch.autograd.Function):  # type: ignore[misc]
+    """Forward works outside no_grad, as it must for a model's parameters. Backward says why it cannot."""
+
+    @staticmethod
+    def forward(context: Any, written: Any, name: str, *sources: Any) -> Any:
+        context.mark_dirty(written)
+        context.op_name, context.shapes = name, [each.shape for each in (written, *sources)]
+        return written
+
+    @staticmethod
+    def backward(context: Any, gradient: Any) -> tuple[Any, ...]:
+        first, *others = (torch.ops.jitcache.no_gradient(gradient, shape, context.op_name) for shape in context.shapes)
+        return first, None, *others
+
+
+def _refuse(gradient: Any, shape: list[int], name: str) -> None:
+    raise JitCacheError(f"{name} is for inference, and has no gradient. Detach its inputs, or train without it.")
+
+
+# An op, so that torch.compile can trace a backward pass that fails only if it is ever run.
+_own = torch.library.Library("jitcache", "FRAGMENT")
+_own.define("no_gradient(Tensor gradient, SymInt[] shape, str name) -> Tensor")
+_own.impl("no_gradient", _refuse, "CompositeExplicitAutograd")
+torch.library.register_fake("jitcache::no_gradient", lambda gradient, shape, name: gradient.new_empty(shape), lib=_own)
