@@ -27,11 +27,13 @@ format: $(VENV)/.dev
 bench: .peers/.installed
 	.peers/bin/python bench/startup.py
 	.peers/bin/python bench/scaling.py
+	.peers/bin/python bench/launch.py
+	.peers/bin/python bench/chart.py
 
 gpu: $(VENV)/.dev
 	$(BIN)/python bench/hardware.py $(ARGS)
 
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.installed: pyproject.toml $(wildcard src/fastpath/*)
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --editable .
 	touch $@
@@ -48,7 +50,7 @@ $(VENV)/.dev: $(VENV)/.installed requirements-dev.txt
 	$(PIP) --no-deps --target $@ nvidia-cuda-nvrtc==13.0.88
 
 # The peers live apart, so that nothing which the tests need slows their imports.
-.peers/.installed: pyproject.toml bench/requirements.txt
+.peers/.installed: pyproject.toml $(wildcard src/fastpath/*) bench/requirements.txt
 	$(PYTHON) -m venv .peers
 	.peers/bin/pip install --quiet --disable-pip-version-check --requirement bench/requirements.txt --editable .
 	touch $@

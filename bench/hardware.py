@@ -21,6 +21,7 @@ PARTS = {
     "operators": [*PYTEST, "tests/ops"],
     "runtime": [*PYTEST, "tests", "--ignore=tests/ops", "--ignore=tests/emulator"],
     "instructions": [*PYTEST, "tests/emulator"],  # checks the emulator's expectations against hardware
+    "launch": ["bench/launch.py", "--real"],
 }
 
 

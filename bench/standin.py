@@ -5,6 +5,7 @@ import re
 import subprocess
 import sysconfig
 from pathlib import Path
+from typing import Any
 
 from jitcache.driver_api import PROTOTYPES
 
@@ -43,3 +44,24 @@ def build(folder: Path) -> Path:
 
 def state() -> State:
     return State.in_dll(ctypes.CDLL("libcuda.so.1"), "standin")
+
+
+def import_cupy() -> Any:
+    """Real CuPy with no GPU: its runtime is told of one device, and its arrays live in host memory."""
+    from cuda.bindings import cyruntime
+
+    capsules, api = cyruntime.__pyx_capi__, ctypes.pythonapi
+    api.PyCapsule_GetName.restype = ctypes.c_void_p
+    for name in ("GetDevice", "SetDevice", "GetDeviceCount", "MemGetInfo"):
+        function = ctypes.cast(getattr(ctypes.CDLL("libcuda.so.1"), f"standin{name}"), ctypes.c_void_p)
+        api.PyCapsule_SetPointer(ctypes.py_object(capsules[f"cuda{name}"]), function)
+    import cupy
+    import numpy
+
+    def allocate(size: int) -> Any:
+        owner = numpy.zeros(size + 512, numpy.uint8)
+        memory = cupy.cuda.UnownedMemory(owner.ctypes.data, owner.size, owner, device_id=0)
+        return cupy.cuda.MemoryPointer(memory, -owner.ctypes.data % 256)
+
+    cupy.cuda.set_allocator(allocate)
+    return cupy

@@ -88,6 +88,17 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) { sta
 CUresult cuEventCreate(CUevent* result, unsigned flags) GIVES((void*)&object)
 CUresult cuEventRecord(CUevent event, CUstream stream) SUCCEEDS
 CUresult cuEventDestroy(CUevent event) SUCCEEDS
+    CUresult cuCtxGetLimit(size_t* result, CUlimit limit) GIVES(1 << 30)
+CUresult cuKernelGetFunction(CUfunction* result, CUkernel kernel) GIVES((void*)&object)
+CUresult cuLibraryGetKernel(CUkernel* result, CUlibrary library, const char* name) GIVES((void*)&object)
+CUresult cuLibraryLoadData(CUlibrary* result, const void* code, CUjit_option* a, void** b, unsigned c,
+                           CUlibraryOption* d, void** e, unsigned f) GIVES((void*)&object)
+
+// What standin.py puts in place of the CUDA runtime's functions, for CuPy.
+int standinGetDevice(int* result) GIVES(0)
+int standinSetDevice(int device) SUCCEEDS
+int standinGetDeviceCount(int* result) GIVES(1)
+int standinMemGetInfo(size_t* result, size_t* total) GIVES(*total = 1 << 30)
     // clang-format on
 
     CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,

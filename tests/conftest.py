@@ -8,11 +8,11 @@ import standin
 import jitcache
 from jitcache import settings
 from jitcache.emulator import machine
-from jitcache.runtime import devices
+from jitcache.runtime import devices, fast
 
 pytest.register_assert_rewrite("support")
 
-from support import as_a_new_process  # noqa: E402
+from support import as_a_new_process, launchers  # noqa: E402
 from support.devices import Emulated, Real, emulate  # noqa: E402
 from support.system import Redis, Users  # noqa: E402
 
@@ -100,3 +100,13 @@ def redis(tmp_path):
 def users():
     with contextlib.ExitStack() as stack:
         yield Users(stack)
+
+
+@pytest.fixture(params=["python", "c"])
+def either_launcher(request, monkeypatch):
+    if request.param == "python":
+        monkeypatch.setattr(fast, "available", False)
+    elif fast.available:
+        launchers.leave_launching_to_c(monkeypatch)
+    else:
+        pytest.skip("the C extension was not built")

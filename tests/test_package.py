@@ -6,7 +6,7 @@ import sys
 import sysconfig
 
 import pytest
-from support import ROOT, finish, python, start
+from support import FILL, ROOT, finish, python, start
 
 
 def test_an_import_and_a_hit_load_no_dependency_and_no_cuda_library():
@@ -25,7 +25,7 @@ def test_the_demo_compiles_once():
     assert [line[:4] + line[-12:] for line in lines[1:]] == ["cold compiles: 1", "warm compiles: 0"]
 
 
-@pytest.mark.parametrize("form", ["wheel", "git"])
+@pytest.mark.parametrize("form", ["wheel", "git", "no C compiler"])
 def test_selftest_passes_when_installed_outside_the_checkout(tmp_path, form):
     def run(*command, cwd=tmp_path, **variables):
         finished = subprocess.run(command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True)
@@ -34,8 +34,8 @@ def test_selftest_passes_when_installed_outside_the_checkout(tmp_path, form):
 
     copy, target, pip = tmp_path / "copy", tmp_path / "installed", (sys.executable, "-m", "pip")
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "*.so", "*.egg-info", "build", "__pycache__"))
-    if form == "wheel":
-        run(*pip, "wheel", "--no-deps", str(copy))
+    if form != "git":
+        run(*pip, "wheel", "--no-deps", str(copy), **({} if form == "wheel" else {"CC": "/no/such/compiler"}))
         (source,) = tmp_path.glob("*.whl")
     else:
         for command in ("init", "add .", "-c user.name=test -c user.email=test@example.org commit -m test"):
@@ -48,6 +48,9 @@ def test_selftest_passes_when_installed_outside_the_checkout(tmp_path, form):
     path = f"{target}:{sysconfig.get_path('purelib')}"
     report = run(sys.executable, "-S", str(target / "bin/jitcache"), "selftest", "rmsnorm", "--json", PYTHONPATH=path)
     assert json.loads(report)["ok"]
+    assert bool(list(target.rglob("_fastpath*.so"))) == (form != "no C compiler")
+    code = f"import jitcache, numpy; x = numpy.zeros(2, 'i4'); jitcache.from_source({FILL!r})[1, 2](x, 7); print(x)"
+    assert run(sys.executable, "-S", "-c", code, PYTHONPATH=path, JITCACHE_EMULATE="sm_89") == "[7 7]\n"
     assert (target / "jitcache/py.typed").exists()
-    for pattern, home in (("*.py", ROOT / "src/jitcache"), ("*.cu*", ROOT / "kernels_src")):
+    for pattern, home in (("*.py", ROOT / "src/jitcache"), ("*", ROOT / "kernels_src")):
         assert {each.name for each in home.rglob(pattern)} <= {each.name for each in target.rglob(pattern)}

@@ -10,6 +10,8 @@ from support.devices import on
 import jitcache
 from jitcache import ArgumentError, pointer
 
+pytestmark = pytest.mark.usefixtures("either_launcher")
+
 
 def echo(device, kind, value, dtype):
     text = f"#include <cuda_bf16.h>\n#include <cuda_fp16.h>\n__global__ void k(char c, {kind} v, void* out) {{ *({kind}*)out = v; }}"

@@ -12,6 +12,8 @@ import jitcache
 from jitcache import ArgumentError, LaunchError
 from jitcache.runtime import devices
 
+pytestmark = pytest.mark.usefixtures("either_launcher")
+
 ARCH = "__global__ void k(int* out) { *out = __CUDA_ARCH__; }"
 
 

@@ -39,6 +39,7 @@ def emulate(described):
 class Real:
     def __init__(self):
         self.sm = devices.host().device().sm
+        self.variables = {}
 
     def put(self, tensor):
         """A dense copy in device memory. Take views of the result."""
@@ -57,6 +58,7 @@ class Emulated:
         self.sm = sm
         self.machine = emulate(f"sm_{sm}")
         self.machine.strict = True
+        self.variables = {"JITCACHE_EMULATE": sm}  # for another process
 
     def put(self, tensor):
         return jitcache.emulator.on_device(tensor.clone(memory_format=torch.contiguous_format), 0)

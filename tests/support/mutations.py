@@ -10,6 +10,6 @@ def mutated(draw, data, insertions=None):
     for _ in range(draw(st.integers(1, 3))):
         size = len(result)
         start = draw(st.integers(0, min(size, 160)) | st.integers(0, size) | st.integers(max(size - 48, 0), size))
-        new = draw(insertions or st.binary(max_size=8))
+        new = draw(st.binary(max_size=8) if insertions is None else insertions)
         result = result[:start] + new + result[start + draw(st.sampled_from([len(new), len(new), 0, 1, 40, size])) :]
     return result

@@ -1,0 +1,142 @@
+import pytest
+import torch
+from support import SCALE, python
+from support.devices import on
+from support.numerics import normal
+from support.samples import SAMPLES
+
+import jitcache
+
+rmsnorm = jitcache.ops.rmsnorm
+
+
+@pytest.fixture(autouse=True)
+def lenient(device):
+    """torch copies and allocates tensors here, which a strict emulator would take for the host's."""
+    if hasattr(device, "machine"):
+        device.machine.strict = False
+    torch.compiler.reset()
+
+
+def calls_of(function):
+    """The custom ops that a function's graph holds, with their real arguments."""
+    calls = []
+
+    class Watch(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+            if op.namespace == "jitcache":
+                calls.append((op, arguments))
+            return op(*arguments, **keywords or {})
+
+    def backend(graph, inputs):
+        def run(*arguments):
+            with Watch():
+                return graph(*arguments)
+
+        return run
+
+    torch.compile(function, backend=backend, fullgraph=True)()
+    return calls
+
+
+@on(89)
+@pytest.mark.parametrize("name", jitcache.ops.__all__)
+def test_each_operator_passes_opcheck(device, name):
+    operator, (arguments, keywords) = jitcache.get(name), SAMPLES[name](device)
+    ((op, given),) = calls_of(lambda: operator(*arguments, **keywords))
+    given = [each.nan_to_num() if isinstance(each, torch.Tensor) else each for each in given]
+    assert set(torch.library.opcheck(op, given).values()) == {"SUCCESS"}
+
+
+@on(89)
+@pytest.mark.parametrize("name", jitcache.ops.__all__)
+def test_each_operator_compiles_whole_and_matches_eager(device, name):
+    def call(arguments, keywords):
+        return jitcache.get(name)(*arguments, **keywords), arguments
+
+    compiled = torch.compile(call, fullgraph=True, backend="aot_eager", dynamic=True)
+    torch.testing.assert_close(compiled(*SAMPLES[name](device)), call(*SAMPLES[name](device)), rtol=0, atol=0)
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.weight, self.norm = torch.nn.Parameter(weight), jitcache.get("rmsnorm")
+
+    def forward(self, x):
+        return self.norm(x, self.weight)
+
+
+@on(89)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_forward_works_on_parameters_and_backward_says_why_it_cannot(device, compiled):
+    layer, x = Layer(device.put(normal(64))), device.put(normal(3, 64))
+    with torch.no_grad():
+        expected = [layer(x) for _ in range(3)][-1]
+    y = (torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer)(x)
+    assert torch.equal(y, expected)
+    with pytest.raises(jitcache.JitCacheError, match="jitcache::rmsnorm is for inference, and has no gradient"):
+        (y + layer.weight).sum().backward()
+
+
+@on(89)
+def test_an_eager_call_skips_the_dispatcher(device):
+    x = device.put(normal(3, 64))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        rmsnorm(x, x[0].clone())
+    assert not [event.name for event in profile.events() if "jitcache" in event.name]
+
+
+@on(89)
+def test_a_model_can_be_exported_and_run_on_meta_tensors(device):
+    layer, x = Layer(device.put(normal(64))), device.put(normal(3, 64))
+    with torch.no_grad():
+        assert torch.equal(torch.export.export(layer, (x,)).module()(x), layer(x))
+    assert layer.to("meta")(x.to("meta")).shape == x.shape
+
+
+@on(89)
+@pytest.mark.parametrize("early", ["op = jitcache.get('rmsnorm'); import torch", "import torch; op = None"])
+def test_the_very_first_call_can_be_inside_the_compiled_function(device, early):
+    code = f"""
+        assert "torch" not in sys.modules
+        {early}
+        x = torch.full((2, 8), 3.0, device="cuda" if torch.cuda.is_available() else "cpu")
+        f = torch.compile(lambda x: (jitcache.ops.rmsnorm if op is None else op)(x, x[0]), fullgraph=True, backend="eager")
+        print(round(f(x).mean().item(), 4))
+    """
+    assert python(code, **device.variables) == 3
+
+
+@on(89)
+def test_custom_op_makes_a_users_kernel_traceable(device):
+    kernel = jitcache.from_source(SCALE)
+    for _ in range(2):  # defining it again replaces it
+
+        @jitcache.custom_op("test::scale", mutates=["out"])
+        def scale(out: torch.Tensor, x: torch.Tensor, factor: float = 2.0):
+            kernel[1, 64](out, x, factor, x.numel())
+
+    def twice(x):
+        scale(out := torch.empty_like(x), x)
+        return out
+
+    x = device.put(normal(64))
+    assert torch.equal(torch.compile(twice, fullgraph=True, backend="aot_eager")(x), 2 * x)
+    assert set(torch.library.opcheck(scale, (x.clone(), x, 3.0)).values()) == {"SUCCESS"}
+    with pytest.raises(jitcache.JitCacheError, match="test::scale is for inference"):
+        twice(x.requires_grad_()).sum().backward()
+
+
+@on(89)
+def test_custom_op_refuses_what_torch_compile_would_get_wrong(device):
+    def annotated(out: torch.Tensor) -> None: ...
+
+    for name, mutates, function, message in [
+        ("scale", ["out"], annotated, "mylib::scale"),
+        ("test::a", [], annotated, "would drop it"),
+        ("test::b", ["output"], annotated, "output"),
+        ("test::c", ["out"], lambda out: None, "annotation"),
+    ]:
+        with pytest.raises(jitcache.ArgumentError, match=message):
+            jitcache.custom_op(name, mutates=mutates)(function)

@@ -1,0 +1,35 @@
+"""Put a test's every launch through the C fast path, which otherwise sees only the later ones."""
+
+import threading
+
+from jitcache.runtime.function import Function
+from jitcache.runtime.kernel import Kernel
+
+
+def leave_launching_to_c(monkeypatch):
+    """Python only teaches, and then C is asked again. What C declines even so, Python launches."""
+    in_python, launch, state = Kernel._launch_in_python, Function.launch, threading.local()
+
+    def teach_then_retry(kernel, configuration, arguments):
+        if getattr(state, "phase", None) == "retrying":
+            return in_python(kernel, configuration, arguments)
+        try:
+            state.phase = "teaching"
+            in_python(kernel, configuration, arguments)
+            state.phase = "retrying"
+            return kernel[configuration](*arguments)
+        finally:
+            state.phase = None
+
+    def launch_unless_teaching(*arguments):
+        if getattr(state, "phase", None) != "teaching":
+            launch(*arguments)
+
+    monkeypatch.setattr(Kernel, "_launch_in_python", teach_then_retry)
+    monkeypatch.setattr(Function, "launch", launch_unless_teaching)
+
+
+def count_python_launches(monkeypatch):
+    made, launch = [], Function.launch
+    monkeypatch.setattr(Function, "launch", lambda *arguments: (made.append(1), launch(*arguments)))
+    return made
