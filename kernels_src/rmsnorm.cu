@@ -1,4 +1,4 @@
-// out = input / sqrt(mean(input^2) + eps) * weight, along each row. `out` may be `input`.
+// out = input / sqrt(mean(input^2) + eps) * (shift + weight), along each row. `out` may be `input`.
 //
 // /// kernel
 // entry = "jitcache::rmsnorm<T, Wide>"
@@ -12,7 +12,7 @@ namespace jitcache {
 
 template <typename T, bool Wide>
 __global__ void __launch_bounds__(kMaxThreads)
-    rmsnorm(T* out, const T* input, const T* __restrict__ weight, Rows<2> rows, int width, float eps) {
+    rmsnorm(T* out, const T* input, const T* __restrict__ weight, Rows<2> rows, int width, float eps, float shift) {
   constexpr int N = kPackSize<T, Wide>;
   using P = Pack<T, N>;
   const auto start = rows.locate(own_row());
@@ -20,10 +20,10 @@ __global__ void __launch_bounds__(kMaxThreads)
   out += start.of[1];
 
   const auto row = hold<Wide>(own_row() < rows.count ? width / N : 0, [&](int i) { return P::load(input, i); });
-  const float scale = rsqrtf(row.template sum<N>([](float x) { return x * x; }) / width + eps);
+  const float scale = inverse_rms<N>(row, width, eps);
   row.each([&](int index, const P& x) {
     const P w = P::load(weight, index);
-    P::of([&](int i) { return x[i] * scale * w[i]; }).store(out, index);
+    P::of([&](int i) { return x[i] * scale * (shift + w[i]); }).store(out, index);
   });
 }
 

@@ -1,6 +1,4 @@
 // What the norms share: a thread's part of a row, read once and kept in registers.
-//
-// threadIdx.x runs along a row, and threadIdx.y over the rows of a block.
 #pragma once
 
 #include "pack.cuh"
@@ -8,8 +6,6 @@
 #include "rows.cuh"
 
 namespace jitcache {
-
-__device__ inline i64 own_row() { return i64{blockIdx.x} * blockDim.y + threadIdx.y; }
 
 // `load(index)` gives the row's pack at that index. A full block holds 8192 elements at the least; the
 // rest of a longer row is loaded again on each pass.
@@ -47,7 +43,7 @@ class HeldRow {
   }
 
  private:
-  static constexpr int kHeld = Wide ? 4 : 8;
+  static constexpr int kHeld = Wide ? 2 : 8;
   __device__ static int index(int i) { return i * blockDim.x + threadIdx.x; }
 
   int packs_;
@@ -58,6 +54,11 @@ class HeldRow {
 template <bool Wide, typename Load>
 __device__ HeldRow<Wide, Load> hold(int packs, Load load) {
   return {packs, load};
+}
+
+template <int N, typename Row>
+__device__ float inverse_rms(const Row& row, int width, float eps) {
+  return rsqrtf(row.template sum<N>([](float x) { return x * x; }) / width + eps);
 }
 
 }  // namespace jitcache

@@ -30,6 +30,13 @@ struct Raw<16> {
   using type = uint4;
 };
 
+template <>
+struct Raw<32> {
+  struct type {
+    uint4 low, high;
+  };
+};
+
 template <typename To, typename From>
 __device__ To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));

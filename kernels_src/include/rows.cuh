@@ -5,6 +5,15 @@
 
 namespace jitcache {
 
+// threadIdx.x and blockIdx.y run along a row; threadIdx.y and blockIdx.x run over the rows.
+__device__ inline i64 own_row() { return i64{blockIdx.x} * blockDim.y + threadIdx.y; }
+
+template <typename Visit>
+__device__ void along_row(int items, Visit visit) {
+#pragma unroll 1
+  for (u32 item = blockIdx.y * blockDim.x + threadIdx.x; item < items; item += gridDim.y * blockDim.x) visit(item);
+}
+
 template <int Arrays>
 struct Rows {
   static constexpr int kMaxRank = 4;

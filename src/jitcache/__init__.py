@@ -22,6 +22,7 @@ from jitcache.settings import configure, freeze
 if TYPE_CHECKING:
     from jitcache import emulator as emulator
     from jitcache.api.custom import custom_op
+    from jitcache.api.patching import patch
     from jitcache.api.warming import warmup
     from jitcache.runtime.arrays import pointer
 
@@ -42,6 +43,7 @@ __all__ = [
     "from_source",
     "get",
     "ops",
+    "patch",
     "pointer",
     "stats",
     "warmup",
@@ -49,7 +51,13 @@ __all__ = [
 
 
 # Imported on first use, since a warm start needs none of them.
-_LAZY = {"custom_op": "api.custom", "warmup": "api.warming", "pointer": "runtime.arrays", "emulator": "emulator"}
+_LAZY = {
+    "custom_op": "api.custom",
+    "patch": "api.patching",
+    "warmup": "api.warming",
+    "pointer": "runtime.arrays",
+    "emulator": "emulator",
+}
 
 if not TYPE_CHECKING:
 

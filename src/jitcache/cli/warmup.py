@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from jitcache import settings
-from jitcache.api import replay, warming
+from jitcache.api import lookup, models, replay, warming
 from jitcache.api.warming import Job
 from jitcache.artifacts import stores
 from jitcache.artifacts.artifact import Artifact, entry_of
@@ -23,6 +23,7 @@ from jitcache.wording import plural
 @click.option("--arch", multiple=True, metavar="A", help="sm_90, 8.0;9.0, L4... Default: this machine's GPUs.")
 @click.option("--set", "pairs", multiple=True, metavar="KEY=VALUE", help="Fix dtype, or a template's parameter.")
 @click.option("--manifest", "manifests", multiple=True, metavar="FILE", help="Build what JITCACHE_RECORD captured.")
+@click.option("--model", metavar="DIR_OR_CONFIG", help="Build what a Hugging Face model needs.")
 @click.option("--check", is_flag=True, help="Compile nothing, and exit with 1 if anything is missing.")
 @click.option("-j", "--jobs", "workers", type=click.IntRange(1), help="Compiles at once. Default: one for each core.")
 @json_option
@@ -31,6 +32,7 @@ def command(
     arch: tuple[str, ...],
     pairs: tuple[str, ...],
     manifests: tuple[str, ...],
+    model: str | None,
     check: bool,
     workers: int | None,
     as_json: bool,
@@ -43,11 +45,15 @@ def command(
     started = time.monotonic()
     # This command is how a frozen cache gets filled, so JITCACHE_ON_MISS does not hold it back.
     settings.configure(on_miss="error" if check else "compile")
-    if manifests and pairs and not names:
-        raise click.UsageError("--set applies to NAME, not to a manifest.")
+    given = parse_settings(pairs)
+    if (manifests or model) and not names and set(given) - ({"dtype"} if model else set()):
+        raise click.UsageError("--set applies to NAME, and --set dtype to --model.")
     with as_usage():
-        families = warming.families(names, parse_settings(pairs)) if names or not manifests else []
+        families = warming.families(names, given) if names or not (manifests or model) else []
     families += [family for path in manifests for family in replay.families(path)]
+    if model:
+        needs = models.needs(model, given.get("dtype"))
+        families += [warming.of_operator(lookup.builtins()[name], own) for name, own in needs.items()]
     if arch:
         destinations = warming.destinations(arch)
     else:

@@ -11,6 +11,7 @@ from jitcache.emulator.races import History
 from jitcache.emulator.values import Values
 
 _FIRST_ADDRESS = 1024  # so that a null pointer is out of bounds
+_IN_FLIGHT = 2  # among the marks of unwritten bytes
 _GAP = 128  # between variables, so that an overrun lands in none of them
 
 
@@ -36,11 +37,31 @@ class SharedMemory:
         self._memory = np.full(blocks * layout.size, POISON, np.uint8)
         self._unwritten = np.ones(blocks * layout.size, np.uint8)
         self._history = History(blocks * layout.size, party_shift=5)
+        self._copies: list[tuple[Access, Values]] = []  # in flight, each with its lanes' group numbers
+        self._groups = np.zeros(blocks * geometry.lanes_per_block, np.int64)  # committed by each lane
+
+    def start_copy(self, write: Access) -> None:
+        """From now until it lands, its destination may change at any moment."""
+        (piece,) = self.touch(write, counted=False)
+        self._unwritten.reshape(-1, write.size)[piece.slots] = _IN_FLIGHT
+        self._copies.append((write, self._groups[write.lanes]))
+
+    def commit_copies(self, lanes: Values) -> None:
+        self._groups += lanes
+
+    def land_copies(self, lanes: Values, still_pending: int) -> None:
+        copies, self._copies = self._copies, []
+        for write, groups in copies:
+            due = lanes[write.lanes] & (groups < self._groups[write.lanes] - still_pending)
+            if due.any():
+                self.touch(write.subset(due))
+            if not due.all():
+                self._copies.append((write.subset(~due), groups[~due]))
 
     def barrier(self, blocks: Values) -> None:
         self._history.forget(blocks)
 
-    def touch(self, access: Access) -> list[Piece]:
+    def touch(self, access: Access, counted: bool = True) -> list[Piece]:
         layout = self._layout
         locate(access, layout.starts, layout.ends, layout.labels.__getitem__)
         blocks, threads = np.divmod(access.lanes, self._geometry.lanes_per_block)
@@ -56,7 +77,9 @@ class SharedMemory:
         elif (marks := unwritten[index].view(np.uint8)).any():
             position = int(np.flatnonzero(marks)[0]) // access.size
             detail = "no thread has written there yet. Is a __syncthreads() missing?"
+            if marks.max() == _IN_FLIGHT:
+                detail = "a cp.async to there has not been waited for"
             raise access.fault(Error.LAUNCH_FAILED, position, "uninitialised", detail)
-        if self._profile is not None:
+        if self._profile is not None and counted:
             self._profile.count_shared(access)
         return [piece]

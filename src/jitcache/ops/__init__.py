@@ -6,7 +6,13 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from jitcache.ops.operator import Operator
 
-_MODULES = {"rmsnorm": "norm"}
+_MODULES = {
+    **dict.fromkeys(("rmsnorm", "gemma_rmsnorm", "fused_add_rmsnorm", "gemma_fused_add_rmsnorm", "layernorm"), "norm"),
+    **dict.fromkeys(("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"), "activation"),
+    "rotary_embedding": "rotary",
+    "reshape_and_cache_flash": "kv_cache",
+    "flash_attn_varlen_func": "attention",
+}
 __all__ = list(_MODULES)
 
 

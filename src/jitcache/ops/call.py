@@ -84,6 +84,15 @@ class Call:
         self.require(abs(value) < 3e38 and value >= least, name, f"cannot be {value}")
         return float(value)
 
+    def integer(self, name: str, value: Any, least: int) -> int:
+        self.require(
+            hasattr(value, "__index__"),
+            name,
+            f"must be an integer, not {'an array' if isinstance(value, Array) else repr(value)}",
+        )
+        self.require(value >= least, name, f"must be at least {least}, not {value}")
+        return int(value)
+
     def ladders(self, ladders: Callable[..., Sequence[Ladder]], **settings: object) -> Sequence[Ladder]:
         """The ladders for these values of the operator's axes, which are what a manifest records."""
         if manifest := devices.host().settings.record:
@@ -95,6 +104,16 @@ class Call:
     def select(self, ladder: Ladder, **traits: bool) -> Variant:
         facts = Facts(self.device.sm, min(self.device.shared_limit, Facts.of(self.device.sm).shared_limit))
         return select(ladder, facts, [trait for trait, holds in traits.items() if holds])
+
+
+def shape_of(array: Any, label: str, least_rank: int = 1) -> Any:
+    """For sizing results before the plan has checked anything. torch.compile traces this."""
+    shape = getattr(array, "shape", None)
+    if shape is None:
+        raise ArgumentError(f"{label} must be a torch tensor or a CuPy array, not {type(array).__name__}.")
+    if len(shape) < least_rank:
+        raise ArgumentError(f"{label} has the shape {tuple(shape)}, which is too few dimensions.")
+    return shape
 
 
 def _interleaved(first: Array, second: Array) -> bool:

@@ -1,5 +1,6 @@
 """Normalisation over the last dimension."""
 
+import functools
 from typing import Any
 
 from jitcache.ops import rows
@@ -7,60 +8,131 @@ from jitcache.ops.call import Call, Launch
 from jitcache.ops.dispatch import launches
 from jitcache.ops.operator import FLOATS, Axis, operator
 from jitcache.ops.rows import WARP, ceil_div
-from jitcache.ops.variants import Ladder, Variant
+from jitcache.ops.variants import Ladder, by_alignment
 from jitcache.runtime.arrays import Array
 from jitcache.runtime.buffers import empty
 
 # As in kernels_src/include/norm.cuh.
 _MAX_THREADS = 1024
-_HELD = {True: 4, False: 8}  # the packs that a thread keeps in registers, on the wide and the narrow path
-
-_USUAL_THREADS = 256
+_HELD = {True: 2, False: 8}  # the packs that a thread keeps in registers, on the wide and the narrow path
 
 
-def _ladders(dtype: str) -> list[Ladder]:
-    return [
-        [
-            Variant("16-byte accesses", "rmsnorm", {"T": dtype, "Wide": True}, when=("aligned",)),
-            Variant("single elements", "rmsnorm", {"T": dtype, "Wide": False}),
-        ]
-    ]
+def _rms_ladders(dtype: str) -> list[Ladder]:
+    return [by_alignment("rmsnorm", T=dtype)]
 
 
-def _shape(input: Array, wide: bool) -> tuple[int, tuple[int, int]]:
+def _fused_ladders(dtype: str) -> list[Ladder]:
+    return [by_alignment("fused_add_rmsnorm", T=dtype)]
+
+
+def _layer_ladders(dtype: str, float32_weight: bool) -> list[Ladder]:
+    return [by_alignment("layernorm", T=dtype, W="float32" if float32_weight else dtype)]
+
+
+def _launch(
+    call: Call, ladder: Ladder, arrays: tuple[Array | None, ...], strided: tuple[Array, Array], *scalars: float
+) -> list[Launch]:
     """A row gets enough threads to stay in their registers; short rows share a block."""
-    packs = input.shape[-1] * input.itemsize // rows.VECTOR_BYTES if wide else input.shape[-1]
+    input, wide = strided[0], rows.aligned(*arrays)
+    packs = rows.packs(input, wide)
     if packs <= WARP:
         threads = 1 << (packs - 1).bit_length()
     else:
-        wanted = max(ceil_div(packs, _HELD[wide]), min(packs, _USUAL_THREADS))
+        wanted = max(ceil_div(packs, _HELD[wide]), min(packs, rows.THREADS))
         threads = min(ceil_div(wanted, WARP) * WARP, _MAX_THREADS)
-    rows_per_block = max(_USUAL_THREADS // threads, 1)
-    return ceil_div(rows.count(input), rows_per_block), (threads, rows_per_block)
+    per_block = max(rows.THREADS // threads, 1)
+    arguments = (*arrays, rows.describe(call, "input", *strided), input.shape[-1], *scalars)
+    return [
+        Launch(
+            call.select(ladder, aligned=wide), ceil_div(rows.count(input), per_block), (threads, per_block), arguments
+        )
+    ]
 
 
-def _plan(call: Call, input: Array, weight: Array, eps: float, out: Array) -> list[Launch]:
+def _check_output(call: Call, name: str, out: Array, input: Array, **parameters: Array | None) -> None:
+    call.output(name, out, [input.dtype], input.shape)
+    for other, parameter in parameters.items():
+        if parameter:
+            call.apart(name, out, other, parameter)
+
+
+def _plan_rms(shift: float, call: Call, input: Array, weight: Array, eps: float, out: Array) -> list[Launch]:
     call.array("input", input, FLOATS)
     call.array("weight", weight, [input.dtype], input.shape[-1:])
-    call.output("out", out, [input.dtype], input.shape)
+    _check_output(call, "out", out, input, weight=weight)
     call.apart("out", out, "input", input, may_be_same=True)
-    call.apart("out", out, "weight", weight)
     eps = call.number("eps", eps, least=0)
     if input.size == 0:
         return []
-    wide = rows.aligned(input, weight, out)
-    variant = call.select(call.ladders(_ladders, dtype=input.dtype)[0], aligned=wide)
-    layout = rows.describe(call, "input", input, out)
-    return [Launch(variant, *_shape(input, wide), (out, input, weight, layout, input.shape[-1], eps))]
+    (ladder,) = call.ladders(_rms_ladders, dtype=input.dtype)
+    return _launch(call, ladder, (out, input, weight), (input, out), eps, shift)
 
 
-_launch = launches("rmsnorm", _plan, mutates=["out"])
+def _plan_fused(shift: float, call: Call, input: Array, residual: Array, weight: Array, eps: float) -> list[Launch]:
+    call.array("input", input, FLOATS)
+    call.array("weight", weight, [input.dtype], input.shape[-1:])
+    _check_output(call, "input", input, input, weight=weight)
+    _check_output(call, "residual", residual, input, weight=weight)
+    call.apart("residual", residual, "input", input)
+    eps = call.number("eps", eps, least=0)
+    if input.size == 0:
+        return []
+    (ladder,) = call.ladders(_fused_ladders, dtype=input.dtype)
+    return _launch(call, ladder, (input, residual, weight), (input, residual), eps, shift)
 
 
-@operator(_ladders, dtype=Axis(FLOATS))
+def _plan_layer(call: Call, input: Array, weight: Array, bias: Array | None, eps: float, out: Array) -> list[Launch]:
+    call.array("input", input, FLOATS)
+    call.array("weight", weight, dict.fromkeys([input.dtype, "float32"]), input.shape[-1:])
+    if bias is not None:
+        call.array("bias", bias, [weight.dtype], weight.shape)
+    _check_output(call, "out", out, input, weight=weight, bias=bias)
+    call.apart("out", out, "input", input, may_be_same=True)
+    eps = call.number("eps", eps, least=0)
+    if input.size == 0:
+        return []
+    (ladder,) = call.ladders(_layer_ladders, dtype=input.dtype, float32_weight=weight.dtype != input.dtype)
+    return _launch(call, ladder, (out, input, weight, bias), (input, out), eps)
+
+
+_rms = launches("rmsnorm", functools.partial(_plan_rms, 0.0), mutates=["out"])
+_gemma = launches("gemma_rmsnorm", functools.partial(_plan_rms, 1.0), mutates=["out"])
+_fused = launches("fused_add_rmsnorm", functools.partial(_plan_fused, 0.0), mutates=["input", "residual"])
+_gemma_fused = launches("gemma_fused_add_rmsnorm", functools.partial(_plan_fused, 1.0), mutates=["input", "residual"])
+_layer = launches("layernorm", _plan_layer, mutates=["out"])
+
+
+@operator(_rms_ladders, dtype=Axis(FLOATS))
 def rmsnorm(input: Any, weight: Any, eps: float = 1e-6, out: Any = None) -> Any:
-    """`input / sqrt(mean(input ** 2) + eps) * weight`, over the last dimension."""
-    if out is None:
-        out = empty(input, "rmsnorm: input")
-    _launch(input, weight, eps, out)
+    """input / sqrt(mean(input ** 2) + eps) * weight, over the last dimension."""
+    out = empty(input, "rmsnorm: input") if out is None else out
+    _rms(input, weight, eps, out)
+    return out
+
+
+@operator(_rms_ladders, dtype=Axis(FLOATS))
+def gemma_rmsnorm(input: Any, weight: Any, eps: float = 1e-6, out: Any = None) -> Any:
+    """rmsnorm with 1 + weight."""
+    out = empty(input, "gemma_rmsnorm: input") if out is None else out
+    _gemma(input, weight, eps, out)
+    return out
+
+
+@operator(_fused_ladders, dtype=Axis(FLOATS))
+def fused_add_rmsnorm(input: Any, residual: Any, weight: Any, eps: float = 1e-6) -> None:
+    """Write input + residual to residual, and the rmsnorm of that sum to input."""
+    _fused(input, residual, weight, eps)
+
+
+@operator(_fused_ladders, dtype=Axis(FLOATS))
+def gemma_fused_add_rmsnorm(input: Any, residual: Any, weight: Any, eps: float = 1e-6) -> None:
+    """fused_add_rmsnorm with 1 + weight."""
+    _gemma_fused(input, residual, weight, eps)
+
+
+@operator(_layer_ladders, dtype=Axis(FLOATS), float32_weight=Axis((False, True)))
+def layernorm(input: Any, weight: Any, bias: Any = None, eps: float = 1e-6, out: Any = None) -> Any:
+    """(input - mean) / sqrt(variance + eps) * weight + bias, over the last dimension."""
+    out = empty(input, "layernorm: input") if out is None else out
+    _layer(input, weight, bias, eps, out)
     return out

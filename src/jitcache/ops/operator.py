@@ -11,7 +11,8 @@ from jitcache.ops.variants import Ladder
 from jitcache.templates.parameters import Value
 from jitcache.wording import suggest
 
-FLOATS = ("float16", "bfloat16", "float32")
+HALVES = ("float16", "bfloat16")
+FLOATS = (*HALVES, "float32")
 
 
 class Axis(NamedTuple):

@@ -3,12 +3,14 @@
 import math
 import struct
 
+from jitcache.driver_api import MAX_GRID
 from jitcache.ops.call import Call
 from jitcache.runtime.arrays import Array
 
 VECTOR_BYTES = 16
 MAX_RANK = 4
 WARP = 32
+THREADS = 256  # in a block, unless a row needs more
 
 
 def describe(call: Call, name: str, *arrays: Array) -> bytes:
@@ -47,6 +49,18 @@ def aligned(*arrays: Array | None) -> bool:
         for array in arrays
         if array
     )
+
+
+def packs(array: Array, wide: bool) -> int:
+    """The accesses that one row takes."""
+    return array.shape[-1] * array.itemsize // VECTOR_BYTES if wide else array.shape[-1]
+
+
+def spread(count: int, items: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The grid and block for `along_row`: a thread for each item of each of `count` rows."""
+    threads = min(1 << (items - 1).bit_length(), THREADS)
+    grid = ceil_div(count, THREADS // threads), min(ceil_div(items, threads), MAX_GRID[1])
+    return grid, (threads, THREADS // threads)
 
 
 def ceil_div(dividend: int, divisor: int) -> int:

@@ -50,6 +50,13 @@ class Variant(NamedTuple):
 Ladder = Sequence[Variant]  # best first, and ending in one that needs nothing
 
 
+def by_alignment(template: str, **params: Value) -> Ladder:
+    return [
+        Variant("16-byte accesses", template, {**params, "Wide": True}, when=("aligned",)),
+        Variant("single elements", template, {**params, "Wide": False}),
+    ]
+
+
 def select(ladder: Ladder, facts: Facts, traits: Collection[str] = ()) -> Variant:
     return next(each for each in ladder if not each.obstacle(facts) and all(t in traits for t in each.when))
 

@@ -1,19 +1,92 @@
-"""For each operator, small problems that reach each of its variants, and their float64 answers."""
+"""For each operator, small problems that reach its aligned and its narrow kernels, and their float64 answers."""
 
+import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
 
+from jitcache.emulator.values import Values
 from jitcache.ops.operator import Operator
 from jitcache.selftest.lab import Lab
 
 _WIDTHS = (64, 111, 4096)
 
 
-def _rmsnorm(operator: Operator, lab: Lab) -> None:
+def _rms(x: Values) -> Values:
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6)
+
+
+def _rmsnorm(shift: int, operator: Operator, lab: Lab) -> None:
     for width in _WIDTHS:
         (input, x), (weight, w) = lab.normal(5, width), lab.normal(width)
-        lab.expect(operator(input, weight), x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * w)
+        lab.expect(operator(input, weight), _rms(x) * (shift + w))
 
 
-CASES: dict[str, Callable[[Operator, Lab], None]] = {"rmsnorm": _rmsnorm}
+def _fused_add_rmsnorm(shift: int, operator: Operator, lab: Lab) -> None:
+    for width in _WIDTHS:
+        (input, x), (residual, r), (weight, w) = lab.normal(5, width), lab.normal(5, width), lab.normal(width)
+        operator(input, residual, weight)
+        lab.expect(residual, x + r)
+        lab.expect(input, _rms(x + r) * (shift + w))
+
+
+def _layernorm(operator: Operator, lab: Lab) -> None:
+    for width in _WIDTHS:
+        (input, x), (weight, w), (bias, b) = lab.normal(5, width), lab.normal(width), lab.normal(width)
+        lab.expect(operator(input, weight, bias), _rms(x - x.mean(-1, keepdims=True)) * w + b, slack=1e-5)
+
+
+def _gated(gate: Callable[[Values], Values], operator: Operator, lab: Lab) -> None:
+    for width in _WIDTHS:
+        input, x = lab.normal(5, 2 * width)
+        lab.expect(operator(input), x[:, :width] * gate(x[:, :width]) * x[:, width:])
+
+
+def _rotary_embedding(operator: Operator, lab: Lab) -> None:
+    positions = np.array([3, 0, 7])
+    for size, is_neox in ((64, True), (6, False)):
+        (query, x), (cache, table) = lab.normal(3, 2, size), lab.normal(8, size)
+        operator(lab.upload(positions, "int64"), query, None, size, cache, is_neox)
+        cosine, sine = np.split(table[positions, None], 2, axis=-1)
+        a, b = np.split(x, 2, axis=-1) if is_neox else (x[..., ::2], x[..., 1::2])
+        turned = np.stack([a * cosine - b * sine, b * cosine + a * sine], axis=-2 if is_neox else -1)
+        lab.expect(query, turned.reshape(x.shape))
+
+
+def _reshape_and_cache_flash(operator: Operator, lab: Lab) -> None:
+    for size in (64, 6):
+        (key, k), (value, v) = lab.normal(3, 2, size), lab.normal(3, 2, size)
+        (key_cache, keys), (value_cache, values) = lab.normal(2, 16, 2, size), lab.normal(2, 16, 2, size)
+        operator(key, value, key_cache, value_cache, lab.upload(np.array([17, -1, 2]), "int64"))
+        keys[[1, 0], [1, 2]], values[[1, 0], [1, 2]] = k[[0, 2]], v[[0, 2]]
+        lab.expect(key_cache, keys)
+        lab.expect(value_cache, values)
+
+
+def _attention(operator: Operator, lab: Lab) -> None:
+    for queries, keys in ((40, 70), (1, 300)):  # a prefill, and a decode that is split
+        (query, q), (key, k), (value, v) = lab.normal(queries, 4, 64), lab.normal(keys, 1, 64), lab.normal(keys, 1, 64)
+        ends = [lab.upload(np.array([0, length]), "int32") for length in (queries, keys)]
+        out = operator(query, key, value, queries, ends[0], keys, ends[1], causal=True)
+        weights = np.exp(q @ k[:, 0].T / 8) * np.tri(queries, keys, keys - queries)[:, None]
+        lab.expect(out, weights @ v[:, 0] / weights.sum(-1, keepdims=True), slack=1e-2)
+
+
+def _gelu_tanh_gate(x: Values) -> Values:
+    return (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+
+
+CASES: dict[str, Callable[[Operator, Lab], None]] = {
+    "rmsnorm": functools.partial(_rmsnorm, 0),
+    "gemma_rmsnorm": functools.partial(_rmsnorm, 1),
+    "fused_add_rmsnorm": functools.partial(_fused_add_rmsnorm, 0),
+    "gemma_fused_add_rmsnorm": functools.partial(_fused_add_rmsnorm, 1),
+    "layernorm": _layernorm,
+    "silu_and_mul": functools.partial(_gated, lambda x: 1 / (1 + np.exp(-x))),
+    "gelu_and_mul": functools.partial(_gated, lambda x: np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2),
+    "gelu_tanh_and_mul": functools.partial(_gated, _gelu_tanh_gate),
+    "rotary_embedding": _rotary_embedding,
+    "reshape_and_cache_flash": _reshape_and_cache_flash,
+    "flash_attn_varlen_func": _attention,
+}

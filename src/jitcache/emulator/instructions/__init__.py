@@ -1,6 +1,7 @@
 """PTX instructions, one family to a module. Importing a module registers its builders."""
 
 from jitcache.emulator.instructions import (  # noqa: F401
+    async_copy,
     atomic,
     barrier,
     bitwise,
@@ -9,6 +10,7 @@ from jitcache.emulator.instructions import (  # noqa: F401
     convert,
     floating,
     integer,
+    matrix,
     memory,
     move,
     warp,

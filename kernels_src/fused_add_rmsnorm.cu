@@ -1,0 +1,38 @@
+// residual += input, and input = the RMS norm of that sum before it is rounded.
+//
+// /// kernel
+// entry = "jitcache::fused_add_rmsnorm<T, Wide>"
+// [params]
+// T = ["jitcache::f16", "jitcache::bf16", "float"]
+// Wide = [true, false]
+// ///
+#include "include/norm.cuh"
+
+namespace jitcache {
+
+template <typename P>
+struct Sum {
+  P first, second;
+  __device__ float operator[](int i) const { return first[i] + second[i]; }
+};
+
+template <typename T, bool Wide>
+__global__ void __launch_bounds__(kMaxThreads) fused_add_rmsnorm(T* input, T* residual, const T* __restrict__ weight,
+                                                                 Rows<2> rows, int width, float eps, float shift) {
+  constexpr int N = kPackSize<T, Wide>;
+  using P = Pack<T, N>;
+  const auto start = rows.locate(own_row());
+  input += start.of[0];
+  residual += start.of[1];
+
+  const auto row = hold<Wide>(own_row() < rows.count ? width / N : 0,
+                              [&](int i) { return Sum<P>{P::load(input, i), P::load(residual, i)}; });
+  const float scale = inverse_rms<N>(row, width, eps);
+  row.each([&](int index, const Sum<P>& x) {
+    const P w = P::load(weight, index);
+    P::of([&](int i) { return x[i]; }).store(residual, index);
+    P::of([&](int i) { return x[i] * scale * (shift + w[i]); }).store(input, index);
+  });
+}
+
+}  // namespace jitcache

@@ -1,0 +1,36 @@
+// Copy from global to shared memory: in the background from sm_80, and at once before it.
+#pragma once
+
+#include "pack.cuh"
+
+namespace jitcache {
+
+__device__ inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Sixteen bytes, or zeros where not `wanted`; then `from` is not read. Only `to` must be aligned, unless Wide.
+template <bool Wide, typename T>
+__device__ void copy_or_zero(T* to, const T* from, bool wanted) {
+  using P = Pack<T, kPackSize<T, true>>;
+  if constexpr (Wide) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(__cvta_generic_to_global(from)), "r"(wanted ? kVectorBytes : 0)
+                 : "memory");
+#else
+    (wanted ? P::load(from, 0) : P{}).store(to, 0);
+#endif
+  } else {
+#pragma unroll 1
+    for (int i = 0; i < kPackSize<T, true>; ++i) to[i] = wanted ? from[i] : T{};
+  }
+}
+
+// After this, every copy that any thread of the block has started can be read.
+__device__ inline void finish_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+  __syncthreads();
+}
+
+}  // namespace jitcache

@@ -1,0 +1,103 @@
+"""`flash_attn_varlen_func` behind Transformers' attention interface."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from jitcache import ops
+from jitcache.errors import ArgumentError
+
+NAME = "jitcache"
+
+
+def install(model: Any) -> None:
+    AttentionInterface.register(NAME, _attend)
+    AttentionMaskInterface.register(NAME, _mask)
+    model.set_attn_implementation(NAME)
+
+
+def _mask(
+    batch_size: int,
+    q_length: int,
+    q_offset: Any,
+    kv_offset: int,
+    mask_function: Callable[..., Any],
+    attention_mask: Any,
+    device: Any,
+    **_: Any,
+) -> Any:
+    """Which of the cached and new tokens are real, as (batch, keys). The last of them are the queries."""
+    end = int(q_offset) + q_length
+    if q_length > 1:
+        batch, query = (
+            torch.arange(batch_size, device=device)[:, None],
+            torch.arange(end - q_length + 1, end, device=device),
+        )
+        if not mask_function(batch, 0, query, query - 1).all() or mask_function(batch, 0, query - 1, query).any():
+            raise ArgumentError("a patched model takes causal masks with padding, not packed sequences or overlays.")
+    if attention_mask is None:
+        return torch.ones(batch_size, end - kv_offset, dtype=torch.bool, device=device)
+    return attention_mask[:, :end][:, kv_offset - end :]  # from the right, so that doing it twice changes nothing
+
+
+class _Layout(NamedTuple):
+    cu_seqlens_q: Any
+    cu_seqlens_k: Any
+    seqused_k: Any  # None: the real tokens are gathered first
+
+
+def _layout(mask: Any, queries: int, rows_per_sequence: int) -> _Layout:
+    """Padding on the left alone is skipped in place. Any other needs the real tokens gathered."""
+    real = mask.sum(1, dtype=torch.int32)
+    if (mask[:, :-1] & ~mask[:, 1:]).any():
+        counts = (mask[:, -queries:].sum(1), real)
+        return _Layout(*(torch.nn.functional.pad(each.cumsum(0), (1, 0)).int() for each in counts), None)  # type: ignore[call-arg]
+    sequence = torch.arange(len(mask) + 1, dtype=torch.int32, device=mask.device)
+    padding = torch.nn.functional.pad(mask.shape[1] - real, (0, 1))
+    return _Layout(sequence * queries, sequence * rows_per_sequence + padding, real)
+
+
+def _attend(
+    module: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Any,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    **_: Any,
+) -> tuple[Any, None]:
+    if dropout or getattr(mask, "ndim", None) != 2:
+        raise ArgumentError("a patched model takes no dropout, and no attention mask but a 2-D one.")
+    (batch, heads, queries, size), (_batch, kv_heads, capacity, _size) = query.shape, key.shape
+    # Every layer gets the same mask, so it keeps the layout that the first one worked out.
+    layouts = mask.__dict__.setdefault("_jitcache_layouts", {})
+    shape = (queries, kv_heads * capacity)
+    layout = layouts[shape] = layouts.get(shape) or _layout(mask, *shape)
+    keys, query = mask.shape[1], query.transpose(1, 2)
+    if layout.seqused_k is None:
+        q, (k, v) = query[mask[:, -queries:]], (each.transpose(1, 2)[:, :keys][mask] for each in (key, value))
+    else:
+        # (batch, heads, keys, size) is read in place as packed tokens, each sequence starting at its own first head.
+        packed = ((batch - 1) * kv_heads * capacity + capacity, kv_heads, size), (size, capacity * size, 1)
+        q, (k, v) = query.reshape(-1, heads, size), (each.contiguous().as_strided(*packed) for each in (key, value))
+    window = None if sliding_window is None else (sliding_window - 1, 0)
+    out = ops.flash_attn_varlen_func(
+        q,
+        k,
+        v,
+        queries,
+        layout.cu_seqlens_q,
+        keys,
+        layout.cu_seqlens_k,
+        layout.seqused_k,
+        softmax_scale=scaling,
+        causal=True,
+        window_size=window,
+    )
+    if layout.seqused_k is None:
+        return query.new_zeros(query.shape).index_put_((mask[:, -queries:],), out), None
+    return out.view(batch, queries, heads, size), None
