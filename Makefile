@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 CUDA_SOURCES := $(shell find kernels_src src bench examples -name '*.cu' -o -name '*.cuh' -o -name '*.[ch]' 2>/dev/null)
 
-.PHONY: demo test lint format bench gpu
+.PHONY: demo test lint format bench gpu stacks
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/cold_then_warm.py
@@ -29,9 +29,22 @@ bench: .peers/.installed
 	.peers/bin/python bench/scaling.py
 	.peers/bin/python bench/launch.py
 	.peers/bin/python bench/chart.py
+	.peers/bin/python bench/static_report.py > reports/static.md
 
 gpu: $(VENV)/.dev
 	$(BIN)/python bench/hardware.py $(ARGS)
+
+stacks: .downloads/stacks/.installed
+	.downloads/stacks/bin/python -m pytest -q checks $(ARGS)
+
+# vLLM with a CUDA build of torch, and FlashInfer: about 10 GB.
+.downloads/stacks/.installed: checks/requirements.txt
+	$(PYTHON) -m venv .downloads/stacks
+	.downloads/stacks/bin/pip download --quiet --no-deps --dest .downloads/wheels vllm==0.9.0
+	.downloads/stacks/bin/pip install --quiet --find-links .downloads/wheels --requirement checks/requirements.txt
+	.downloads/stacks/bin/pip install --quiet --no-deps --editable .
+	.downloads/stacks/bin/pip install --quiet --no-deps --target .downloads/nvrtc-12.9 nvidia-cuda-nvrtc-cu12==12.9.86
+	touch $@
 
 $(VENV)/.installed: pyproject.toml $(wildcard src/fastpath/*)
 	$(PYTHON) -m venv $(VENV)

@@ -22,6 +22,8 @@ PARTS = {
     "runtime": [*PYTEST, "tests", "--ignore=tests/ops", "--ignore=tests/emulator"],
     "instructions": [*PYTEST, "tests/emulator"],  # checks the emulator's expectations against hardware
     "launch": ["bench/launch.py", "--real"],
+    "elementwise": ["bench/operators.py", "elementwise"],
+    "attention": ["bench/operators.py", "attention"],
 }
 
 

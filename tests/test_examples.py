@@ -1,4 +1,4 @@
-from support import ROOT, finish, start
+from support import ROOT, finish, models, start
 from support.devices import on
 
 
@@ -11,3 +11,10 @@ def test_block_sum(device):
 def test_compiled_scale(device, tmp_path):
     finished = finish(start(ROOT / "examples/compiled_scale.py", TORCHINDUCTOR_CACHE_DIR=tmp_path, **device.variables))
     assert finished.stdout == "each element: [15.0]\n"
+
+
+@on(61)
+def test_generate(device):
+    models.load()  # skips without the model
+    finished = finish(start(ROOT / "examples/generate.py", "--tokens=2", **device.variables))
+    assert finished.stdout.splitlines()[-1].startswith("The capital of France is Paris")

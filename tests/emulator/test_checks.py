@@ -134,3 +134,34 @@ def test_each_sm_runs_its_own_branch():
     for sm in (61, 120):
         emulate(sm)
         assert run("x[t] = __CUDA_ARCH__;")[0] == 10 * sm
+
+
+COPY = """
+    __shared__ int4 s[64];
+    const auto copy = [&](int to) {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16; cp.async.commit_group;"
+                   :: "r"((unsigned)__cvta_generic_to_shared(s + to)), "l"(x + 64) : "memory");
+    };
+"""
+WAIT = 'asm volatile("cp.async.wait_group N;" ::: "memory");'
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("copy(t); __syncthreads(); x[t] = s[t].y;", "has not been waited for"),
+        (f"copy(t); {WAIT.replace('N', '1')} __syncthreads(); x[t] = s[t].y;", "has not been waited for"),
+        (f"copy(t); __syncthreads(); {WAIT.replace('N', '0')} x[t] = s[63 - t].y;", "race in a shared read"),
+        ("s[t].y = 1; __syncthreads(); x[t] = s[63 - t].y; copy(t);", "race in a shared write"),
+    ],
+)
+def test_a_misused_asynchronous_copy_is_reported(body, message):
+    with pytest.raises(LaunchError, match=message):
+        run(COPY + body, size=68)
+
+
+def test_waiting_for_all_but_the_last_group_lands_the_others():
+    assert (
+        run(COPY + f"copy(t); copy(t + 32); {WAIT.replace('N', '1')} x[t] = s[t].y;", block=32, size=68)[:32]
+        == [65] * 32
+    )

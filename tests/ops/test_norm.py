@@ -4,7 +4,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.devices import SMS, on
-from support.numerics import FLOATS, assert_within_an_ulp, exact, normal
+from support.numerics import FLOATS, assert_close, assert_within_an_ulp, exact, normal
+from support.views import Views, leading_shapes
 
 import jitcache
 from jitcache import ArgumentError
@@ -32,26 +33,63 @@ def test_it_is_within_an_ulp(device, dtype):
         assert_within_an_ulp(rmsnorm(x, weight), reference(x, weight))
 
 
-@on(61, 90)
-@settings(max_examples=60)
-@given(st.data())
-def test_any_strides_and_alignment_give_the_same_and_nothing_else_is_written(device, data):
-    dtype = data.draw(st.sampled_from(FLOATS))
-    shape = [*data.draw(st.lists(st.integers(1, 4), max_size=4)), data.draw(st.sampled_from([1, 5, 8, 40, 136, 520]))]
+ANY_WIDTH = st.sampled_from([1, 5, 8, 40, 136, 520, 4104])
+EPS = st.sampled_from([1e-6, 0.5])
 
-    def view(shape, seed):
-        """A slice of a larger array, with its leading dimensions in any order."""
-        order = [*data.draw(st.permutations(range(len(shape) - 1))), len(shape) - 1]
-        margins = [data.draw(st.sampled_from([0, 0, 1, 8] if axis == order[-1] else [0, 1])) for axis in order]
-        whole = device.put(normal(*[shape[a] + m for a, m in zip(order, margins, strict=True)], dtype=dtype, seed=seed))
-        return whole, whole[tuple(slice(m, None) for m in margins)].permute(*np.argsort(order).tolist())
 
-    (_, x), (_, weight), (whole, out) = view(shape, 0), view(shape[-1:], 1), view(shape, 2)
-    before, old, eps = whole.clone(), out.clone(), data.draw(st.sampled_from([1e-6, 0.5]))
-    assert rmsnorm(x, weight, eps, out=out) is out
-    assert_within_an_ulp(out, reference(x, weight, eps))
-    out.copy_(old)
-    assert torch.equal(whole, before)
+@on(*SMS)
+@pytest.mark.parametrize(("name", "shift"), [("rmsnorm", 0), ("gemma_rmsnorm", 1)])
+@settings(max_examples=25)
+@given(st.data(), st.sampled_from(FLOATS), leading_shapes(), ANY_WIDTH, EPS)
+def test_any_strides_and_alignment_give_the_same_and_nothing_else_is_written(
+    device, name, shift, data, dtype, rows, width, eps
+):
+    view = Views(device, data, dtype)
+    x, weight, out = view(*rows, width), view(width), view(*rows, width)
+    assert jitcache.get(name)(x, weight, eps, out=out) is out
+    assert_within_an_ulp(out, reference(x, shift + exact(weight), eps))
+    view.assert_only_written(out)
+
+
+@on(*SMS)
+@pytest.mark.parametrize(("name", "shift"), [("fused_add_rmsnorm", 0), ("gemma_fused_add_rmsnorm", 1)])
+@settings(max_examples=25)
+@given(st.data(), st.sampled_from(FLOATS), leading_shapes(), ANY_WIDTH | st.sampled_from([9001, 16392]), EPS)
+def test_the_fused_forms_write_the_sum_and_the_norm_of_the_unrounded_sum(
+    device, name, shift, data, dtype, rows, width, eps
+):
+    view = Views(device, data, dtype)
+    x, residual, weight = view(*rows, width), view(*rows, width), view(width)
+    total = exact(x) + exact(residual)
+    assert jitcache.get(name)(x, residual, weight, eps) is None
+    assert torch.equal(residual.cpu(), total.to(dtype))
+    assert_within_an_ulp(x, reference(total, shift + exact(weight), eps))
+    view.assert_only_written(x, residual)
+
+
+@on(*SMS)
+@settings(max_examples=30)
+@given(st.data(), st.sampled_from(FLOATS), leading_shapes(), ANY_WIDTH, EPS, st.booleans(), st.booleans())
+def test_layernorm(device, data, dtype, rows, width, eps, has_bias, float32_weight):
+    view, own = Views(device, data, dtype), torch.float32 if float32_weight else dtype
+    x, weight, out = view(*rows, width), view(width, dtype=own), view(*rows, width)
+    bias = view(width, dtype=own) if has_bias else None
+    jitcache.ops.layernorm(x, weight, bias, eps, out)
+    assert_close(
+        out, torch.nn.functional.layer_norm(exact(x), [width], exact(weight), exact(bias) if has_bias else None, eps)
+    )
+    view.assert_only_written(out)
+
+
+@on(80)
+def test_layernorm_is_not_upset_by_a_large_mean(device):
+    x = device.put(1000 + normal(3, 512))
+    assert_close(
+        jitcache.ops.layernorm(x, device.put(torch.ones(512))),
+        torch.nn.functional.layer_norm(exact(x), [512]),
+        atol=1e-3,
+        rtol=0,
+    )
 
 
 @on(80)

@@ -52,6 +52,14 @@ class Real:
             work()
         return graph.replay
 
+    @contextlib.contextmanager
+    def counting_launches(self):
+        """Gives a list that holds, afterwards, the name of each kernel that was launched."""
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            yield (names := [])
+            torch.cuda.synchronize()
+        names += [event.name for event in profile.events() if "jitcache" in event.name]
+
 
 class Emulated:
     def __init__(self, sm):
@@ -67,6 +75,12 @@ class Emulated:
         with capturing() as graph:
             work()
         return graph.replay
+
+    @contextlib.contextmanager
+    def counting_launches(self):
+        with self.machine.profiling() as launches:
+            yield (names := [])
+        names += [launch.kernel for launch in launches]
 
 
 class Graph:

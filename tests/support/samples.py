@@ -10,3 +10,29 @@ def halves(device, *shapes):
 
 
 SAMPLES = {"rmsnorm": lambda device: (halves(device, (3, 64), (64,)), {})}
+SAMPLES |= {
+    "gemma_rmsnorm": SAMPLES["rmsnorm"],
+    **dict.fromkeys(
+        ("fused_add_rmsnorm", "gemma_fused_add_rmsnorm"), lambda device: (halves(device, (3, 64), (3, 64), (64,)), {})
+    ),
+    "layernorm": lambda device: (halves(device, (3, 64), (64,), (64,)), {}),
+    **dict.fromkeys(
+        ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"), lambda device: (halves(device, (3, 64)), {})
+    ),
+    "rotary_embedding": lambda device: (
+        [device.put(torch.tensor([2, 0, 1])), *halves(device, (3, 128), (3, 64)), 64, *halves(device, (4, 64)), True],
+        {},
+    ),
+    "reshape_and_cache_flash": lambda device: (
+        [*halves(device, *[(3, 2, 8)] * 2, *[(2, 16, 2, 8)] * 2), device.put(torch.tensor([17, -1, 2]))],
+        {},
+    ),
+    "flash_attn_varlen_func": lambda device: (
+        [*halves(device, (2, 4, 64), *[(300, 2, 64)] * 2), 2, ints(device, [0, 2]), 300, ints(device, [0, 300])],
+        {"causal": True, "return_softmax_lse": True},
+    ),
+}
+
+
+def ints(device, values):
+    return device.put(torch.as_tensor(values, dtype=torch.int32))

@@ -136,14 +136,11 @@ def _plan(
 _launch = launches(_NAME, _plan, mutates=["out", "lse", "partial_out", "partial_lse"])
 
 
-def _splits(q_shape: Any, kv_heads: int, sequences: int, max_seqlen_q: Any, max_seqlen_k: Any) -> int:
-    try:
-        if max_seqlen_q * q_shape[1] > _WARP_ROWS * kv_heads:
-            return 1
-        to_fill = ceil_div(_ENOUGH_BLOCKS, max(sequences * kv_heads, 1))
-        return min(to_fill, ceil_div(max_seqlen_k | 0, _SHORTEST_SPLIT), _MOST_SPLITS)
-    except TypeError:
-        raise ArgumentError(f"{_NAME}: max_seqlen_q and max_seqlen_k must be integers.") from None
+def _splits(q_shape: tuple[int, ...], kv_heads: int, sequences: int, max_seqlen_q: int, max_seqlen_k: int) -> int:
+    if max_seqlen_q * q_shape[1] > _WARP_ROWS * kv_heads:
+        return 1
+    to_fill = ceil_div(_ENOUGH_BLOCKS, max(sequences * kv_heads, 1))
+    return min(to_fill, ceil_div(max_seqlen_k, _SHORTEST_SPLIT), _MOST_SPLITS)
 
 
 @operator(_ladders, dtype=Axis(HALVES), head_size=Axis(_HEAD_SIZES, usual=(64, 128, 192, 256)))
@@ -171,8 +168,7 @@ def flash_attn_varlen_func(
     shape = shape_of(q, label, 3)
     if window_size is not None and not (isinstance(window_size, (tuple, list)) and len(window_size) == 2):
         raise ArgumentError(f"{_NAME}: window_size must be (left, right), not {window_size!r}.")
-    if hasattr(max_seqlen_k, "device") or hasattr(max_seqlen_q, "device"):
-        max_seqlen_q, max_seqlen_k = (_on_host(each) for each in (max_seqlen_q, max_seqlen_k))
+    max_seqlen_q, max_seqlen_k = _on_host(max_seqlen_q), _on_host(max_seqlen_k)
     left, right = window_size or (-1, -1)
     out = empty(q, label) if out is None else out
     lse = empty(q, label, (shape[1], shape[0]), "float32") if return_softmax_lse else None
@@ -206,6 +202,8 @@ def flash_attn_varlen_func(
 
 def _on_host(length: Any) -> Any:
     """NumPy's integers and CPU tensors will do. Reading a GPU's would synchronise."""
-    if str(getattr(length, "device", "cpu")) != "cpu":
+    if isinstance(length, int) or type(length).__name__ == "SymInt":
+        return length
+    if not hasattr(length, "__index__") or str(getattr(length, "device", "cpu")) != "cpu":
         raise ArgumentError(f"{_NAME}: max_seqlen_q and max_seqlen_k must be integers on the host.")
-    return length.item() if hasattr(length, "item") else length
+    return int(length)

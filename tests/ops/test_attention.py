@@ -1,0 +1,197 @@
+import itertools
+
+import pytest
+import references
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.devices import SMS, on
+from support.numerics import HALVES, exact, normal
+from support.samples import SAMPLES, ints
+from support.views import Views
+
+import jitcache
+from jitcache import ArgumentError
+
+attend = jitcache.get("flash_attn_varlen_func")
+
+
+class Batch:
+    """Sequences of (query, key) lengths. In a paged cache every slot that is not in use holds NaN."""
+
+    def __init__(self, device, lengths, heads, kv_heads, size, dtype=torch.float16, page=0, view=None):
+        self.device, self.page = device, page
+        seeds = itertools.count()
+        view = view or (lambda *shape: device.put(normal(*shape, dtype=dtype, seed=next(seeds))))
+        queries, keys = zip(*lengths, strict=True)
+        self.per_sequence = -(-max(keys) // page) + 1 if page else 0
+        shape = (len(lengths) * self.per_sequence, page) if page else (sum(keys) + 1,)
+        self.q, self.out = (view(sum(queries), heads, size) for _ in range(2))
+        self.k, self.v = (view(*shape, kv_heads, size) for _ in range(2))
+        self.ends_q, self.ends_k = (ints(device, [0] * (len(lengths) + 1)) for _ in range(2))
+        self.used, self.table = ints(device, keys), ints(device, torch.zeros(len(lengths), self.per_sequence))
+        self.longest = max(queries), max(keys)
+        self.arrange(lengths, seed=0)
+
+    def arrange(self, lengths, seed):
+        """Change the lengths and the pages in place."""
+        self.lengths, (queries, keys) = lengths, zip(*lengths, strict=True)
+        for ends, each in ((self.ends_q, queries), (self.ends_k, keys)):
+            ends.copy_(torch.tensor([0, *each]).cumsum(0))
+        self.used.copy_(torch.tensor(keys))
+        self.places = [(torch.arange(count) + start,) for start, count in zip(self.ends_k.tolist(), keys, strict=False)]
+        if self.page:
+            table = torch.randperm(len(self.k), generator=torch.Generator().manual_seed(seed)).view(self.table.shape)
+            self.places = [
+                (row[torch.arange(n) // self.page], torch.arange(n) % self.page)
+                for row, n in zip(table, keys, strict=True)
+            ]
+            self.table.copy_(
+                table.masked_fill(torch.arange(table.shape[1]) * self.page >= torch.tensor(keys)[:, None], 2**30)
+            )
+            for cache in (self.k, self.v):
+                cache.fill_(torch.nan)
+                for place in self.places:
+                    cache[place] = normal(*cache[place].shape, dtype=cache.dtype, seed=(seed := seed + 1)).to(
+                        cache.device
+                    )
+
+    def run(self, max_seqlen_k=None, **options):
+        keys = {"seqused_k": self.used, "block_table": self.table} if self.page else {"cu_seqlens_k": self.ends_k}
+        longest = max_seqlen_k or self.longest[1]
+        _, self.lse = attend(
+            self.q,
+            self.k,
+            self.v,
+            self.longest[0],
+            self.ends_q,
+            longest,
+            **keys,
+            **options,
+            return_softmax_lse=True,
+            out=self.out,
+        )
+
+    def check(self, softmax_scale=None, causal=False, window_size=None, softcap=0.0, alibi_slopes=None):
+        for index, (start, end) in enumerate(itertools.pairwise(self.ends_q.tolist())):
+            slopes = None if alibi_slopes is None else exact(alibi_slopes).expand(len(self.lengths), -1)[index]
+            k, v = (exact(each[self.places[index]]) for each in (self.k, self.v))
+            out, lse = references.attention(
+                exact(self.q[start:end]), k, v, softmax_scale, causal, window_size or (-1, -1), softcap, slopes
+            )
+            tolerance = 2 * torch.finfo(self.q.dtype).eps
+            torch.testing.assert_close(exact(self.out[start:end]), out, atol=tolerance, rtol=tolerance / 2)
+            torch.testing.assert_close(exact(self.lse[:, start:end]), lse, atol=1e-4, rtol=1e-4)
+
+
+@on(*SMS)
+@settings(max_examples=20)
+@given(
+    st.data(),
+    st.sampled_from(HALVES),
+    st.sampled_from([8, 40, 64, 72, 128]),
+    st.integers(1, 2),
+    st.sampled_from([1, 3, 4]),
+    st.sampled_from([0, 16, 48]),
+)
+def test_any_shapes_strides_and_options(device, data, dtype, size, kv_heads, group, page):
+    queries = st.integers(0, data.draw(st.sampled_from([1, 4, 40])))
+    lengths = data.draw(st.lists(st.tuples(queries, st.integers(0, 150)), min_size=1, max_size=3))
+    heads, side = kv_heads * group, st.sampled_from([-1, 0, 5, 70])
+    slopes = data.draw(st.sampled_from([None, (heads,), (len(lengths), heads)]))
+    options = {
+        "causal": data.draw(st.booleans()),
+        "window_size": data.draw(st.none() | st.tuples(side, side)),
+        "softcap": data.draw(st.sampled_from([0.0, 1.5])),
+        "softmax_scale": data.draw(st.sampled_from([None, 0.3])),
+        "alibi_slopes": slopes and device.put(normal(*slopes).abs() / 10),
+    }
+    batch = Batch(device, lengths, heads, kv_heads, size, dtype, page, Views(device, data, dtype))
+    batch.run(data.draw(st.sampled_from([None, 1, 700])), **options)
+    batch.check(**options)
+
+
+@on(*SMS)
+@pytest.mark.parametrize("size", [128, 64], ids=["Qwen3-4B", "Llama-3.2-1B"])
+def test_real_models_shapes_in_a_mixed_batch_and_in_decode(device, size):
+    for lengths in ([(1, 70), (20, 37)], [(1, 270), (1, 9)]):
+        batch = Batch(device, lengths, 32, 8, size, torch.bfloat16, page=16)
+        batch.run(causal=True)
+        batch.check(causal=True)
+
+
+@on(61, 75, 120)
+@pytest.mark.parametrize("size", [136, 256])
+def test_large_heads_fit_each_devices_shared_memory(device, size):
+    for lengths in ([(40, 50)], [(1, 300)]):
+        batch = Batch(device, lengths, 2, 1, size)
+        batch.run(causal=True)
+        batch.check(causal=True)
+
+
+@on(90)
+@pytest.mark.parametrize("lengths", [[(1, 1328), (5, 18), (129, 463)], [(1, 523), (1, 37), (1, 2011)]])
+def test_vllms_lengths(device, lengths):
+    batch = Batch(device, lengths, 4, 2, 80, page=32)
+    batch.run(causal=True)
+    batch.check(causal=True)
+
+
+@on(61, 90)
+@pytest.mark.parametrize("queries", [1, 20])
+def test_a_graph_is_replayed_after_the_lengths_and_the_pages_change(device, queries):
+    batch = Batch(device, [(queries, 600), (queries, 3), (queries, 40)], 4, 2, 64, page=16)
+    batch.run(300, causal=True)
+    replay = device.capture(lambda: batch.run(300, causal=True))
+    batch.arrange([(1, 17), (queries, 590), (0, 0)], seed=5)
+    batch.out.fill_(7)
+    replay()
+    batch.check(causal=True)
+    assert (batch.out[1 + queries :] == 7).all()
+
+
+@on(61, 90)
+def test_pages_that_a_window_has_left_behind_are_never_read(device):
+    batch = Batch(device, [(1, 100)], 2, 1, 64, page=16)
+    batch.table[0, :5] = -(2**30)
+    batch.run(causal=True, window_size=(19, 0))
+    batch.check(causal=True, window_size=(19, 0))
+
+
+def test_a_split_decode_reads_each_kv_byte_once_on_tensor_cores(emulator, lasting_cache):
+    q, k, v = (normal(tokens, heads, 128, dtype=torch.float16) for tokens, heads in ((1, 8), (1000, 2), (1000, 2)))
+    with emulator.profiling() as launches:
+        attend(q, k, v, 1, torch.tensor([0, 1]).int(), 1000, torch.tensor([0, 1000]).int())
+    split, _ = launches
+    assert split.grid[0] == 2 * 4
+    assert split.moved(k.data_ptr()) == split.moved(v.data_ptr()) == k.nbytes
+    assert all(split.opcodes[name] for name in ("mma", "ldmatrix", "cp"))
+
+
+@on(80)
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda a: {"q": a["q"][..., :60]}, "q has a head size of 60"),
+        (lambda a: {"q": a["q"][0]}, "q has the shape"),
+        (lambda a: {"q": a["q"][:, :3]}, "k has 2 heads, which do not divide q's 3"),
+        (lambda a: {"v": a["v"][:9]}, "v must have the shape"),
+        (lambda a: {"cu_seqlens_k": None}, "cu_seqlens_k must be a torch tensor"),
+        (lambda a: {"cu_seqlens_q": a["cu_seqlens_q"].view(torch.float32)}, "cu_seqlens_q must be int32"),
+        (
+            lambda a: {"k": a["k"][None], "v": a["v"][None], "block_table": a["cu_seqlens_q"][None]},
+            "k has pages of 300",
+        ),
+        (lambda a: {"window_size": 5}, "window_size must be"),
+        (lambda a: {"window_size": (-2, 0)}, "window_size must be at least -1"),
+        (lambda a: {"softcap": -1.0}, "softcap cannot be"),
+        (lambda a: {"max_seqlen_q": 0}, "max_seqlen_q must be at least 1"),
+        (lambda a: {"max_seqlen_k": None}, "max_seqlen_q and max_seqlen_k must be integers"),
+        (lambda a: {"out": a["q"]}, "out overlaps q"),
+    ],
+)
+def test_what_it_cannot_do_is_refused_by_name(device, change, message):
+    names = ("q", "k", "v", "max_seqlen_q", "cu_seqlens_q", "max_seqlen_k", "cu_seqlens_k")
+    arguments = dict(zip(names, SAMPLES["flash_attn_varlen_func"](device)[0], strict=True))
+    with pytest.raises(ArgumentError, match=message):
+        attend(**arguments | change(arguments))
