@@ -127,7 +127,7 @@ __device__ void adjust(Fragment (&scores)[Scores], const Row (&rows)[2], int fir
 
 // With `partial_out`, the keys are split between blocks, and attention_merge.cu finishes the work.
 template <typename T, int D, int Warps, int Keys, bool Wide>
-__global__ void __launch_bounds__(Warps* kWarp)
+__global__ void __launch_bounds__(Warps* kWarp, 1)
     attention(T* __restrict__ out, float* __restrict__ lse, float* __restrict__ partial_out,
               float* __restrict__ partial_lse, const T* __restrict__ q, const T* __restrict__ k,
               const T* __restrict__ v, const int* __restrict__ cu_seqlens_q, const int* __restrict__ cu_seqlens_k,

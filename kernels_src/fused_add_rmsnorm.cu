@@ -10,12 +10,6 @@
 
 namespace jitcache {
 
-template <typename P>
-struct Sum {
-  P first, second;
-  __device__ float operator[](int i) const { return first[i] + second[i]; }
-};
-
 template <typename T, bool Wide>
 __global__ void __launch_bounds__(kMaxThreads) fused_add_rmsnorm(T* input, T* residual, const T* __restrict__ weight,
                                                                  Rows<2> rows, int width, float eps, float shift) {

@@ -12,7 +12,7 @@
 namespace jitcache {
 
 template <typename T, typename W, bool Wide>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, 1)
     layernorm(T* out, const T* input, const W* __restrict__ weight, const W* __restrict__ bias, Rows<2> rows, int width,
               float eps) {
   constexpr int N = kPackSize<T, Wide>;

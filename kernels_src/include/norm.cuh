@@ -56,6 +56,13 @@ __device__ HeldRow<Wide, Load> hold(int packs, Load load) {
   return {packs, load};
 }
 
+// Two packs that read as their unrounded sum.
+template <typename P>
+struct Sum {
+  P first, second;
+  __device__ float operator[](int i) const { return first[i] + second[i]; }
+};
+
 template <int N, typename Row>
 __device__ float inverse_rms(const Row& row, int width, float eps) {
   return rsqrtf(row.template sum<N>([](float x) { return x * x; }) / width + eps);

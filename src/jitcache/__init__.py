@@ -20,6 +20,7 @@ from jitcache.errors import (
 from jitcache.settings import configure, freeze
 
 if TYPE_CHECKING:
+    from jitcache import compat as compat
     from jitcache import emulator as emulator
     from jitcache.api.custom import custom_op
     from jitcache.api.patching import patch
@@ -56,6 +57,7 @@ _LAZY = {
     "patch": "api.patching",
     "warmup": "api.warming",
     "pointer": "runtime.arrays",
+    "compat": "compat",
     "emulator": "emulator",
 }
 

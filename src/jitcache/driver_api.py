@@ -129,3 +129,9 @@ MAX_THREADS = 1024
 REGISTERS_PER_BLOCK = 65536
 DEFAULT_SHARED_BYTES = 48 * 1024  # more takes an opt-in
 FIRST_TO_LOAD_DURING_CAPTURE = (12, 3)
+
+
+def newest_ptx(driver: tuple[int, int]) -> tuple[int, int]:
+    """The newest PTX version that a driver compiles. It follows the CUDA release, which skipped one at 12.6."""
+    major, minor = driver
+    return major - 4, minor - (major == 12 and minor >= 6)

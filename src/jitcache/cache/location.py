@@ -38,8 +38,7 @@ def private_temporary(name: str) -> str | None:
     return None
 
 
-def network_file_system(path: str) -> str | None:
-    """The type of the file system that holds `path`, if that is not a local one."""
+def file_system(path: str) -> str:
     path, kind, longest = os.path.realpath(path), "", -1
     with contextlib.suppress(OSError), open("/proc/self/mounts", errors="surrogateescape") as mounts:
         for line in mounts:
@@ -47,4 +46,10 @@ def network_file_system(path: str) -> str | None:
             point = point.replace("\\040", " ").rstrip("/")
             if f"{path}/".startswith(f"{point}/") and len(point) >= longest:
                 kind, longest = its_kind, len(point)
+    return kind
+
+
+def network_file_system(path: str) -> str | None:
+    """The type of the file system that holds `path`, if that is not a local one."""
+    kind = file_system(path)
     return kind if kind.partition(".")[0] in _NETWORK and "overlay" not in kind else None

@@ -18,7 +18,9 @@ _MODULES = {
     "prune": "prune",
     "export": "export",
     "import": "importing",
+    "doctor": "doctor",
     "selftest": "selftest",
+    "run": "run",
 }
 
 

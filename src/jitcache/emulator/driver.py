@@ -24,14 +24,6 @@ Out = Any  # a ctypes pointer, to write a result through
 T = TypeVar("T")
 
 _MULTIPROCESSORS = 16
-_NEWEST_PTX = {
-    (12, 0): (8, 0),
-    (12, 2): (8, 2),
-    (12, 4): (8, 4),
-    (12, 8): (8, 7),
-    (12, 9): (8, 8),
-    (13, 0): (9, 0),
-}
 
 
 @dataclass
@@ -202,8 +194,7 @@ class EmulatedDriver:
             loaded = Module(code, binary)
         else:
             code = ptx.parse(ctypes.string_at(image).decode(errors="replace"))
-            newest = max(isa for release, isa in _NEWEST_PTX.items() if release <= version)
-            _require(code.version <= newest or version > max(_NEWEST_PTX), Error.UNSUPPORTED_PTX_VERSION)
+            _require(code.version <= driver_api.newest_ptx(version), Error.UNSUPPORTED_PTX_VERSION)
             _require(Target.parse(code.target).ptx_runs_on(sm), Error.NO_BINARY_FOR_GPU)
             loaded = Module(code, None)
         module[0] = self._new(loaded)

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 _MODULES = {
     **dict.fromkeys(("rmsnorm", "gemma_rmsnorm", "fused_add_rmsnorm", "gemma_fused_add_rmsnorm", "layernorm"), "norm"),
     **dict.fromkeys(("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"), "activation"),
+    "residual_norm": "norm",
     "rotary_embedding": "rotary",
     "reshape_and_cache_flash": "kv_cache",
     "flash_attn_varlen_func": "attention",

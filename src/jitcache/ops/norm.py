@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from jitcache.ops import rows
-from jitcache.ops.call import Call, Launch
+from jitcache.ops.call import Call, Launch, shape_of
 from jitcache.ops.dispatch import launches
 from jitcache.ops.operator import FLOATS, Axis, operator
 from jitcache.ops.rows import WARP, ceil_div
@@ -29,8 +29,12 @@ def _layer_ladders(dtype: str, float32_weight: bool) -> list[Ladder]:
     return [by_alignment("layernorm", T=dtype, W="float32" if float32_weight else dtype)]
 
 
+def _residual_ladders(dtype: str, float32_weight: bool) -> list[Ladder]:
+    return [by_alignment("residual_norm", T=dtype, W="float32" if float32_weight else dtype)]
+
+
 def _launch(
-    call: Call, ladder: Ladder, arrays: tuple[Array | None, ...], strided: tuple[Array, Array], *scalars: float
+    call: Call, ladder: Ladder, arrays: tuple[Array | None, ...], strided: tuple[Array, Array], *rest: object
 ) -> list[Launch]:
     """A row gets enough threads to stay in their registers; short rows share a block."""
     input, wide = strided[0], rows.aligned(*arrays)
@@ -41,7 +45,7 @@ def _launch(
         wanted = max(ceil_div(packs, _HELD[wide]), min(packs, rows.THREADS))
         threads = min(ceil_div(wanted, WARP) * WARP, _MAX_THREADS)
     per_block = max(rows.THREADS // threads, 1)
-    arguments = (*arrays, rows.describe(call, "input", *strided), input.shape[-1], *scalars)
+    arguments = (*arrays, rows.describe(call, "input", *strided), input.shape[-1], *rest)
     return [
         Launch(
             call.select(ladder, aligned=wide), ceil_div(rows.count(input), per_block), (threads, per_block), arguments
@@ -81,11 +85,15 @@ def _plan_fused(shift: float, call: Call, input: Array, residual: Array, weight:
     return _launch(call, ladder, (input, residual, weight), (input, residual), eps, shift)
 
 
-def _plan_layer(call: Call, input: Array, weight: Array, bias: Array | None, eps: float, out: Array) -> list[Launch]:
+def _check_affine(call: Call, input: Array, weight: Array, bias: Array | None) -> None:
     call.array("input", input, FLOATS)
     call.array("weight", weight, dict.fromkeys([input.dtype, "float32"]), input.shape[-1:])
     if bias is not None:
         call.array("bias", bias, [weight.dtype], weight.shape)
+
+
+def _plan_layer(call: Call, input: Array, weight: Array, bias: Array | None, eps: float, out: Array) -> list[Launch]:
+    _check_affine(call, input, weight, bias)
     _check_output(call, "out", out, input, weight=weight, bias=bias)
     call.apart("out", out, "input", input, may_be_same=True)
     eps = call.number("eps", eps, least=0)
@@ -95,6 +103,31 @@ def _plan_layer(call: Call, input: Array, weight: Array, bias: Array | None, eps
     return _launch(call, ladder, (out, input, weight, bias), (input, out), eps)
 
 
+def _plan_residual(
+    call: Call,
+    input: Array,
+    residual: Array | None,
+    weight: Array,
+    bias: Array | None,
+    eps: float,
+    is_rms: bool,
+    out: Array,
+    total: Array | None,
+    means: Array,
+    scales: Array,
+) -> list[Launch]:
+    _check_affine(call, input, weight, bias)
+    if residual is not None:
+        call.array("residual", residual, [input.dtype], input.shape)
+    eps = call.number("eps", eps, least=0)
+    if input.size == 0:
+        return []
+    (ladder,) = call.ladders(_residual_ladders, dtype=input.dtype, float32_weight=weight.dtype != input.dtype)
+    arrays = (out, total, input, residual, weight, bias)
+    return _launch(call, ladder, arrays, (input, residual or input), means, scales, eps, bool(is_rms))
+
+
+_residual = launches("residual_norm", _plan_residual, mutates=["out", "total", "means", "scales"])
 _rms = launches("rmsnorm", functools.partial(_plan_rms, 0.0), mutates=["out"])
 _gemma = launches("gemma_rmsnorm", functools.partial(_plan_rms, 1.0), mutates=["out"])
 _fused = launches("fused_add_rmsnorm", functools.partial(_plan_fused, 0.0), mutates=["input", "residual"])
@@ -136,3 +169,16 @@ def layernorm(input: Any, weight: Any, bias: Any = None, eps: float = 1e-6, out:
     out = empty(input, "layernorm: input") if out is None else out
     _layer(input, weight, bias, eps, out)
     return out
+
+
+@operator(_residual_ladders, dtype=Axis(FLOATS), float32_weight=Axis((False, True)))
+def residual_norm(
+    input: Any, residual: Any, weight: Any, bias: Any = None, eps: float = 1e-6, is_rms: bool = False
+) -> tuple[Any, Any, Any, Any]:
+    """The layer or RMS norm of input + residual, that sum, and each row's mean and 1 / sigma."""
+    label = "residual_norm: input"
+    leading = shape_of(input, label)[:-1]
+    out, total = empty(input, label), None if residual is None else empty(input, label)
+    means, scales = empty(input, label, leading, "float32"), empty(input, label, leading, "float32")
+    _residual(input, residual, weight, bias, eps, is_rms, out, total, means, scales)
+    return out, total, means, scales

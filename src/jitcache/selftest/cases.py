@@ -37,6 +37,14 @@ def _layernorm(operator: Operator, lab: Lab) -> None:
         lab.expect(operator(input, weight, bias), _rms(x - x.mean(-1, keepdims=True)) * w + b, slack=1e-5)
 
 
+def _residual_norm(operator: Operator, lab: Lab) -> None:
+    for width in _WIDTHS:
+        (input, x), (residual, r), (weight, w) = lab.normal(5, width), lab.normal(5, width), lab.normal(width)
+        out, total, means, _ = operator(input, residual, weight, is_rms=True)
+        for result, expected in ((out, _rms(x + r) * w), (total, x + r), (means, (x + r).mean(-1))):
+            lab.expect(result, expected)
+
+
 def _gated(gate: Callable[[Values], Values], operator: Operator, lab: Lab) -> None:
     for width in _WIDTHS:
         input, x = lab.normal(5, 2 * width)
@@ -83,6 +91,7 @@ CASES: dict[str, Callable[[Operator, Lab], None]] = {
     "fused_add_rmsnorm": functools.partial(_fused_add_rmsnorm, 0),
     "gemma_fused_add_rmsnorm": functools.partial(_fused_add_rmsnorm, 1),
     "layernorm": _layernorm,
+    "residual_norm": _residual_norm,
     "silu_and_mul": functools.partial(_gated, lambda x: 1 / (1 + np.exp(-x))),
     "gelu_and_mul": functools.partial(_gated, lambda x: np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2),
     "gelu_tanh_and_mul": functools.partial(_gated, _gelu_tanh_gate),

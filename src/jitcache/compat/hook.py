@@ -1,0 +1,65 @@
+"""Have each library redirected as it is imported, in this process and in the Python processes that it starts."""
+
+import importlib.machinery
+import os
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+from jitcache.compat.catalogue import REDIRECTS
+
+VARIABLE = "_JITCACHE_COMPAT"  # read by startup/sitecustomize.py
+STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+
+
+def install(force: bool = False) -> None:
+    """Redirect other libraries' kernels where their own cannot run; with `force`, everywhere."""
+    os.environ.update(environment(force))
+    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Finder())
+        for name in REDIRECTS:
+            if module := sys.modules.get(name):
+                _redirect(module)
+
+
+def environment(force: bool) -> dict[str, str]:
+    others = [entry for entry in os.environ.get("PYTHONPATH", "").split(":") if entry and entry != STARTUP]
+    return {"PYTHONPATH": ":".join([STARTUP, *others]), VARIABLE: "force" if force or is_forced() else "auto"}
+
+
+def is_forced() -> bool:
+    return os.environ.get(VARIABLE) == "force"
+
+
+def _redirect(module: ModuleType) -> None:
+    from jitcache.compat import switch
+
+    switch.apply(REDIRECTS[module.__name__], module, is_forced)
+
+
+class _Finder:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name not in REDIRECTS:
+            return None
+        for finder in sys.meta_path:
+            if finder is not self and hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
+                spec.loader = spec.loader and _Loader(spec.loader)  # type: ignore[assignment]
+                return spec
+        return None
+
+
+class _Loader:
+    """The module's own loader, and then the redirect."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._loader.exec_module(module)
+        _redirect(module)

@@ -1,0 +1,100 @@
+"""vLLM 0.9's attention function, and its ops of `torch.ops._C` and `torch.ops._C_cache_ops`."""
+
+from typing import Any
+
+from jitcache import ops
+from jitcache.compat.options import refuse
+
+
+def flash_attn_varlen_func(
+    q: Any,
+    k: Any,
+    v: Any,
+    max_seqlen_q: int,
+    cu_seqlens_q: Any,
+    max_seqlen_k: int,
+    cu_seqlens_k: Any = None,
+    seqused_k: Any = None,
+    q_v: Any = None,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: list[int] | None = None,
+    softcap: float = 0.0,
+    alibi_slopes: Any = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Any = None,
+    return_softmax_lse: bool = False,
+    out: Any = None,
+    scheduler_metadata: Any = None,
+    q_descale: Any = None,
+    k_descale: Any = None,
+    v_descale: Any = None,
+    fa_version: int | None = 2,
+) -> Any:
+    """It is always deterministic, and schedules its own work. The descales belong to FP8 inputs, which it refuses."""
+    refuse(
+        "flash_attn_varlen_func",
+        q_v=q_v is not None,
+        dropout_p=dropout_p != 0,
+        return_attn_probs=return_attn_probs,
+        fa_version=fa_version not in (None, 2, 3),
+    )
+    return ops.flash_attn_varlen_func(
+        q,
+        k,
+        v,
+        max_seqlen_q,
+        cu_seqlens_q,
+        max_seqlen_k,
+        cu_seqlens_k,
+        seqused_k,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        block_table=block_table,
+        return_softmax_lse=return_softmax_lse,
+        out=out,
+    )
+
+
+def rms_norm(result: Any, input: Any, weight: Any, epsilon: float) -> None:
+    ops.rmsnorm(input, weight, epsilon, result)
+
+
+def fused_add_rms_norm(input: Any, residual: Any, weight: Any, epsilon: float) -> None:
+    ops.fused_add_rmsnorm(input, residual, weight, epsilon)
+
+
+def silu_and_mul(result: Any, input: Any) -> None:
+    ops.silu_and_mul(input, result)
+
+
+def gelu_and_mul(out: Any, input: Any) -> None:
+    ops.gelu_and_mul(input, out)
+
+
+def gelu_tanh_and_mul(out: Any, input: Any) -> None:
+    ops.gelu_tanh_and_mul(input, out)
+
+
+def rotary_embedding(positions: Any, query: Any, key: Any, head_size: int, cos_sin_cache: Any, is_neox: bool) -> None:
+    ops.rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox)
+
+
+def reshape_and_cache_flash(
+    key: Any,
+    value: Any,
+    key_cache: Any,
+    value_cache: Any,
+    slot_mapping: Any,
+    kv_cache_dtype: str,
+    k_scale: Any,
+    v_scale: Any,
+) -> None:
+    """With "auto" the cache has the input's dtype, and the scales are unused."""
+    refuse("reshape_and_cache_flash", kv_cache_dtype=kv_cache_dtype != "auto")
+    ops.reshape_and_cache_flash(key, value, key_cache, value_cache, slot_mapping)

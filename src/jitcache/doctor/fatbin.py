@@ -1,0 +1,65 @@
+"""Read which GPUs a binary has code for. Only headers are read, so a huge library takes a millisecond."""
+
+import mmap
+import struct
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+from jitcache.compiler import cubin, elf
+from jitcache.compiler.target import Target
+
+_SECTIONS = (".nv_fatbin", "__nv_relfatbin")
+_MAGIC = struct.pack("<I", 0xBA55ED50)
+_CONTAINER = struct.Struct("<6xHQ")  # header size, size
+_ENTRY = struct.Struct("<H2xIQ8xHHI8xQ")  # kind, header size, payload size, minor and major version, SM, flags
+_PTX, _MACHINE_CODE = 1, 2
+_SUFFIXES = {0x100000: "a", 0x200000: "f"}
+_CUDA_MACHINE = 190  # in an ELF header
+
+
+class Code(NamedTuple):
+    target: Target
+    ptx: tuple[int, int] | None  # its PTX version; None for machine code
+    cuda13: bool  # False where it does not show
+
+
+Unit = frozenset[Code]  # what one translation unit was built for
+
+
+def read(file: BinaryIO) -> list[Unit]:
+    """Of a library, an object, a fatbin or a cubin. Raises ValueError for a truncated or foreign file."""
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image:
+        try:
+            if image[:4] == _MAGIC:
+                return list(_units(image, 0, len(image)))
+            sections = elf.sections(image)
+            if struct.unpack_from("<H", image, 18) == (_CUDA_MACHINE,):
+                return [frozenset([_machine_code(cubin.target_of(image[:]), image[8])])]
+            found = [sections[name] for name in _SECTIONS if name in sections]
+            return [unit for offset, size in found for unit in _units(image, offset, offset + size)]
+        except (struct.error, OverflowError):
+            raise ValueError("its CUDA code is cut short") from None
+
+
+def _units(image: mmap.mmap, position: int, end: int) -> Iterator[Unit]:
+    # Linkers may pad between containers.
+    while (position := image.find(_MAGIC, position, end)) >= 0:
+        header_size, size = _CONTAINER.unpack_from(image, position)
+        entry, position, codes = position + header_size, position + header_size + size, set()
+        if header_size < _CONTAINER.size or position > min(end, len(image)):
+            raise ValueError("its CUDA code is cut short")
+        while entry < position:
+            kind, entry_size, payload_size, minor, major, sm, flags = _ENTRY.unpack_from(image, entry)
+            if entry_size < _ENTRY.size:
+                raise ValueError("its CUDA code is malformed")
+            target = Target(sm, "".join(suffix for bit, suffix in _SUFFIXES.items() if flags & bit))
+            if kind in (_PTX, _MACHINE_CODE):  # the others, such as LTO, are for a linker
+                codes.add(Code(target, (major, minor), major >= 9) if kind == _PTX else _machine_code(target, minor))
+            entry += entry_size + payload_size
+        if codes:
+            yield frozenset(codes)
+
+
+def _machine_code(target: Target, abi: int) -> Code:
+    """CUDA 12 uses ELF ABI 8 only from sm_100, and CUDA 13 always."""
+    return Code(target, None, abi >= 8 and target.sm < 100)

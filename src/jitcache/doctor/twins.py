@@ -1,0 +1,41 @@
+"""Of the libraries that a package ships once for each CUDA version or GPU, the one that it would load."""
+
+import os
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+
+from jitcache.artifacts.fetch import Destination
+from jitcache.compiler.toolchain import Release
+from jitcache.doctor.binaries import Binary
+from jitcache.doctor.verdicts import BEST_FIRST, judge
+
+_CUDA = re.compile(r"(?<![a-z])cu(?:da)?_?(1[1-9])[._]?(\d)?(?!\d)")
+_SM = re.compile(r"(?<![a-z])sm_?\d{2,3}[af]?")
+
+
+def torchs_cuda() -> Release | None:
+    """Packages follow torch's version. It is read from the file, since importing torch takes seconds."""
+    for root in sys.path:
+        if os.path.isfile(path := os.path.join(root, "torch/version.py")):
+            with open(path, errors="replace") as file:
+                match = re.search(r"""^cuda\b.*= *['"](\d+)\.(\d+)""", file.read(), re.MULTILINE)
+            return (int(match[1]), int(match[2])) if match else None
+    return None
+
+
+def loaded(binaries: Sequence[Binary], where: Destination, cuda: Release | None) -> list[Binary]:
+    families = defaultdict(list)
+    for binary in binaries:
+        # A JIT cache's folders are not chosen between: a stale one is what went wrong.
+        is_cache = binary.package.endswith("JIT cache")
+        families[binary.path if is_cache else _SM.sub("", _CUDA.sub("", binary.path))].append(binary)
+    limit = cuda or where.driver or (99, 0)
+
+    def preference(binary: Binary) -> tuple[object, ...]:
+        major, minor = ([("0", "0"), *_CUDA.findall(binary.path)])[-1]
+        version = (int(major), int(minor or 0))
+        return version <= limit, version, -BEST_FIRST.index(judge(binary.units, where).verdict)
+
+    return [family[0] if len(family) == 1 else max(family, key=preference) for family in families.values()]

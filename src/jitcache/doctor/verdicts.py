@@ -1,0 +1,60 @@
+"""Whether a binary's code runs on a GPU under a driver."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from jitcache.artifacts.fetch import Destination
+from jitcache.doctor.fatbin import Code, Unit
+from jitcache.driver_api import newest_ptx
+
+BEST_FIRST = ("ok", "ptx", "specialised", "missing")
+
+
+class Verdict(NamedTuple):
+    verdict: str
+    reason: str = ""
+    driver_too_old: bool = False
+    specialised_missing: int = 0  # units that cannot run here, and that a healthy install never calls here
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    return max(verdicts, key=lambda each: BEST_FIRST.index(each.verdict))
+
+
+def judge(units: Sequence[Unit], where: Destination) -> Verdict:
+    """A unit for `a` targets only, or for fewer SMs than the widest, is taken to be guarded at run time."""
+    cuda13 = any(code.cuda13 for unit in units for code in unit)  # one toolkit built the whole binary
+    verdicts = {unit: _judge_unit(unit, where, cuda13) for unit in set(units)}
+    widest = max(map(_width, verdicts))
+    general = {unit for unit in verdicts if _width(unit) == widest and any(c.target.suffix != "a" for c in unit)}
+    result = worst(verdicts[unit] for unit in general or verdicts)
+    if not general and result.verdict == "missing":
+        best = min(verdicts.values(), key=lambda each: BEST_FIRST.index(each.verdict))
+        result = result._replace(verdict="specialised") if best.verdict == "missing" else best
+    idle = sum(unit not in general and verdicts[unit].verdict == "missing" for unit in units)
+    return result._replace(specialised_missing=idle)
+
+
+def _width(unit: Unit) -> int:
+    return len({code.target.sm for code in unit})
+
+
+def _judge_unit(unit: Unit, where: Destination, cuda13: bool) -> Verdict:
+    sm, driver = where.target.sm, where.driver
+    fitting = [code for code in unit if _fits(code, sm)]
+    if not fitting:
+        return Verdict("missing", f"it has no code for sm_{sm}")
+    if driver and cuda13 and driver < (13, 0):
+        return Verdict("missing", "it was built with CUDA 13, which needs driver 580 or later", True)
+    if any(code.ptx is None for code in fitting):
+        return Verdict("ok")
+    oldest = min(code.ptx for code in fitting if code.ptx)
+    if driver and oldest > newest_ptx(driver):
+        return Verdict(
+            "missing", "it has only PTX {}.{} for this GPU, which is too new for the driver".format(*oldest), True
+        )
+    return Verdict("ptx", "the driver compiles its PTX at first use, which can take minutes")
+
+
+def _fits(code: Code, sm: int) -> bool:
+    return code.target.ptx_runs_on(sm) if code.ptx else code.target.runs_on(sm)
