@@ -36,14 +36,14 @@ gpu: $(VENV)/.dev
 
 stacks: .downloads/stacks/.installed
 	.downloads/stacks/bin/python -m pytest -q checks $(ARGS)
+	.downloads/stacks/bin/python bench/doctor.py
 
 # vLLM with a CUDA build of torch, and FlashInfer: about 10 GB.
 .downloads/stacks/.installed: checks/requirements.txt
 	$(PYTHON) -m venv .downloads/stacks
 	.downloads/stacks/bin/pip download --quiet --no-deps --dest .downloads/wheels vllm==0.9.0
 	.downloads/stacks/bin/pip install --quiet --find-links .downloads/wheels --requirement checks/requirements.txt
-	.downloads/stacks/bin/pip install --quiet --no-deps --editable .
-	.downloads/stacks/bin/pip install --quiet --no-deps --target .downloads/nvrtc-12.9 nvidia-cuda-nvrtc-cu12==12.9.86
+	.downloads/stacks/bin/pip install --quiet --no-deps flashinfer-python==0.7.8 --editable .
 	touch $@
 
 $(VENV)/.installed: pyproject.toml $(wildcard src/fastpath/*)

@@ -15,6 +15,7 @@ SAMPLES |= {
     **dict.fromkeys(
         ("fused_add_rmsnorm", "gemma_fused_add_rmsnorm"), lambda device: (halves(device, (3, 64), (3, 64), (64,)), {})
     ),
+    "residual_norm": lambda device: (halves(device, (3, 64), (3, 64), (64,)), {}),
     "layernorm": lambda device: (halves(device, (3, 64), (64,), (64,)), {}),
     **dict.fromkeys(
         ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"), lambda device: (halves(device, (3, 64)), {})

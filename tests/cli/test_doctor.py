@@ -1,0 +1,101 @@
+import os
+import zipfile
+
+import pytest
+from support import cli, cli_json, entry_files, origins
+from support.binaries import library
+
+
+def verdicts(report):
+    return {os.path.basename(each["path"]): each["verdict"] for each in report["binaries"]}
+
+
+@pytest.fixture
+def site(tmp_path, write):
+    library(tmp_path / "site/vllm/_C.abi3.so", "75 80 90 100", "90a")
+    library(tmp_path / "site/vllm/_moe_C.abi3.so", "80 ptx90")
+    library(tmp_path / "site/vllm/plain.so")
+    write("site/vllm/__init__.py", "raise SystemExit('imported')")
+    return tmp_path / "site"
+
+
+def test_the_text_leads_with_the_conclusion_and_says_what_run_replaces(site):
+    printed = cli("doctor", "vllm", "--arch", "RTX 5090", status=1, PYTHONPATH=site).stdout
+    assert printed.startswith("1 of 2 CUDA binaries cannot run on sm_120.\n- Start the server as `jitcache run")
+    for part in (
+        "replaces: rms_norm",
+        "does not replace: quantised",
+        "NVRTC 12.9 built a cubin for sm_120",
+        "1 of 2 units are specialised",
+    ):
+        assert part in printed
+    assert cli("doctor", site, "--arch", "H20").stdout.startswith("Nothing is missing for sm_90")
+
+
+def test_a_wheel_gives_the_same_as_its_folder(site, tmp_path):
+    with zipfile.ZipFile(wheel := tmp_path / "vllm-1-py3-none-any.whl", "w", zipfile.ZIP_DEFLATED) as archive:
+        for path in site.rglob("*.*"):
+            archive.write(path, path.relative_to(site))
+    for wanted in (wheel, site):
+        report = cli_json("doctor", wanted, "--arch", "120", status=1)
+        assert verdicts(report) == {"_C.abi3.so": "missing", "_moe_C.abi3.so": "ptx"}
+        assert [(each["sass"], each["ptx"]) for each in report["binaries"] if "_moe" in each["path"]] == [
+            (["sm_80"], ["sm_90"])
+        ]
+
+
+def test_the_environment_includes_other_libraries_jit_caches_and_is_judged_for_its_gpus(site, tmp_path):
+    library(tmp_path / "home/.cache/flashinfer/80/cached_ops/norm/norm.so", "80")
+    library(tmp_path / "extensions/fused/fused.so", "90")
+    variables = {
+        "HOME": tmp_path / "home",
+        "TORCH_EXTENSIONS_DIR": tmp_path / "extensions",
+        "JITCACHE_EMULATE": "sm_90",
+    }
+    report = cli_json("doctor", status=1, PYTHONPATH=site, **variables)
+    assert {"_C.abi3.so": "ok", "norm.so": "missing", "fused.so": "ok"}.items() <= verdicts(report).items()
+    assert "sm_90" in report["gpus"][0]
+
+
+def test_where_torch_lacks_the_gpu_it_says_which_build_would(tmp_path):
+    path = library(tmp_path / "torch/lib/libtorch_cuda.so", "75 80 90")
+    assert "cannot mend that. Install its cu126" in " ".join(
+        cli("doctor", path, "--arch", "P100", status=1).stdout.split()
+    )
+
+
+@pytest.mark.parametrize(
+    ("cuda", "status", "used"), [("12.8", 0, "libbnb_cuda128.so"), ("11.8", 1, "libbnb_cuda118.so")]
+)
+def test_of_one_library_for_each_cuda_version_torchs_is_judged(tmp_path, write, cuda, status, used):
+    write("site/torch/version.py", f"cuda: Optional[str] = '{cuda}'")
+    for version, units in (("118", "80 90"), ("128", "80 120"), ("130", "80 90")):
+        library(tmp_path / f"site/bnb/libbnb_cuda{version}.so", units)
+    report = cli_json("doctor", "bnb", "--arch", "120", status=status, PYTHONPATH=tmp_path / "site")
+    assert (list(verdicts(report)), len(report["unused"])) == ([used], 2)
+
+
+def test_a_truncated_or_foreign_file_is_reported_and_passed_over(site, write):
+    wrong = [
+        write("site/vllm/cut.so", (site / "vllm/_C.abi3.so").read_bytes()[:5000]),
+        write("site/vllm/empty.so", ""),
+        write("notes.txt", "text"),
+        write("a.whl", "no zip"),
+    ]
+    report = cli_json("doctor", site, *wrong[2:], "--arch", "90")
+    assert sorted(each["path"] for each in report["skipped"]) == sorted(map(str, wrong))
+    assert len(report["binaries"]) == 2
+
+
+def test_it_reports_damage_in_the_cache_and_a_missing_compiler(site, cache, tmp_path):
+    origins(1)
+    os.truncate(entry_files(cache)[0], 9)
+    printed = cli("doctor", site, "--arch", "90", JITCACHE_NVRTC=tmp_path / "none").stdout
+    assert "1 damaged" in printed
+    assert "pip install nvidia-cuda-nvrtc-cu12" in printed
+
+
+def test_wrong_usage_and_no_gpu(site):
+    assert "nor an installed package" in cli("doctor", "no-such-thing", "--arch", "90", status=2).stderr
+    assert "--driver takes" in cli("doctor", site, "--arch", "90", "--driver", "new", status=2).stderr
+    assert "--arch" in cli("doctor", site, status=1, CUDA_VISIBLE_DEVICES="").stdout.splitlines()[0]

@@ -1,0 +1,36 @@
+import pytest
+from support.binaries import container
+
+from jitcache.artifacts.fetch import Destination
+from jitcache.compiler.target import Target
+from jitcache.doctor import binaries, system, verdicts
+
+
+@pytest.mark.parametrize(
+    ("units", "cuda", "sm", "driver", "verdict"),
+    [
+        (["80 90 100"], 12, 89, None, "ok"),
+        (["80 90 100"], 12, 120, None, "missing"),
+        (["80 90 100"], 12, 87, None, "missing"),  # Tegra
+        (["80 ptx80"], 12, 87, None, "ptx"),
+        (["80 ptx90"], 12, 120, "570.86", "ptx"),
+        (["80 ptx90"], 12, 120, "565", "missing"),
+        (["80 ptx90"], 12, 75, None, "missing"),
+        (["80 ptx90a"], 12, 120, None, "missing"),
+        (["80 100f"], 12, 103, "12.9", "ok"),
+        (["80 100a"], 12, 103, None, "missing"),
+        (["80 90"], 13, 90, "535.104.05", "missing"),
+        (["80 120"], 13, 120, "575", "missing"),
+        (["80 90"], 13, 90, "580", "ok"),
+        (["80 90", "90a", "90"], 12, 80, None, "ok"),
+        (["80 90", "75 90"], 12, 80, None, "missing"),
+        (["80 90", "120"], 12, 120, None, "missing"),
+        (["90a 100a", "90a"], 12, 80, None, "specialised"),
+        (["90a", "100a"], 12, 90, None, "ok"),
+    ],
+)
+def test_a_binarys_verdict(write, units, cuda, sm, driver, verdict):
+    binary = binaries.read(str(write("k.fatbin", b"".join(container(unit, cuda) for unit in units))))
+    assert (
+        verdicts.judge(binary.units, Destination(Target(sm), driver and system.parse_driver(driver))).verdict == verdict
+    )

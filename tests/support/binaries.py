@@ -1,0 +1,31 @@
+"""Shared libraries with the fatbin headers that nvcc would give them. Their payloads are empty."""
+
+import struct
+import subprocess
+
+from jitcache.compiler.target import Target
+
+
+def container(described, cuda=12):
+    """One translation unit, from words such as "80 90a ptx90"."""
+    entries = b""
+    for word in described.split():
+        target, is_ptx = Target.parse(word.removeprefix("ptx")), word.startswith("ptx")
+        minor, major = ((7, 8) if cuda == 12 else (0, 9)) if is_ptx else (7 + (cuda == 13 or target.sm >= 100), 1)
+        flags = {"": 0, "a": 0x100000, "f": 0x200000}[target.suffix]
+        entries += struct.pack("<H2xIQ8xHHI8xQ16x", 1 if is_ptx else 2, 64, 8, minor, major, target.sm, flags) + bytes(
+            8
+        )
+    return struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(entries)) + entries
+
+
+def library(path, *units, cuda=12):
+    data = ",".join(map(str, b"".join(container(unit, cuda) for unit in units)))
+    source = (
+        f'__attribute__((section(".nv_fatbin"), used)) const unsigned char fatbin[] = {{{data}}};'
+        if units
+        else "int x;"
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    subprocess.run(["cc", "-shared", "-xc", "-", "-o", path], input=source, text=True, check=True)
+    return path
