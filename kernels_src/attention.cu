@@ -89,7 +89,8 @@ __device__ void start_loading(T* tile, const T* source, const AttentionLayout::S
     }
     for_each_chunk<kPageUnit, D, Warps, Wide>([&](int row, int column) {
       const bool wanted = task.begin <= unit + row && unit + row < task.end && column < layout.head_size;
-      copy_or_zero<Wide>(tile + row * kPitch<D> + column, source + offset + row * strides.token + column, wanted);
+      copy_or_zero<Wide>(tile + row * kPitch<D> + column, source + offset + row * strides.token + column,
+                         wanted * kChunk);
     });
   }
 }
@@ -165,7 +166,7 @@ __global__ void __launch_bounds__(Warps* kWarp, 1)
   const int start = task.begin / kPageUnit * kPageUnit;
   for_each_chunk<kRows, D, Warps, false>([&](int row, int column) {
     const bool wanted = row < task.rows && column < layout.head_size;
-    copy_or_zero<Wide>(q_tile + row * kPitch<D> + column, q + offset_of(row, layout.q) + column, wanted);
+    copy_or_zero<Wide>(q_tile + row * kPitch<D> + column, q + offset_of(row, layout.q) + column, wanted * kChunk);
   });
   load(k_tile, k, layout.k, start);
 

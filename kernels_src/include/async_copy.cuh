@@ -7,21 +7,21 @@ namespace jitcache {
 
 __device__ inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Sixteen bytes, or zeros where not `wanted`; then `from` is not read. Only `to` must be aligned, unless Wide.
+// Sixteen bytes: the first `count` elements, and zeros for the rest. If Wide, `from` is aligned, and it is all or none.
 template <bool Wide, typename T>
-__device__ void copy_or_zero(T* to, const T* from, bool wanted) {
+__device__ void copy_or_zero(T* to, const T* from, int count) {
   using P = Pack<T, kPackSize<T, true>>;
   if constexpr (Wide) {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-                 "l"(__cvta_generic_to_global(from)), "r"(wanted ? kVectorBytes : 0)
+                 "l"(__cvta_generic_to_global(from)), "r"(count > 0 ? kVectorBytes : 0)
                  : "memory");
 #else
-    (wanted ? P::load(from, 0) : P{}).store(to, 0);
+    (count > 0 ? P::load(from, 0) : P{}).store(to, 0);
 #endif
   } else {
 #pragma unroll 1
-    for (int i = 0; i < kPackSize<T, true>; ++i) to[i] = wanted ? from[i] : T{};
+    for (int i = 0; i < kPackSize<T, true>; ++i) to[i] = i < count ? from[i] : T{};
   }
 }
 
@@ -29,6 +29,22 @@ __device__ void copy_or_zero(T* to, const T* from, bool wanted) {
 __device__ inline void finish_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+  __syncthreads();
+}
+
+// Close a group of copies.
+__device__ inline void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// As finish_copies, but the latest groups may still be on their way.
+template <int Groups>
+__device__ void finish_copies_but() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(Groups) : "memory");
 #endif
   __syncthreads();
 }

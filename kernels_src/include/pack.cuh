@@ -14,6 +14,10 @@ constexpr int kPackSize = Wide ? kVectorBytes / sizeof(T) : 1;
 template <int Bytes>
 struct Raw;
 template <>
+struct Raw<1> {
+  using type = unsigned char;
+};
+template <>
 struct Raw<2> {
   using type = u16;
 };
@@ -48,6 +52,7 @@ __device__ To bit_cast(const From& from) {
 // It is held as whole words, so that two 16-bit elements share a register.
 template <typename T, int N>
 struct Pack {
+  static constexpr int kSize = N;
   using Bits = typename Raw<sizeof(T) * N>::type;
   struct alignas(Bits) Elements {
     T at[N];

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "async_copy.cuh"
+#include "fp8.cuh"
 #include "reduce.cuh"
 
 namespace jitcache {
@@ -52,6 +53,16 @@ __device__ uint4 load_matrices(const void* row) {
 JITCACHE_MMA(f16, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32")
 JITCACHE_MMA(bf16, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")
 
+#if __CUDA_ARCH__ >= 890
+JITCACHE_MMA(e4m3x2<true>, "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32")
+#endif
+
+// Each word widens to two. That shuffles the depth, but alike for both sides.
+__device__ inline void multiply_add(e4m3x2<false>, Fragment& c, uint4 a, u32 b0, u32 b1) {
+  multiply_add(f16{}, c, {widen(a.x), widen(a.y), widen(a.x >> 16), widen(a.y >> 16)}, widen(b0), widen(b0 >> 16));
+  multiply_add(f16{}, c, {widen(a.z), widen(a.w), widen(a.z >> 16), widen(a.w >> 16)}, widen(b1), widen(b1 >> 16));
+}
+
 // c += a b', where a is 16 x Depth and b is 8 Fragments x Depth.
 template <int Depth, int Fragments, typename T>
 __device__ void add_dot_products(Fragment (&c)[Fragments], const T* a, const T* b) {
@@ -93,18 +104,27 @@ __device__ void add_weighted_rows(Fragment (&c)[Fragments], const Fragment (&wei
 
 #else
 
+template <typename T>
+__device__ Pack<T, kChunk> load_chunk(const T* row, int index) {
+  return Pack<T, kChunk>::load(row, index);
+}
+
+__device__ inline Pack<e4m3, 2 * kChunk> load_chunk(const e4m3x2<false>* row, int index) {
+  return Pack<e4m3, 2 * kChunk>::load(reinterpret_cast<const e4m3*>(row), index);
+}
+
 template <int Depth, int Fragments, typename T>
 __device__ void add_dot_products(Fragment (&c)[Fragments], const T* a, const T* b) {
-  using P = Pack<T, kChunk>;
+  using P = decltype(load_chunk(a, 0));
 #pragma unroll 1
   for (int k = 0; k < Depth / kChunk; ++k) {
-    const P rows[2] = {P::load(a + fragment_row(0) * kPitch<Depth>, k),
-                       P::load(a + fragment_row(1) * kPitch<Depth>, k)};
+    const P rows[2] = {load_chunk(a + fragment_row(0) * kPitch<Depth>, k),
+                       load_chunk(a + fragment_row(1) * kPitch<Depth>, k)};
 #pragma unroll
     for (int j = 0; j < 2 * Fragments; ++j) {
-      const P column = P::load(b + (fragment_column(j / 2) + j % 2) * kPitch<Depth>, k);
+      const P column = load_chunk(b + (fragment_column(j / 2) + j % 2) * kPitch<Depth>, k);
 #pragma unroll
-      for (int i = 0; i < 2 * kChunk; ++i) c[j / 2].at[i % 2][j % 2] += rows[i % 2][i / 2] * column[i / 2];
+      for (int i = 0; i < 2 * P::kSize; ++i) c[j / 2].at[i % 2][j % 2] += rows[i % 2][i / 2] * column[i / 2];
     }
   }
 }

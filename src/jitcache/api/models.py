@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from typing import Any
 
 from jitcache import dtypes
@@ -17,7 +18,10 @@ ACTIVATIONS = {
     "gelu_pytorch_tanh": "gelu_tanh_and_mul",
 }
 _RMS, _GEMMA = ("rmsnorm", "fused_add_rmsnorm"), ("gemma_rmsnorm", "gemma_fused_add_rmsnorm")
-_NORMS = dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "phi3"), _RMS) | {"gemma2": _GEMMA, "gemma3_text": _GEMMA}
+_NORMS = dict.fromkeys(("llama", "mistral", "mixtral", "qwen2", "qwen3", "phi3"), _RMS) | {
+    "gemma2": _GEMMA,
+    "gemma3_text": _GEMMA,
+}
 
 
 def needs(path: str, dtype: object = None) -> dict[str, dict[str, object]]:
@@ -39,8 +43,14 @@ def needs(path: str, dtype: object = None) -> dict[str, dict[str, object]]:
     head_size = field("head_dim") if config.get("head_dim") else field("hidden_size") // field("num_attention_heads")
     stored = dtypes.name_of(config.get("dtype") or config.get("torch_dtype"))
     common = {"dtype": dtype or (stored if stored in HALVES else list(HALVES))}  # float32 weights are served in 16 bits
+    feed_forward = {ACTIVATIONS[activation]: common}
+    if family == "mixtral":
+        # Weights that are stored in 16 bits may still be quantised as they are loaded.
+        is_fp8 = re.search(r'fp8|float8|"type": "float"', json.dumps(config.get("quantization_config")).lower())
+        feed_forward = {"fused_experts": {**common, "fp8": True} if is_fp8 else common}
     return {
-        **dict.fromkeys((*_NORMS[family], ACTIVATIONS[activation], "reshape_and_cache_flash"), common),
+        **dict.fromkeys((*_NORMS[family], "reshape_and_cache_flash"), common),
+        **feed_forward,
         "rotary_embedding": {**common, "is_neox": True},
         "flash_attn_varlen_func": {**common, "head_size": head_size},
     }

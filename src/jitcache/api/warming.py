@@ -13,7 +13,7 @@ from jitcache.compiler.target import parse_list
 from jitcache.errors import ArgumentError, JitCacheError, UnsupportedDeviceError
 from jitcache.ops.call import FIRST_SM
 from jitcache.ops.operator import Operator
-from jitcache.ops.variants import Facts, reachable
+from jitcache.ops.variants import Facts, Ladder, Variant, reachable
 from jitcache.runtime import devices
 from jitcache.runtime.devices import Device
 from jitcache.runtime.kernel import Kernel
@@ -82,21 +82,39 @@ def families(names: Sequence[Name], settings: Mapping[str, Any]) -> list[Family]
 
 def _settings_of(subject: Operator | Template) -> set[str]:
     if isinstance(subject, Operator):
-        return set(subject._axes)
+        return {*subject._axes, "variant"}
     params = subject.block.params
     return {*lookup.KEYWORDS, *(each.name for each in params), *("dtype" for each in params if each.is_dtype)}
 
 
 def of_operator(operator: Operator, settings: Mapping[str, object]) -> Family:
-    ladders = [ladder for choice in operator._combinations(settings) for ladder in operator._ladders(**choice)]
+    """The setting `variant` asks outright for those whose label holds that text."""
+    axes = {name: value for name, value in settings.items() if name != "variant"}
+    ladders = [ladder for choice in operator._combinations(axes) for ladder in operator._ladders(**choice)]
+    asked = _asked_for(operator, ladders, settings["variant"]) if "variant" in settings else []
 
     def kernels(destination: Destination) -> list[Kernel]:
         if destination.target.sm < FIRST_SM:
             raise UnsupportedDeviceError(f"{operator._name} needs sm_{FIRST_SM} or later, not {destination}.")
         facts = Facts.of(destination.target.sm)
-        return [variant.kernel for ladder in ladders for variant in reachable(ladder, facts)]
+        for variant in asked:
+            if obstacle := variant.obstacle(facts):
+                raise UnsupportedDeviceError(
+                    f"{operator._name}'s variant {variant.label!r} {obstacle}, so it cannot run on {destination}.\n"
+                    f"  Leave the choice to jitcache: `jitcache list --arch {destination.target}` shows it."
+                )
+        return [each.kernel for each in asked or (each for ladder in ladders for each in reachable(ladder, facts))]
 
     return kernels
+
+
+def _asked_for(operator: Operator, ladders: Sequence[Ladder], given: object) -> list[Variant]:
+    text = ",".join(map(str, given)) if isinstance(given, list) else str(given)  # --set splits at commas
+    variants = [variant for ladder in ladders for variant in ladder]
+    if found := [each for each in variants if text.lower().replace(" ", "") in each.label.lower().replace(" ", "")]:
+        return found
+    labels = "; ".join(dict.fromkeys(each.label for each in variants))
+    raise ArgumentError(f"{operator._name} has no variant {text!r}. It has: {labels}.")
 
 
 def of_template(template: Template, settings: Mapping[str, Any]) -> Family:

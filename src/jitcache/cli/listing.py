@@ -1,17 +1,28 @@
 """`jitcache list`"""
 
+from typing import Any
+
 import click
 
 from jitcache.api import lookup
 from jitcache.cli import entries
 from jitcache.cli.output import json_option, print_json, say, table
+from jitcache.compiler.target import parse_list
+from jitcache.errors import UnsupportedDeviceError
+from jitcache.ops.call import FIRST_SM
+from jitcache.ops.variants import Facts, why_not
 from jitcache.templates import search
 
 
 @click.command("list")
+@click.option("--arch", multiple=True, metavar="A", help="Instead, show what each operator would choose on this GPU.")
 @json_option
-def command(as_json: bool) -> None:
+def command(arch: tuple[str, ...], as_json: bool) -> None:
     """List the operators, the templates on JITCACHE_PATH, and the cache's entries."""
+    if arch:
+        choices = [row for target in parse_list(arch) for row in _choices(target.sm)]
+        print_json({"choices": choices}) if as_json else _print_choices(choices)
+        return
     operators, templates = lookup.builtins(), search.on_path()
     stored = sorted(map(entries.summary, entries.stored()), key=lambda e: (e["name"], e["entry"], e["target"]))
     if as_json:
@@ -25,3 +36,43 @@ def command(as_json: bool) -> None:
         table(list(templates.items()))
     say("\nCached:" if stored else "\nThe cache is empty. `jitcache warmup` fills it.")
     table(entries.rows(stored))
+
+
+def _choices(sm: int) -> list[dict[str, Any]]:
+    if sm < FIRST_SM:
+        raise UnsupportedDeviceError(f"the operators need sm_{FIRST_SM} or later, not sm_{sm}.")
+    return [
+        {
+            "target": f"sm_{sm}",
+            "operator": name,
+            "settings": settings,
+            "kernel": variant.template,
+            "variant": variant.label,
+            "when": list(variant.when),
+            "passed_over": why_not(variant, ladder, Facts.of(sm)),
+        }
+        for name, operator in lookup.builtins().items()
+        for settings in operator._combinations({})
+        for ladder in operator._ladders(**settings)
+        for variant in ladder
+    ]
+
+
+def _print_choices(choices: list[dict[str, Any]]) -> None:
+    """Settings that choose alike are shown once."""
+    ladders: dict[tuple[str, str], dict[str, list[tuple[str, ...]]]] = {}
+    for each in choices:
+        chosen = f"for calls that are {' and '.join(each['when'])}" if each["when"] else "for any other call"
+        line = (
+            "passed over" if each["passed_over"] else "chosen",
+            each["kernel"],
+            each["variant"],
+            each["passed_over"] or chosen,
+        )
+        settings = " ".join(f"{name}={value}" for name, value in each["settings"].items() if name != "dtype")
+        ladders.setdefault((each["operator"], each["target"]), {}).setdefault(settings, []).append(line)
+    for (name, target), by_settings in ladders.items():
+        alike = len({tuple(lines) for lines in by_settings.values()}) == 1
+        for settings, lines in list(by_settings.items())[: 1 if alike else None]:
+            say(f"{name} on {target}" + ("" if alike else f", {settings}"))
+            table(list(dict.fromkeys(lines)))

@@ -70,6 +70,8 @@ def _explain(wanted: Target, driver: Release | None, subject: str, survey: disco
         if needed != releases.OLDEST_RELEASE:
             package = "'{}>={}.{}'".format(package, *needed)
         lines.append(f"Install one that reaches this GPU: pip install {package}")
+        if survey.rejected:
+            lines.append("If torch pins an older one, add `--target DIR` to that, and set JITCACHE_NVRTC=DIR.")
     else:
         lines.append(f"{wanted} needs CUDA {needed[0]}: update the driver to {_FIRST_DRIVER[needed[0]]} or later.")
     if survey.tried and survey.tried[0].endswith("(JITCACHE_NVRTC)"):

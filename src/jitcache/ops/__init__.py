@@ -13,6 +13,7 @@ _MODULES = {
     "rotary_embedding": "rotary",
     "reshape_and_cache_flash": "kv_cache",
     "flash_attn_varlen_func": "attention",
+    "fused_experts": "experts",
 }
 __all__ = list(_MODULES)
 

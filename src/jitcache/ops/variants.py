@@ -63,7 +63,12 @@ def select(ladder: Ladder, facts: Facts, traits: Collection[str] = ()) -> Varian
 
 def reachable(ladder: Ladder, facts: Facts) -> Iterator[Variant]:
     """The variants that some arguments would select on such a device."""
-    return (each for each in ladder if select(ladder, facts, each.when) is each)
+    return (each for each in ladder if not why_not(each, ladder, facts))
+
+
+def why_not(variant: Variant, ladder: Ladder, facts: Facts) -> str | None:
+    better = select(ladder, facts, variant.when)
+    return variant.obstacle(facts) or (None if better is variant else f"{better.label!r} comes first")
 
 
 @functools.cache

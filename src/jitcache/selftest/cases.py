@@ -81,6 +81,20 @@ def _attention(operator: Operator, lab: Lab) -> None:
         lab.expect(out, weights @ v[:, 0] / weights.sum(-1, keepdims=True), slack=1e-2)
 
 
+def _fused_experts(operator: Operator, lab: Lab) -> None:
+    ids, shares = np.array([[0, 2], [2, 1], [2, 0]]), np.full((3, 2), 0.5)
+    routing = lab.upload(shares, "float32"), lab.upload(ids, "int32")
+    for dtype in (lab.dtype, "float8_e4m3fn"):
+        input = lab.upload(lab.rounded(lab.random.standard_normal((3, 64)) / 8, dtype))
+        (w1, first), (w2, second) = lab.normal(3, 96, 64, dtype=dtype), lab.normal(3, 64, 48, dtype=dtype)
+        sizes = {} if dtype == lab.dtype else {"w1_scale": 3, "w2_scale": 3, "a1_scale": 1, "a2_scale": 1}
+        scales = {name: lab.upload(np.ones(size), "float32") for name, size in sizes.items()}
+        gate, up = np.split(np.einsum("mk,mtnk->mtn", lab.download(input), first[ids]), 2, axis=-1)
+        middle = lab.rounded(lab.rounded(gate / (1 + np.exp(-gate)) * up, lab.dtype), dtype)
+        expected = np.einsum("mtn,mtkn,mt->mk", middle, second[ids], shares)
+        lab.expect(operator(input, w1, w2, *routing, **scales), expected, slack=0.1)
+
+
 def _gelu_tanh_gate(x: Values) -> Values:
     return (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
 
@@ -98,4 +112,5 @@ CASES: dict[str, Callable[[Operator, Lab], None]] = {
     "rotary_embedding": _rotary_embedding,
     "reshape_and_cache_flash": _reshape_and_cache_flash,
     "flash_attn_varlen_func": _attention,
+    "fused_experts": _fused_experts,
 }

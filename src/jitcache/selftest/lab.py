@@ -31,6 +31,9 @@ class Lab:
         bits = np.frombuffer(buffer.read(), f"u{dtypes.ITEMSIZE[buffer.dtype]}").reshape(buffer.shape)
         return FORMATS[_FORMATS[buffer.dtype]].decode(bits)
 
+    def rounded(self, values: Values, dtype: str) -> Values:
+        return FORMATS[_FORMATS[dtype]].round(values, "rn")
+
     def normal(self, *shape: int, dtype: str | None = None) -> tuple[Buffer, Values]:
         """Random values on the device, and exactly the same in float64."""
         buffer = self.upload(self.random.standard_normal(shape), dtype)
