@@ -24,17 +24,17 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CUDA_SOURCES)
 
-bench: .peers/.installed
+bench: .peers/.installed $(VENV)/.dev
 	.peers/bin/python bench/startup.py
 	.peers/bin/python bench/scaling.py
 	.peers/bin/python bench/launch.py
 	.peers/bin/python bench/chart.py
-	.peers/bin/python bench/static_report.py > reports/static.md
+	$(BIN)/python bench/static_report.py > reports/static.md
 
 gpu: $(VENV)/.dev
 	$(BIN)/python bench/hardware.py $(ARGS)
 
-stacks: .downloads/stacks/.installed
+stacks: .downloads/stacks/.installed .downloads/nvrtc-12.8
 	.downloads/stacks/bin/python -m pytest -q checks $(ARGS)
 	.downloads/stacks/bin/python bench/doctor.py
 

@@ -24,6 +24,7 @@ PARTS = {
     "launch": ["bench/launch.py", "--real"],
     "elementwise": ["bench/operators.py", "elementwise"],
     "attention": ["bench/operators.py", "attention"],
+    "experts": ["bench/operators.py", "experts"],
 }
 
 

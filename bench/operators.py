@@ -6,6 +6,7 @@ With JITCACHE_EMULATE it runs tiny sizes, which tests this script and measures n
 import argparse
 import functools
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -21,6 +22,11 @@ from jitcache import ops
 EMULATED = bool(os.environ.get("JITCACHE_EMULATE"))
 DEVICE = "cpu" if EMULATED else "cuda"
 REPEATS, ROUNDS = (1, 1) if EMULATED else (20, 15)
+TARGETS = {
+    "elementwise": "90% of a copy at the large sizes",
+    "attention": "1x in prefill, and over 1x in decode",
+    "experts": "over 1x up to 64 tokens, and 80% of a copy at decode sizes",
+}
 
 
 class Case(NamedTuple):
@@ -118,10 +124,44 @@ def attention(batch: int, queries: int, keys: int, heads: int, kv_heads: int, si
     )
 
 
+def experts(tokens: int, count: int, width: int, middle: int) -> Case:
+    """FP8, two experts to a token. The loop over torch._scaled_mm is handed its tokens already grouped."""
+    fp8, x = torch.float8_e4m3fn, normal(tokens, width)
+    w1, w2 = normal(count, 2 * middle, width).to(fp8), normal(count, width, middle).to(fp8)
+    shares, ids = torch.rand(tokens, count, device=DEVICE).topk(2)
+    s1, s2 = (torch.full((count,), depth**-0.5, device=DEVICE) for depth in (width, middle))
+    fixed = torch.full((1,), 0.05, device=DEVICE)
+    scales = {"w1_scale": s1, "w2_scale": s2, "a1_scale": fixed, "a2_scale": fixed}
+    groups = {expert: torch.where(ids == expert) for expert in ids.unique().tolist()}
+
+    def product(values: torch.Tensor, weights: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        return torch._scaled_mm((values / fixed).to(fp8), weights.T, fixed, scale, out_dtype=x.dtype)
+
+    def theirs() -> torch.Tensor:
+        out = torch.zeros_like(x)
+        for expert, (own, choices) in groups.items():
+            gate, up = product(x[own], w1[expert], s1[expert].clone()).chunk(2, -1)
+            result = product(functional.silu(gate) * up, w2[expert], s2[expert].clone())
+            out.index_add_(0, own, (result * shares[own, choices, None]).to(x.dtype))
+        return out
+
+    expected, least = references.experts(x, w1, w2, shares, ids, **scales), len(groups) * (w1[0].nbytes + w2[0].nbytes)
+    return Case(
+        f"fused_experts, {tokens} tokens",
+        lambda: ops.fused_experts(x, w1, w2, shares, ids, **scales),
+        expected,
+        theirs,
+        least,
+    )
+
+
 def cases(part: str) -> Iterator[Case]:
     if part == "elementwise":
         for shape in [(4, 128)] if EMULATED else [(16, 4096), (16384, 4096), (8192, 8192)]:
             yield from elementwise(*shape)
+    elif part == "experts":  # Mixtral-8x7B at 4-way tensor parallel
+        shapes = [(3, 4, 64, 32)] if EMULATED else [(tokens, 8, 4096, 3584) for tokens in (1, 4, 16, 64, 256, 2048)]
+        yield from (experts(*shape) for shape in shapes)
     elif EMULATED:
         yield from (attention(2, queries, 24, 4, 2, 64) for queries in (24, 1))
     else:
@@ -151,9 +191,8 @@ def timer(work: Callable[[], object]) -> Callable[[], float]:
 
 
 def measure(case: Case) -> list[object]:
-    torch.testing.assert_close(
-        case.ours().double(), case.expected, atol=1.5e-2, rtol=1e-2, msg=lambda why: f"{case.name}: {why}"
-    )
+    if not (error := references.relative_error(case.ours(), case.expected)) < 0.005:
+        sys.exit(f"{case.name} is wrong: its relative error is {error:.3g}.")
     works = {"ours": case.ours, "theirs": case.theirs}
     if case.least_bytes:
         works["copy"] = functools.partial(torch.Tensor.copy_, *(normal(case.least_bytes // 4) for _ in range(2)))
@@ -164,13 +203,12 @@ def measure(case: Case) -> list[object]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["elementwise", "attention"])
+    parser.add_argument("part", choices=list(TARGETS))
     part = parser.parse_args().part
     torch.manual_seed(0)
     print("On the emulator: these times mean nothing." if EMULATED else torch.cuda.get_device_name())
     harness.table(["", "µs", "Speed against torch", "Of a copy's bandwidth"], [measure(case) for case in cases(part)])
-    targets = {"elementwise": "90% of a copy at the large sizes", "attention": "1x in prefill, and over 1x in decode"}
-    print(f"Target: {targets[part]}.")
+    print(f"Target: {TARGETS[part]}.")
 
 
 if __name__ == "__main__":

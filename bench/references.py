@@ -29,3 +29,59 @@ def attention(q, k, v, scale=None, causal=False, window=(-1, -1), softcap=0.0, s
     scores = scores.masked_fill(((ahead < -left) & (left >= 0)) | ((ahead > right) & (right >= 0)), -torch.inf)
     lse = scores.logsumexp(-1)
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1).nan_to_num(), v), lse.where(lse > -torch.inf, torch.inf)
+
+
+def quantise(x: torch.Tensor, fixed: torch.Tensor | None, group: int | None) -> torch.Tensor:
+    """Through e4m3 and back, with a fixed scale, or else one for each row or each group of its columns."""
+    parts = []
+    for part in x.float().split(group or x.shape[-1], -1):
+        scale = part.abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448 if fixed is None else fixed
+        parts.append((part / scale).clamp(-448, 448).to(torch.float8_e4m3fn).double() * scale)
+    return torch.cat(parts, -1)
+
+
+def dequantise(weights: torch.Tensor, scale: torch.Tensor | None, blockwise: bool) -> torch.Tensor:
+    """Of one expert."""
+    if blockwise:
+        scale = scale.repeat_interleave(128, 0).repeat_interleave(128, 1)[: weights.shape[0], : weights.shape[1]]
+    return weights.double() * (1 if scale is None else scale if blockwise else scale.reshape(-1, 1))
+
+
+def experts(
+    x,
+    w1,
+    w2,
+    shares,
+    ids,
+    w1_scale=None,
+    w2_scale=None,
+    a1_scale=None,
+    a2_scale=None,
+    block_shape=None,
+    expert_map=None,
+    gate_first=True,
+    round_middle=True,
+):
+    """It quantises as the kernel does. With `round_middle` it also rounds between the products, as that does."""
+    out, ids = (
+        torch.zeros(x.shape, dtype=torch.float64, device=x.device),
+        ids if expert_map is None else expert_map[ids],
+    )
+
+    def product(values, weights, weight_scale, input_scale, expert):
+        if weight_scale is None:
+            return values.double() @ weights[expert].double().T
+        values = quantise(values, input_scale, block_shape and 128)
+        return values @ dequantise(weights[expert], weight_scale[expert], bool(block_shape)).T
+
+    for expert in range(len(w1)):
+        tokens, choices = torch.where(ids == expert)
+        gate, up = product(x[tokens], w1, w1_scale, a1_scale, expert).chunk(2, -1)[:: 1 if gate_first else -1]
+        middle = torch.nn.functional.silu(gate) * up
+        result = product(middle.to(x.dtype) if round_middle else middle, w2, w2_scale, a2_scale, expert)
+        out.index_add_(0, tokens, result * shares[tokens, choices, None])
+    return out
+
+
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((actual.double() - expected).abs().mean() / expected.abs().mean().clamp(min=1e-30))

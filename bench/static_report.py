@@ -43,13 +43,14 @@ def variants(sm: int) -> list[list[object]]:
     for artifact in jitcache.warmup(arch=sm):
         metadata, code = entry_of(artifact).metadata, machine_code(artifact.cubin)
         name, params, resources = metadata["entry"].replace("jitcache::", ""), metadata["params"], metadata["resources"]
-        label, is_attention = f"{name} on sm_{sm}", metadata["name"] == "attention"
+        label, multiplies = f"{name} on sm_{sm}", metadata["name"] in ("attention", "experts_product")
         expect(not resources["local_bytes"] or params.get("D", 0) > 128, f"{label} uses local memory")
         counts = ["unread"] * 2
         if code:
             counts = [len(re.findall(pattern, code)) for pattern in (r"\b(?:LDG|STG)\S*\.128", r"\b[HQ]MMA")]
             expect(counts[0] or not params.get("Wide"), f"{label} has no 16-byte access")
-            expect(counts[1] or not is_attention or sm < 80, f"{label} has no HMMA")
+            expect(counts[1] or not multiplies or sm < 80, f"{label} has no tensor-core instruction")
+            expect(not params.get("Native") or re.search(r"QMMA\S*E4M3", code), f"{label} has no FP8 instruction")
         rows.append([f"sm_{sm}", name, resources["registers"], resources["local_bytes"], *counts])
     return rows
 
@@ -112,6 +113,21 @@ def attention(sm: int) -> list[list[object]]:
     return rows
 
 
+def experts(sm: int) -> list[list[object]]:
+    """Sixteen tokens, all on the same two of four experts."""
+    rows, ids = [], torch.tensor([[1, 3]] * 16)
+    for dtype in (torch.float8_e4m3fn, torch.bfloat16):
+        w1, w2 = ones(4, 384, 256).to(dtype), ones(4, 256, 192).to(dtype)
+        scales = dict.fromkeys(("w1_scale", "w2_scale"), torch.ones(4)) if dtype.itemsize == 1 else {}
+        launches = profiled(ops.fused_experts, ones(16, 256), w1, w2, torch.ones(16, 2), ids, **scales)
+        reads = sum(launch.moved(each.data_ptr()) for launch in launches for each in (w1, w2)) / (
+            w1[:2].nbytes + w2[:2].nbytes
+        )
+        expect(reads == 1, f"fused_experts on sm_{sm} reads its {dtype} weights {reads:.2f} times")
+        rows.append([f"sm_{sm}", str(dtype).removeprefix("torch."), f"{reads:.2f}"])
+    return rows
+
+
 def slowest_attention_compile(sm: int) -> float:
     from jitcache.api import warming
 
@@ -130,10 +146,12 @@ def main() -> None:
         slowest = max(map(slowest_attention_compile, sms))
         header = ["SM", "Variant", "Registers", "Local bytes", "16-byte global accesses", "Tensor-core instructions"]
         harness.table(header, [row for sm in sms for row in variants(sm)])
-        loops = []
+        loops, weights = [], []
         for sm in sms:
             jitcache.configure(emulate=sm)
             loops += attention(sm)
+            weights += experts(sm)
+        harness.table(["SM", "fused_experts' weights", "Reads of each active byte"], weights)
         harness.table(["SM", "Attention", "Head size", "Bank conflicts in the loop", "Reads of each KV byte"], loops)
         harness.table(
             ["Operator", "Width", "Bytes moved over the least"],

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import standin
-from support import ROOT, cli, cli_json, cuobjdump, python
+from support import ROOT, cli, cli_json, cuobjdump, pinned_nvrtc, python
 
 WHEEL = next((ROOT / ".downloads/wheels").glob("vllm-0.9.0-*.whl"))
 VLLM = Path(importlib.util.find_spec("vllm").origin).parent
@@ -22,6 +22,7 @@ def variables(tmp_path):
         "HF_HUB_OFFLINE": 1,
         "VLLM_NO_USAGE_STATS": 1,
     }
+    folders["JITCACHE_NVRTC"] = pinned_nvrtc("12.8")  # this torch pins 12.6, which is too old
     return {"LD_LIBRARY_PATH": standin.build(tmp_path), "PYTHONPATH": ROOT / "bench", **folders}
 
 

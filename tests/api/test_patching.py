@@ -177,3 +177,10 @@ def test_warmup_builds_just_what_a_config_needs(write, lasting_cache):
 def test_a_config_that_cannot_be_used_says_why(write, content, message):
     with pytest.raises(jitcache.ArgumentError, match=message):
         needs.needs(str(write("config.json", content).parent))
+
+
+def test_warmup_builds_the_expert_layer_of_an_fp8_mixtral(write, lasting_cache):
+    config = QWEN3_4B | {"model_type": "mixtral", "quantization_config": {"quant_method": "fp8"}}
+    built = cli_json("warmup", "--model", write("config.json", json.dumps(config)), "--arch", "L4")["artifacts"]
+    assert {each["params"]["Fp8"] for each in built if each["name"] == "experts_product"} == {True}
+    assert {each["name"] for each in built} >= {"quantize", "experts_group", "experts_sum", "attention"}

@@ -16,6 +16,10 @@ SAMPLES |= {
         ("fused_add_rmsnorm", "gemma_fused_add_rmsnorm"), lambda device: (halves(device, (3, 64), (3, 64), (64,)), {})
     ),
     "residual_norm": lambda device: (halves(device, (3, 64), (3, 64), (64,)), {}),
+    "fused_experts": lambda device: (
+        [*halves(device, (3, 32), (2, 32, 32), (2, 32, 16), (3, 2)), ints(device, [[0, 1], [1, 0], [1, 1]])],
+        {},
+    ),
     "layernorm": lambda device: (halves(device, (3, 64), (64,), (64,)), {}),
     **dict.fromkeys(
         ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"), lambda device: (halves(device, (3, 64)), {})

@@ -1,0 +1,108 @@
+"""On every known SM and at real sizes, what an operator chooses compiles, fits, and is what warmup builds."""
+
+import itertools
+
+import pytest
+import torch
+from support import cli, cli_json
+from support.devices import emulate
+
+import jitcache
+from jitcache import ops
+from jitcache.api import warming
+from jitcache.artifacts.artifact import entry_of
+from jitcache.compiler import gpus, toolchain
+from jitcache.ops import dispatch
+from jitcache.ops.variants import Facts
+from jitcache.runtime import buffers, devices
+
+KNOWN_SMS = sorted(sm for sm in toolchain.listed_sms((12, 9)) | toolchain.listed_sms((13, 5)) if sm >= 60)
+DTYPE = torch.bfloat16
+
+
+def blank(*shape, dtype=DTYPE, offset=0):
+    """Its pages are never touched, so real sizes cost nothing."""
+    return torch.empty(*shape[:-1], shape[-1] + offset, dtype=dtype)[..., offset:]
+
+
+def sweep():
+    for tokens, offset in itertools.product((1, 16, 300), (0, 1)):
+        for width in (128, 4096, 16384):
+            x, y, weight = blank(tokens, width, offset=offset), blank(tokens, width), blank(width)
+            yield from ((name, (x, weight), {}) for name in ("rmsnorm", "gemma_rmsnorm", "layernorm"))
+            yield from (
+                (name, (x, y, weight), {}) for name in ("fused_add_rmsnorm", "gemma_fused_add_rmsnorm", "residual_norm")
+            )
+            yield from ((f"{name}_and_mul", (x,), {}) for name in ("silu", "gelu", "gelu_tanh"))
+        indices, ends = blank(tokens, dtype=torch.int64), blank(2, dtype=torch.int32)
+        for size in (64, 128, 256):
+            q, k = blank(tokens, 32, size, offset=offset), blank(4096, 8, size)
+            yield "rotary_embedding", (indices, q, None, size, blank(99, size), True), {}
+            yield "reshape_and_cache_flash", (q, q, blank(9, 16, 32, size), blank(9, 16, 32, size), indices), {}
+            yield "flash_attn_varlen_func", (q, k, k, tokens, ends, 4096, ends), {}
+        # Mixtral-8x7B at 4-way tensor parallel
+        weights = [blank(8, *shape, dtype=torch.float8_e4m3fn, offset=offset) for shape in ((7168, 4096), (4096, 3584))]
+        routing = blank(tokens, 2), blank(tokens, 2, dtype=torch.int32)
+        yield (
+            "fused_experts",
+            (blank(tokens, 4096), *weights, *routing),
+            dict.fromkeys(("w1_scale", "w2_scale"), torch.ones(8)),
+        )
+
+
+@pytest.mark.parametrize("sm", KNOWN_SMS)
+def test_each_choice_compiles_fits_and_is_warmed(sm, monkeypatch, lasting_cache):
+    emulate(sm)
+    planned, names = [], set()
+    monkeypatch.setattr(dispatch, "_launch", lambda launch, device: planned.append(launch))
+    monkeypatch.setattr("jitcache.runtime.fast.available", False)
+    monkeypatch.setattr("jitcache.runtime.fast._prepare", lambda launched: False)
+    monkeypatch.setattr(buffers, "_place_beside", lambda *arguments: None)
+    for name, arguments, keywords in sweep():
+        jitcache.get(name)(*arguments, **keywords)
+        names.add(name)
+    assert names == set(ops.__all__)
+
+    device = devices.host().device()
+    warmed = {job.kernel for job in warming.plan(warming.families([], {"dtype": DTYPE}), [device.destination])}
+    chosen = {launch.variant.kernel for launch in planned}
+    assert chosen <= warmed
+    with device.entered() as context:
+        for launch in planned:
+            function = launch.variant.kernel._load(context, 0)
+            function.check(dispatch.launcher.shape_of(launch.grid, launch.block, launch.variant.shared_bytes))
+            assert function.artifact.target.sm == sm
+            assert entry_of(function.artifact).metadata["resources"][
+                "shared_bytes"
+            ] + launch.variant.shared_bytes <= gpus.shared_memory_limit(sm)
+
+
+@pytest.mark.parametrize("name", ops.__all__)
+def test_every_ladder_ends_in_a_variant_that_needs_nothing(name):
+    operator = jitcache.get(name)
+    for settings in operator._combinations({}):
+        for ladder in operator._ladders(**settings):
+            assert (ladder[-1].when, ladder[-1].obstacle(Facts.of(60))) == ((), None)
+
+
+def test_on_an_l4_the_hopper_variant_is_passed_over_with_its_reason_and_refused_outright(lasting_cache):
+    def verdicts(gpu):
+        rows = [
+            row
+            for row in cli_json("list", "--arch", gpu)["choices"]
+            if row["settings"].get("fp8") and "few" in row["when"]
+        ]
+        return {row["variant"].partition(",")[0]: row["passed_over"] for row in rows}
+
+    assert verdicts("L4") | {"16-bit tensor cores": ""} == {
+        "Hopper's deep pipeline": "needs sm_90",
+        "FP8 tensor cores": None,
+        "16-bit tensor cores": "",
+    }
+    assert verdicts("H100")["Hopper's deep pipeline"] is None
+    assert "passed over  experts_product  Hopper's deep pipeline" in cli("list", "--arch", "L4").stdout
+    assert len(jitcache.warmup("fused_experts", arch="H100", variant="hopper", dtype=DTYPE, fp8=True)) == 2
+    with pytest.raises(
+        jitcache.UnsupportedDeviceError, match=r"Hopper's deep pipeline.*needs sm_90, so it cannot run on sm_89"
+    ):
+        jitcache.warmup("fused_experts", arch="L4", variant="hopper")
