@@ -65,3 +65,8 @@ def test_our_signatures_are_theirs(variables):
     theirs, ours = zip(*python(code, **variables), strict=True)
     assert len(ours) == 16
     assert ours == theirs
+
+
+def test_a_healthy_environment_with_a_cuda_build_of_torch_passes():
+    for gpu in ("A100", "L4", "H100"):
+        assert cli("doctor", "--arch", gpu).stdout.startswith("Nothing is missing")

@@ -14,6 +14,7 @@ _CONTAINER = struct.Struct("<6xHQ")  # header size, size
 _ENTRY = struct.Struct("<H2xIQ8xHHI8xQ")  # kind, header size, payload size, minor and major version, SM, flags
 _PTX, _MACHINE_CODE = 1, 2
 _SUFFIXES = {0x100000: "a", 0x200000: "f"}
+_SMALLEST_WITH_A_KERNEL = 1200  # bytes; a cubin with none has under 900
 _CUDA_MACHINE = 190  # in an ELF header
 
 
@@ -53,11 +54,25 @@ def _units(image: mmap.mmap, position: int, end: int) -> Iterator[Unit]:
             if entry_size < _ENTRY.size:
                 raise ValueError("its CUDA code is malformed")
             target = Target(sm, "".join(suffix for bit, suffix in _SUFFIXES.items() if flags & bit))
-            if kind in (_PTX, _MACHINE_CODE):  # the others, such as LTO, are for a linker
+            # The other kinds, such as LTO, are for a linker.
+            if kind == _PTX or (kind == _MACHINE_CODE and not _is_empty(image, entry, entry_size, payload_size)):
                 codes.add(Code(target, (major, minor), major >= 9) if kind == _PTX else _machine_code(target, minor))
             entry += entry_size + payload_size
         if codes:
             yield frozenset(codes)
+
+
+def _is_empty(image: mmap.mmap, entry: int, header_size: int, payload_size: int) -> bool:
+    """A link step can leave a cubin for sm_52 with no code in it. cuFFT has only that, and runs anywhere."""
+    if header_size >= 64 and (unpacked_size := struct.unpack_from("<Q", image, entry + 56)[0]):  # it is compressed
+        return bool(unpacked_size < _SMALLEST_WITH_A_KERNEL)
+    if payload_size > 4 * _SMALLEST_WITH_A_KERNEL:
+        return False
+    try:
+        names = elf.sections(image[entry + header_size : entry + header_size + payload_size])
+    except ValueError:
+        return False
+    return not any(name.startswith(".text") for name in names)
 
 
 def _machine_code(target: Target, abi: int) -> Code:
