@@ -21,7 +21,7 @@ from jitcache.compiler import discovery
 PROGRAMS = Path(__file__).parent / "startup_programs"
 TEMPLATE = harness.ROOT / "kernels_src/rmsnorm.cu"
 PEERS = {"cuda.core": "with_cuda_core", "CuPy": "with_cupy", "Triton": "with_triton"}
-INSTANCE = "namespace jitcache { template __global__ void rmsnorm<bf16, true>(bf16*, const bf16*, const bf16*, Rows<2>, int, float); }"  # noqa: E501
+INSTANCE = "__device__ auto instance = jitcache::rmsnorm<jitcache::bf16, true>;"
 
 
 def flattened(path: Path, seen: set[Path]) -> str:
@@ -30,6 +30,11 @@ def flattened(path: Path, seen: set[Path]) -> str:
     seen.add(path)
     text = path.read_text().replace("#pragma once", "")
     return re.sub(r'#include "(.+)"', lambda match: flattened(path.parent / match[1], seen), text)
+
+
+def peers_source() -> str:
+    """The template as one file, with the instance that jitcache builds."""
+    return flattened(TEMPLATE, set()) + INSTANCE
 
 
 def milliseconds(command: list[object], cache: Path, cold: bool) -> float:
@@ -51,7 +56,7 @@ def main() -> None:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "rmsnorm.cu")
-        source.write_text(flattened(TEMPLATE, set()) + INSTANCE)
+        source.write_text(peers_source())
         library = discovery.survey().toolchains[0].library
         runs = {}
         for name, program in {"jitcache": "with_jitcache", **PEERS, "floor": "floor"}.items():

@@ -27,10 +27,10 @@ def logits(model, tokens, prefill, mask=None):
     steps, cache, mask = [], None, torch.ones_like(tokens) if mask is None else mask
     for start, end in zip([0, *range(prefill, tokens.shape[1])], range(prefill, tokens.shape[1] + 1), strict=True):
         output = model(
-            tokens[:, start:end].to(model.device), attention_mask=mask[:, :end].to(model.device), past_key_values=cache
+            tokens[:, start:end].to(model.device), attention_mask=mask[:, :end].to(model.device), cache=cache
         )
         steps.append(output.logits.float().cpu())
-        cache = output.past_key_values
+        cache = output.cache
     return torch.cat(steps, 1)
 
 

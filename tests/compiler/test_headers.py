@@ -1,7 +1,5 @@
 """What users' kernels include, compiled and run."""
 
-import itertools
-
 import pytest
 from support import ROOT, pinned_nvrtc
 from support.devices import on
@@ -28,7 +26,7 @@ def including(names):
 
 
 @on(89)
-@pytest.mark.parametrize("order", itertools.permutations([STANDARD, TOOLKIT]), ids=["standard first", "toolkit first"])
+@pytest.mark.parametrize("order", [(STANDARD, TOOLKIT), (TOOLKIT, STANDARD)], ids=["standard first", "toolkit first"])
 def test_standard_and_toolkit_headers_mix_in_any_order(device, order):
     body = """
         static_assert(sizeof(std::uint16_t) == 2 && INT64_MIN < INT_MIN && UINT32_MAX + 1 == 0 && FLT_EPSILON == 0x1p-23f);
