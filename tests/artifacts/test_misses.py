@@ -39,6 +39,15 @@ def test_a_frozen_miss_names_the_one_thing_that_differs(scale, change, target, w
     assert jitcache.stats()["compiles"] == 0
 
 
+@pytest.mark.parametrize("dtype", ["float", "double", "int"])
+def test_of_entries_with_other_parameters_the_most_alike_is_named(scale, dtype):
+    for each in ("float", "double", "int"):
+        scale(T=each).compile(89)
+    jitcache.freeze("error")
+    with pytest.raises(NotWarmedError, match=f"it has scale<{dtype}, 1>, not scale<{dtype}, 2>"):
+        scale(T=dtype, Unroll=2).compile(89)
+
+
 def test_a_miss_names_a_compiler_that_is_too_new_for_the_driver():
     jitcache.configure(nvrtc=pinned_nvrtc("13.0"))
     numbered(1).compile(89)

@@ -176,7 +176,7 @@ def test_a_split_decode_reads_each_kv_byte_once_on_tensor_cores(emulator, lastin
         (lambda a: {"q": a["q"][0]}, "q has the shape"),
         (lambda a: {"q": a["q"][:, :3]}, "k has 2 heads, which do not divide q's 3"),
         (lambda a: {"v": a["v"][:9]}, "v must have the shape"),
-        (lambda a: {"cu_seqlens_k": None}, "cu_seqlens_k must be a torch tensor"),
+        (lambda a: {"cu_seqlens_k": None}, "cu_seqlens_k is needed for this call"),
         (lambda a: {"cu_seqlens_q": a["cu_seqlens_q"].view(torch.float32)}, "cu_seqlens_q must be int32"),
         (
             lambda a: {"k": a["k"][None], "v": a["v"][None], "block_table": a["cu_seqlens_q"][None]},
@@ -187,6 +187,7 @@ def test_a_split_decode_reads_each_kv_byte_once_on_tensor_cores(emulator, lastin
         (lambda a: {"softcap": -1.0}, "softcap cannot be"),
         (lambda a: {"max_seqlen_q": 0}, "max_seqlen_q must be at least 1"),
         (lambda a: {"max_seqlen_k": None}, "max_seqlen_q and max_seqlen_k must be integers"),
+        (lambda a: {"max_seqlen_q": a["cu_seqlens_q"]}, "The order is vLLM's"),
         (lambda a: {"out": a["q"]}, "out overlaps q"),
     ],
 )

@@ -91,6 +91,13 @@ def test_no_tokens_no_local_experts_and_a_token_of_zeros(device):
     assert fused_experts(*there, **options).shape == (0, 32)
 
 
+@on(89)
+def test_an_id_that_names_no_expert_adds_nothing(device):
+    arguments, keywords = layer(3, 2, 32, 16)
+    arguments[4] = torch.tensor([[0, 2], [-1, 1], [99, -5]])
+    assert not check(device, arguments, keywords)[2].any()
+
+
 @on(*SMS)
 def test_a_graph_is_replayed_with_other_routing(device):
     arguments, keywords = layer(20, 4, 64, 32)
@@ -164,7 +171,7 @@ def test_e4m3_conversions_agree_with_cuda_fp8_h_on_every_bfloat16(device):
 @pytest.mark.parametrize(
     ("scales", "change", "message"),
     [
-        ("expert", {"w1_scale": None}, "w1_scale must be a torch tensor"),
+        ("expert", {"w1_scale": None}, "w1_scale is needed for this call"),
         ("expert", {"w2_scale": torch.ones(3)}, r"w2_scale must be \(2,\) or \(2, 32\)"),
         ("expert", {"block_shape": [128, 128]}, "w1_scale must have the shape"),
         ("block", {"block_shape": [64, 64]}, r"block_shape must be \[128, 128\]"),

@@ -147,7 +147,7 @@ def test_it_can_be_captured_and_replayed(device):
         (lambda x, w: rmsnorm(x.T, w), "input must be contiguous in its last dimension"),
         (lambda x, w: rmsnorm(x, w.view(torch.float16)[:8]), "weight must be float32, not float16"),
         (lambda x, w: rmsnorm(x, w[:4]), r"weight must have the shape \(8\), not \(4,\)"),
-        (lambda x, w: rmsnorm(x, None), "weight must be a torch tensor"),
+        (lambda x, w: rmsnorm(x, None), "weight is needed for this call"),
         (lambda x, w: rmsnorm(x, torch.ones(8)), "weight is in host memory"),
         (lambda x, w: rmsnorm(x, w, out=x[:4]), "out must have the shape"),
         (lambda x, w: rmsnorm(x, w, out=x[:1].expand(8, 8)), "out is written, but its elements overlap"),

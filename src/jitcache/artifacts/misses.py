@@ -1,6 +1,7 @@
 """Say why a kernel is not in the cache: how it differs from the nearest entry that is."""
 
 import contextlib
+import difflib
 import time
 import zlib
 from collections.abc import Iterator
@@ -19,12 +20,15 @@ def explain(store: Store, source: Source, wanted: Target, request: str) -> str:
     found = []
     for entry in _namesakes(store, source, request):
         with contextlib.suppress(ValueError, TypeError, zlib.error):
-            found.append((_differences(entry, source, wanted), entry.key))
+            differences = _differences(entry, source, wanted)
+            likeness = difflib.SequenceMatcher(None, entry.metadata["entry"], source.entry).ratio()
+            # Another target or parameter is the likelier story, and an older source the less likely.
+            distance = (len(differences), "compiler" not in differences, "source" in differences, -likeness)
+            found.append((distance, differences, entry.key))
     places = ", ".join(tier.where for tier in store.tiers) or "memory"
     if not found:
         return f"There is no entry for {source.name} in {places}."
-    # Another target or parameter is the likelier story, and an older source the less likely.
-    differences, key = min(found, key=lambda each: (len(each[0]), "compiler" not in each[0], "source" in each[0]))
+    _, differences, key = min(found, key=lambda each: each[0])
     return f"The nearest entry, {key.request[:12]}, differs in {'; and in '.join(differences.values())}."
 
 

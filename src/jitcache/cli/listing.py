@@ -18,7 +18,7 @@ from jitcache.templates import search
 @click.option("--arch", multiple=True, metavar="A", help="Instead, show what each operator would choose on this GPU.")
 @json_option
 def command(arch: tuple[str, ...], as_json: bool) -> None:
-    """List the operators, the templates on JITCACHE_PATH, and the cache's entries."""
+    """List operators, templates and cache entries."""
     if arch:
         choices = [row for target in parse_list(arch) for row in _choices(target.sm)]
         print_json({"choices": choices}) if as_json else _print_choices(choices)

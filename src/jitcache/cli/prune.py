@@ -38,7 +38,7 @@ def _age(text: str) -> float:
 @click.option("--dry-run", is_flag=True, help="Report, and remove nothing.")
 @json_option
 def command(max_size: int | None, older_than: float | None, dry_run: bool, as_json: bool) -> None:
-    """Remove the least recently used entries of JITCACHE_DIR, and what killed processes left there."""
+    """Shrink JITCACHE_DIR. The least recently used entries go first, and so does what killed processes left."""
     shared = stores.shared()
     length = shared.ledger.length()
     entries, litter = upkeep.take_inventory(shared.shards())

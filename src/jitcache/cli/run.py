@@ -13,7 +13,7 @@ from jitcache.compat import hook
 @click.option("--force", is_flag=True, help="Redirect even where a library's own kernels can run.")
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 def command(force: bool, words: tuple[str, ...]) -> None:
-    """Run a command with other libraries' kernels redirected wherever theirs cannot run."""
+    """Run a command with the kernels that lack this GPU replaced."""
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:

@@ -17,7 +17,7 @@ from jitcache.wording import suggest
 @click.option("--ptx", is_flag=True, help="Also print the PTX.")
 @json_option
 def command(wanted: str, arch: tuple[str, ...], source: bool, ptx: bool, as_json: bool) -> None:
-    """Describe cache entries, given the start of a key or a kernel's name."""
+    """Describe cache entries. Give the start of a key, or a kernel's name."""
     found = _matching(wanted, [target.sm for target in parse_list(arch)] if arch else [])
     if as_json:
         print_json([entries.summary(a) | {"source": sources(entry_of(a)), "ptx": a.ptx} for a in found])

@@ -204,6 +204,11 @@ def _on_host(length: Any) -> Any:
     """NumPy's integers and CPU tensors will do. Reading a GPU's would synchronise."""
     if isinstance(length, int) or type(length).__name__ == "SymInt":
         return length
+    if getattr(length, "ndim", 0):
+        raise ArgumentError(
+            f"{_NAME}: max_seqlen_q or max_seqlen_k is an array. The order is vLLM's, not the flash-attn package's: "
+            "q, k, v, max_seqlen_q, cu_seqlens_q, max_seqlen_k, cu_seqlens_k."
+        )
     if not hasattr(length, "__index__") or str(getattr(length, "device", "cpu")) != "cpu":
         raise ArgumentError(f"{_NAME}: max_seqlen_q and max_seqlen_k must be integers on the host.")
     return int(length)

@@ -40,6 +40,7 @@ class Call:
         self, name: str, value: object, dtypes: Collection[str], shape: Sequence[int | None] | None = None
     ) -> Array:
         """An array on this device whose last dimension is dense. In `shape`, None stands for any size."""
+        self.require(value is not None, name, "is needed for this call, but is None")
         if not isinstance(value, Array):
             raise self.refuse(name, f"must be a torch tensor or a CuPy array, not {type(value).__name__}")
         try:
