@@ -29,10 +29,3 @@ def test_no_mutation_gives_a_crash_or_a_hang(write, tmp_path, data):
     original = data.draw(st.sampled_from([whole.read_bytes(), container("80 ptx90") * 2]))
     with write("mutant", data.draw(mutated(original))).open("rb") as file, contextlib.suppress(ValueError):
         assert all(fatbin.read(file))
-
-
-def test_a_compressed_cubin_too_small_to_hold_a_kernel_is_no_unit(write):
-    data = bytearray(container("52"))
-    for unpacked_size, units in ((872, 0), (1900, 1)):
-        data[72:80] = unpacked_size.to_bytes(8, "little")
-        assert len(binaries.read(str(write("k.fatbin", bytes(data)))).units) == units

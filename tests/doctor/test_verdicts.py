@@ -34,3 +34,12 @@ def test_a_binarys_verdict(write, units, cuda, sm, driver, verdict):
     assert (
         verdicts.judge(binary.units, Destination(Target(sm), driver and system.parse_driver(driver))).verdict == verdict
     )
+
+
+@pytest.mark.parametrize(("unpacked_size", "verdict"), [(872, "ok"), (1900, "missing")])
+def test_a_cubin_too_small_to_hold_a_kernel_is_listed_but_not_judged(write, unpacked_size, verdict):
+    data = bytearray(container("52"))
+    data[72:80] = unpacked_size.to_bytes(8, "little")
+    units = binaries.read(str(write("k.fatbin", bytes(data)))).units
+    assert [str(code.target) for unit in units for code in unit] == ["sm_52"]
+    assert verdicts.judge(units, Destination(Target(90))).verdict == verdict

@@ -22,6 +22,7 @@ class Code(NamedTuple):
     target: Target
     ptx: tuple[int, int] | None  # its PTX version; None for machine code
     cuda13: bool  # False where it does not show
+    empty: bool = False  # it holds no kernel
 
 
 Unit = frozenset[Code]  # what one translation unit was built for
@@ -54,9 +55,10 @@ def _units(image: mmap.mmap, position: int, end: int) -> Iterator[Unit]:
             if entry_size < _ENTRY.size:
                 raise ValueError("its CUDA code is malformed")
             target = Target(sm, "".join(suffix for bit, suffix in _SUFFIXES.items() if flags & bit))
-            # The other kinds, such as LTO, are for a linker.
-            if kind == _PTX or (kind == _MACHINE_CODE and not _is_empty(image, entry, entry_size, payload_size)):
-                codes.add(Code(target, (major, minor), major >= 9) if kind == _PTX else _machine_code(target, minor))
+            if kind == _PTX:
+                codes.add(Code(target, (major, minor), major >= 9))
+            elif kind == _MACHINE_CODE:  # the other kinds, such as LTO, are for a linker
+                codes.add(_machine_code(target, minor, _is_empty(image, entry, entry_size, payload_size)))
             entry += entry_size + payload_size
         if codes:
             yield frozenset(codes)
@@ -75,6 +77,6 @@ def _is_empty(image: mmap.mmap, entry: int, header_size: int, payload_size: int)
     return not any(name.startswith(".text") for name in names)
 
 
-def _machine_code(target: Target, abi: int) -> Code:
+def _machine_code(target: Target, abi: int, empty: bool = False) -> Code:
     """CUDA 12 uses ELF ABI 8 only from sm_100, and CUDA 13 always."""
-    return Code(target, None, abi >= 8 and target.sm < 100)
+    return Code(target, None, abi >= 8 and target.sm < 100, empty)

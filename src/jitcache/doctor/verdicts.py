@@ -23,6 +23,9 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict:
 
 def judge(units: Sequence[Unit], where: Destination) -> Verdict:
     """A unit for `a` targets only, or for fewer SMs than the widest, is taken to be guarded at run time."""
+    units = [filled for unit in units if (filled := frozenset(code for code in unit if not code.empty))]
+    if not units:
+        return Verdict("ok")
     cuda13 = any(code.cuda13 for unit in units for code in unit)  # one toolkit built the whole binary
     verdicts = {unit: _judge_unit(unit, where, cuda13) for unit in set(units)}
     widest = max(map(_width, verdicts))
