@@ -4,13 +4,14 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 CUDA_SOURCES := $(shell find kernels_src src bench examples -name '*.cu' -o -name '*.cuh' -o -name '*.[ch]' 2>/dev/null)
 
-.PHONY: demo test lint format bench gpu stacks
+.PHONY: demo test lint format bench static gpu stacks
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/cold_then_warm.py
 
+# The tests start hundreds of processes, and each worker has one core: keep bytecode, and start no thread pools.
 test: $(VENV)/.dev .downloads/nvrtc-12.8 .downloads/nvrtc-13.0
-	$(BIN)/pytest -q -n auto --maxprocesses 8 $(ARGS)
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -24,11 +25,14 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CUDA_SOURCES)
 
-bench: .peers/.installed $(VENV)/.dev
+bench: .peers/.installed
 	.peers/bin/python bench/startup.py
 	.peers/bin/python bench/scaling.py
 	.peers/bin/python bench/launch.py
 	.peers/bin/python bench/chart.py
+
+static: $(VENV)/.dev
+	mkdir -p reports
 	$(BIN)/python bench/static_report.py > reports/static.md
 
 gpu: $(VENV)/.dev
@@ -62,7 +66,7 @@ $(VENV)/.dev: $(VENV)/.installed requirements-dev.txt
 .downloads/nvrtc-13.0: | $(VENV)/.installed
 	$(PIP) --no-deps --target $@ nvidia-cuda-nvrtc==13.0.88
 
-# The peers live apart, so that nothing which the tests need slows their imports.
+# The peers live apart: CuPy and cuda.core import optional packages when they find them, which would slow their start.
 .peers/.installed: pyproject.toml $(wildcard src/fastpath/*) bench/requirements.txt
 	$(PYTHON) -m venv .peers
 	.peers/bin/pip install --quiet --disable-pip-version-check --requirement bench/requirements.txt --editable .
