@@ -58,8 +58,7 @@ HALF = "#include <cuda_fp16.h>\n#include <cuda_bf16.h>"
 GROUPS = "#include <cooperative_groups.h>\n#include <cooperative_groups/reduce.h>\nnamespace cg = cooperative_groups;"
 
 
-@on(61, 120)
-@pytest.mark.parametrize(
+each_library = pytest.mark.parametrize(
     ("before", "body", "reference"),
     [
         (
@@ -101,5 +100,16 @@ GROUPS = "#include <cooperative_groups.h>\n#include <cooperative_groups/reduce.h
     ],
     ids=["half2", "bfloat162", "half atomics", "tiles", "coalesced", "cub scan", "cub sort", "cuda::std"],
 )
+
+
+@on(61, 120)
+@each_library
 def test_the_toolkits_libraries_run(device, before, body, reference):
+    assert per_thread(device, body, before, threads=32) == [reference(t) for t in range(32)]
+
+
+@on(90)
+@each_library
+def test_cuda_13s_libraries_run_too(device, before, body, reference):
+    jitcache.configure(nvrtc=discovery.survey().toolchains[-1].library)
     assert per_thread(device, body, before, threads=32) == [reference(t) for t in range(32)]

@@ -15,6 +15,13 @@ def test_an_error_shows_the_users_own_file_line_and_text(write):
     assert "jc_" not in str(caught.value)
 
 
+def test_warnings_do_not_crowd_an_error_out():
+    warnings = "".join(f"#define AGAIN {number}\n" for number in range(100))
+    with pytest.raises(CompileError, match='<source>:101: error: identifier "oops"') as caught:
+        jitcache.from_source(warnings + "__global__ void k() { oops; }").compile(80)
+    assert len(str(caught.value).splitlines()) == 4
+
+
 def test_an_error_is_raised_each_time_and_nothing_is_published(cache):
     kernel = jitcache.from_source("__global__ void k() { oops }")
     for _ in range(2):

@@ -15,6 +15,8 @@ from jitcache.wording import byte_size, indented, printable, suggest
 
 _MACRO = re.compile(r"-D(?!_|NDEBUG\b)([^=]+)(?:=(.*))?")  # the two exceptions are meant for NVRTC's header
 _MAX_LOG_LINES = 80
+# Warnings too: mixing <stdint.h> with cuda/std gives dozens, which would crowd the error out.
+_BESIDE_THE_POINT = re.compile(r"\S.*?:\d+: warning #|Remark: |\d+ .*detected in the compilation")
 _NAME_MAP = "__nv_name_map"  # where NVRTC says that an error in the entry's name is
 
 
@@ -92,7 +94,7 @@ def _with_users_paths(messages: str, source: Source) -> str:
 
 
 def _explain(messages: str, failure: str, source: Source, choice: Choice) -> str:
-    paragraphs = [part for part in messages.split("\n\n") if "detected in the compilation" not in part]
+    paragraphs = [part for part in messages.split("\n\n") if not _BESIDE_THE_POINT.match(part)]
     in_source = [part for part in paragraphs if not part.startswith(_NAME_MAP)]
     if in_source != paragraphs and not any("error" in part for part in in_source):
         return _explain_entry(paragraphs, source)

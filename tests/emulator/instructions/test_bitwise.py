@@ -41,6 +41,10 @@ CASES = [
     ("bfe.u32 %0, %1, %2, %3", "rrrr", lambda a, start, n: a >> start & (1 << n) - 1, (1, 2)),
     ("bfe.s32 %0, %1, %2, %3", "rrrr", lambda a, start, n: n and to_signed(to_signed(a, 32) >> start, n), (1, 2)),
     ("bfi.b64 %0, %1, %2, %3, %4", "lllrr", inserted, (2, 3)),
+    ("bmsk.clamp.b32 %0, %1, %2", "rrr", lambda start, n: (1 << n) - 1 << start, (0, 1)),
+    ("bmsk.wrap.b32 %0, %1, %2", "rrr", lambda start, n: (1 << n % 32) - 1 << start % 32, (0, 1)),
+    ("szext.clamp.s32 %0, %1, %2", "rrr", lambda a, n: n and to_signed(a, min(n, 32)), (1,)),
+    ("szext.wrap.u32 %0, %1, %2", "rrr", lambda a, n: a % (1 << n % 32), (1,)),
     ("prmt.b32 %0, %1, %2, %3", "rrrr", permuted, ()),
 ]
 

@@ -44,11 +44,10 @@ def shift(op: Decoder) -> Step:
 
 @instruction("shf")
 def funnel_shift(op: Decoder) -> Step:
-    left, clamp = op.require("l", "r") == "l", op.require("clamp", "wrap") == "clamp"
+    left, within = op.require("l", "r") == "l", _amounts(op)
 
     def function(low: Values, high: Values, amount: Values) -> Values:
-        amount = np.minimum(amount, 32) if clamp else amount & 31
-        both = join([low, high])
+        both, amount = join([low, high]), within(amount)
         return (both << amount >> 32 if left else both >> amount).astype(np.uint32)
 
     return op.compute(function, *[op.require("b32")] * 3)
@@ -117,6 +116,29 @@ def insert_field(op: Decoder) -> Step:
         return base & ~mask | field << start & mask
 
     return op.compute(function, kind, kind, "u32", "u32")
+
+
+def _amounts(op: Decoder) -> Callable[[Values], Values]:
+    """How the instruction brings a position or a width into range."""
+    clamp = op.require("clamp", "wrap") == "clamp"
+    return lambda amount: np.minimum(amount, 32) if clamp else amount & 31
+
+
+@instruction("bmsk")
+def field_mask(op: Decoder) -> Step:
+    within = _amounts(op)
+    return op.compute(lambda start, length: _low_bits(within(length), start) << within(start), *[op.require("b32")] * 2)
+
+
+@instruction("szext")
+def extend_field(op: Decoder) -> Step:
+    within, kind = _amounts(op), op.require("u32", "s32")
+
+    def function(a: Values, length: Values) -> Values:
+        unused = (32 - within(length)).astype(a.dtype)
+        return np.where(unused == 32, 0, a << unused >> unused)
+
+    return op.compute(function, kind, "u32")
 
 
 @instruction("prmt")
