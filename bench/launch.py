@@ -73,12 +73,17 @@ class Paths:
         kernel, rmsnorm, raw = jitcache.from_source(SOURCE), jitcache.get("rmsnorm"), cupy.RawKernel(SOURCE, "axpy")
         factor, size = cupy.float32(FACTOR), cupy.int32(SIZE)
         untaught = jitcache.from_source(SOURCE)
-        untaught._learn = lambda *arguments: None
+
+        def in_python() -> None:
+            fast.available = False
+            untaught[1, SIZE](out, x, y, FACTOR, SIZE)
+            fast.available = True
+
         self.launches: dict[str, Callable[[], object]] = {
             "jitcache, torch tensors": lambda: kernel[1, SIZE](out, x, y, FACTOR, SIZE),
             "jitcache, CuPy arrays": lambda: kernel[1, SIZE](c_out, c_x, c_y, FACTOR, SIZE),
             "jitcache rmsnorm(x, w, out=y)": lambda: rmsnorm(x, y, out=out),
-            "jitcache without its C extension": lambda: untaught[1, SIZE](out, x, y, FACTOR, SIZE),
+            "jitcache without its C extension": in_python,
             "CuPy RawKernel": lambda: raw((1,), (SIZE,), (c_out, c_x, c_y, factor, size)),
             "CuPy RawKernel, boxing its scalars": lambda: raw(
                 (1,), (SIZE,), (c_out, c_x, c_y, cupy.float32(FACTOR), cupy.int32(SIZE))

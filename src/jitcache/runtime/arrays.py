@@ -34,8 +34,12 @@ class Array(NamedTuple):
 
     @property
     def is_contiguous(self) -> bool:
-        layout = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
-        return self.size == 0 or all(size == 1 or stride == dense for size, stride, dense in layout)
+        dense = 1
+        for size, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
+            if size != 1 and stride != dense:
+                return self.size == 0
+            dense *= size
+        return True
 
     @property
     def span(self) -> range:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import itertools
 import struct
 import sys
@@ -28,17 +29,13 @@ _KINDS = {"float32": _FLOAT, "float64": _DOUBLE, "struct": _BYTES}
 _DLPACK_CODES = {"int": 0, "uint": 1, "bfloat": 4, "bool": 6, "float8_e4m3fn": 10, "float8_e5m2": 12, "float": 2}
 
 _session: devices.Host | None = None  # also keeps the functions whose addresses C holds alive
-_known_types: set[type] = set()
+_readable: dict[type, bool] = {}  # whether C can read the arrays of a type
 _cupy_dtypes: dict[Any, int] = {}
 
 
 def teach_kernel(kernel: Any, launched: Launched) -> None:
     if _prepare(launched):
-        function = launched.function
-        limits = (function.device.handle, function.max_threads, function.max_shared_bytes, len(function.signature))
-        loaded = struct.pack("<2Q4q", function.handle, function.context.handle, *limits)
-        loaded += b"".join(map(_parameter, function.signature, _offsets(function)))
-        kernel._learn(function.device.ordinal, loaded, function)
+        kernel._learn(launched.function.device.ordinal, _loaded(launched.function), launched.function)
 
 
 def memoised(in_python: Callable[..., Sequence[Launched] | None]) -> Callable[..., object]:
@@ -58,7 +55,7 @@ def _prepare(launched: Launched) -> bool:
     global _session
     host, function = devices.host(), launched.function
     found = launcher.arrays_in(launched.values)
-    if not available or host.settings.sync or not any(array.library in ("torch", "cupy") for array in found):
+    if not available or host.settings.sync or not found or not all(map(_is_readable, found)):
         return False
     if function.context is not host.device(function.device.ordinal).primary:
         return False
@@ -69,24 +66,27 @@ def _prepare(launched: Launched) -> bool:
         addresses = tuple(ctypes.cast(host.driver.functions[name], ctypes.c_void_p).value for name in _DRIVER_FUNCTIONS)
         emulate = _place_on_emulator if host.machine else None
         _fastpath.start_session(addresses, host.memory_is_the_hosts, emulate, streams.handle_of, Pointer)
-    for array in found:
-        _learn_type(array)
     return True
 
 
-def _learn_type(array: Array) -> None:
-    kind = type(array.owner)
+def _is_readable(array: Array) -> bool:
     if array.library == "cupy" and array.dtype in dtypes.ITEMSIZE:
         _cupy_dtypes[array.owner.dtype] = _dtype_code(array.dtype)
-    if kind in _known_types:
-        return
-    _known_types.add(kind)
+    if (kind := type(array.owner)) not in _readable:
+        _readable[kind] = _teach_type(kind, array)
+    return _readable[kind]
+
+
+def _teach_type(kind: Any, array: Array) -> bool:
     if array.library == "cupy":
         _fastpath.learn_cupy(kind, _cupy_dtypes, sys.modules["cupy"].cuda.get_current_stream)
-    elif array.library == "torch":
+        return True
+    if array.library == "torch":
         torch = sys.modules["torch"]
         with contextlib.suppress(AttributeError, ValueError):  # before torch 2.10 there is no such capsule
             _fastpath.learn_torch(kind, kind.__dlpack_c_exchange_api__, array.owner.is_neg, torch.is_grad_enabled)
+            return True
+    return False
 
 
 def _dtype_code(name: str) -> int:
@@ -96,6 +96,13 @@ def _dtype_code(name: str) -> int:
 
 def _offsets(function: Function) -> list[int]:
     return list(itertools.accumulate((slot_size(each.size) for each in function.signature), initial=0))
+
+
+@functools.cache  # a function is never unloaded
+def _loaded(function: Function) -> bytes:
+    limits = (function.device.handle, function.max_threads, function.max_shared_bytes, len(function.signature))
+    header = struct.pack("<2Q4q", function.handle, function.context.handle, *limits)
+    return header + b"".join(map(_parameter, function.signature, _offsets(function)))
 
 
 def _parameter(parameter: Parameter, offset: int) -> bytes:
