@@ -89,7 +89,6 @@ class Error(IntEnum):
 class DeviceAttribute(IntEnum):
     """`CU_DEVICE_ATTRIBUTE_*`"""
 
-    MULTIPROCESSOR_COUNT = 16
     COMPUTE_CAPABILITY_MAJOR = 75
     COMPUTE_CAPABILITY_MINOR = 76
     MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
@@ -114,12 +113,6 @@ class EventFlag(IntEnum):
     """`CU_EVENT_*`"""
 
     DISABLE_TIMING = 2
-
-
-class StreamFlag(IntEnum):
-    """`CU_STREAM_*`"""
-
-    NON_BLOCKING = 1
 
 
 # The same on every SM from 50.

@@ -142,7 +142,7 @@ def test_it_matches_transformers_mixtral_block(device):
 
 @on(61, 80, 89)
 def test_e4m3_conversions_agree_with_cuda_fp8_h_on_every_bfloat16(device):
-    """On sm_89 both sides use the instruction, so NVIDIA's software, built for sm_80, is the witness there too."""
+    """On sm_89 both sides use the instruction. Torch's conversion ties them to the software of the earlier SMs."""
     text = """
         #include <cuda_fp8.h>
         #include "include/fp8.cuh"

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import references
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,8 +17,7 @@ WIDTHS = (111, 500, 1024, 3072, 3584, 4096, 8192, 16384)
 
 
 def reference(x, weight, eps=1e-6):
-    x = exact(x)
-    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * exact(weight)
+    return references.rms(exact(x), eps) * exact(weight)
 
 
 @on(*SMS)

@@ -3,7 +3,7 @@
 import os
 
 from jitcache import log, ops
-from jitcache.api import lookup, warming
+from jitcache.api import warming
 from jitcache.api.warming import Family
 from jitcache.artifacts import manifest
 from jitcache.artifacts.manifest import Manifest, Table
@@ -30,7 +30,7 @@ def _family(table: Table, parsed: Manifest, home: str) -> Family:
     if (name := table.pop("operator", None)) is not None:
         if name not in ops.__all__:
             raise ArgumentError(f"there is no operator {name!r}.{suggest(name, ops.__all__)}")
-        return warming.of_operator(lookup.builtins()[name], table)
+        return warming.of_operator(getattr(ops, name), table)
     folders = [os.path.join(home, os.path.expanduser(folder)) for folder in table.pop("include_dirs", [])]
     if "source" in table:
         return warming.of_template(Template.from_text(table.pop("source"), search.directories(folders)), table)

@@ -4,11 +4,9 @@ import contextlib
 import difflib
 import time
 import zlib
-from collections.abc import Iterator
 
 from jitcache.artifacts.artifact import sources
 from jitcache.cache.entry import Entry
-from jitcache.cache.key import Key
 from jitcache.cache.store import Store
 from jitcache.compiler.target import Target
 from jitcache.templates.template import Source
@@ -18,7 +16,9 @@ _SEARCH_SECONDS = 3
 
 def explain(store: Store, source: Source, wanted: Target, request: str) -> str:
     found = []
-    for entry in _namesakes(store, source, request):
+    for entry, _ in store.walk(request, time.monotonic() + _SEARCH_SECONDS):
+        if entry.metadata["name"] != source.name and entry.metadata["entry"] != source.entry:
+            continue
         with contextlib.suppress(ValueError, TypeError, zlib.error):
             differences = _differences(entry, source, wanted)
             likeness = difflib.SequenceMatcher(None, entry.metadata["entry"], source.entry).ratio()
@@ -30,20 +30,6 @@ def explain(store: Store, source: Source, wanted: Target, request: str) -> str:
         return f"There is no entry for {source.name} in {places}."
     _, differences, key = min(found, key=lambda each: each[0])
     return f"The nearest entry, {key.request[:12]}, differs in {'; and in '.join(differences.values())}."
-
-
-def _namesakes(store: Store, source: Source, request: str) -> Iterator[Entry]:
-    deadline = time.monotonic() + _SEARCH_SECONDS
-    seen: set[Key] = set()
-    for prefix in (request, None):
-        for tier in store.tiers:
-            for key in store.keys(tier, prefix):
-                if time.monotonic() > deadline:
-                    return
-                if key not in seen and (entry := store.read(tier, key, use=False)):
-                    seen.add(key)
-                    if entry.metadata["name"] == source.name or entry.metadata["entry"] == source.entry:
-                        yield entry
 
 
 def _differences(entry: Entry, source: Source, wanted: Target) -> dict[str, str]:

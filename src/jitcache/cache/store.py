@@ -1,6 +1,8 @@
 """Look an entry up through the tiers, or have it built once. A cache fault is never the caller's."""
 
+import math
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -72,7 +74,7 @@ class Store:
             _warn(tier, "read", error)
             return None
         try:
-            return None if data is None else self.open(data, key)
+            return None if data is None else self._open(data, key)
         except DamagedError as damage:
             if (tier.where, key) not in self._damaged:
                 self._damaged.add((tier.where, key))
@@ -81,10 +83,17 @@ class Store:
             log.warn_once(("damage", tier.where), message)
             return None
 
-    def open(self, data: bytes, key: Key | None = None) -> Entry:
-        entry = unpack(data, key)
-        self._validate(entry)
-        return entry
+    def walk(self, first: str | None = None, deadline: float = math.inf) -> Iterator[Hit]:
+        """Each sound entry of each tier, once, starting with those of the request `first`. None counts as used."""
+        seen: set[Key] = set()
+        for request in dict.fromkeys((first, None)):
+            for tier in self.tiers:
+                for key in self.keys(tier, request):
+                    if time.monotonic() > deadline:
+                        return
+                    if key not in seen and (entry := self.read(tier, key, use=False)):
+                        seen.add(key)
+                        yield Hit(entry, tier.name)
 
     def persist(self, entry: Entry, origin: str) -> str | None:
         """See that each tier that others share really has an entry, and say what went wrong if one cannot."""
@@ -114,6 +123,11 @@ class Store:
         except Exception as error:
             _warn(tier, "list", error)
             return []
+
+    def _open(self, data: bytes, key: Key) -> Entry:
+        entry = unpack(data, key)
+        self._validate(entry)
+        return entry
 
     def _candidates(self, tier: Tier, query: Query) -> Iterator[Entry]:
         for request in query.requests:

@@ -10,13 +10,7 @@ SHORT_KEY = 12
 
 
 def stored() -> Iterator[Artifact]:
-    """Each sound entry of each tier, once."""
-    store, seen = stores.current(), set()
-    for tier in store.tiers:
-        for key in store.keys(tier):
-            if key not in seen and (entry := store.read(tier, key, use=False)):
-                seen.add(key)
-                yield Artifact(entry, tier.name)
+    return (Artifact(*hit) for hit in stores.current().walk())
 
 
 def summary(artifact: Artifact) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from jitcache.artifacts.artifact import entry_of
 from jitcache.cache import bundle, files
 from jitcache.cli import entries
 from jitcache.cli.output import json_option, print_json, say
-from jitcache.compiler.target import parse_list
+from jitcache.compiler.target import Target, parse_list
 from jitcache.errors import ArgumentError, JitCacheError
 from jitcache.wording import byte_size, plural
 
@@ -32,7 +32,7 @@ def command(path: str, arch: tuple[str, ...], as_json: bool) -> None:
     def chosen() -> Iterator[bytes]:
         nonlocal count
         for artifact in entries.stored():
-            if not sms or parse_list(entry_of(artifact).metadata["wanted"])[0].sm in sms:
+            if not sms or Target.parse(entry_of(artifact).metadata["wanted"]).sm in sms:
                 count += 1
                 yield entry_of(artifact).pack()
         if not count:

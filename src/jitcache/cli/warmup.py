@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from jitcache import settings
+from jitcache import ops, settings
 from jitcache.api import lookup, models, replay, warming
 from jitcache.api.warming import Job
 from jitcache.artifacts import stores
@@ -53,7 +53,7 @@ def command(
     families += [family for path in manifests for family in replay.families(path)]
     if model:
         needs = models.needs(model, given.get("dtype"))
-        families += [warming.of_operator(lookup.builtins()[name], own) for name, own in needs.items()]
+        families += [warming.of_operator(getattr(ops, name), own) for name, own in needs.items()]
     if arch:
         destinations = warming.destinations(arch)
     else:
@@ -102,7 +102,7 @@ def parse_settings(pairs: tuple[str, ...]) -> dict[str, Any]:
         if key == "entry":
             parsed[key] = text
         else:
-            whole = key in ("options", "defines", "include_dirs") or "<" in text
+            whole = key in lookup.KEYWORDS or "<" in text
             parsed.setdefault(key, []).extend([text] if whole else map(_typed, text.split(",")))
     return parsed
 

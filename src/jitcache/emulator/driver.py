@@ -23,8 +23,6 @@ from jitcache.emulator.profile import Profile
 Out = Any  # a ctypes pointer, to write a result through
 T = TypeVar("T")
 
-_MULTIPROCESSORS = 16
-
 
 @dataclass
 class _Context:
@@ -142,7 +140,6 @@ class EmulatedDriver:
     def cuDeviceGetAttribute(self, value: Out, attribute: int, device: int) -> None:
         sm = self._sm(device)
         value[0] = {
-            DeviceAttribute.MULTIPROCESSOR_COUNT: _MULTIPROCESSORS,
             DeviceAttribute.COMPUTE_CAPABILITY_MAJOR: sm // 10,
             DeviceAttribute.COMPUTE_CAPABILITY_MINOR: sm % 10,
             DeviceAttribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: gpus.shared_memory_limit(sm),

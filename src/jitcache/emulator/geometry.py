@@ -3,7 +3,7 @@
 import math
 import re
 import time
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from jitcache.emulator.ptx import round_up
 from jitcache.emulator.values import WARP, Values
 
 Triple = tuple[int, ...]
+Linear = TypeVar("Linear", int, Values)
 
 
 class Geometry(NamedTuple):
@@ -41,7 +42,7 @@ class Geometry(NamedTuple):
         if match := re.fullmatch(r"%(n?)(tid|ctaid)\.([xyz])", name):
             shape, linear = (self.block, threads) if match[2] == "tid" else (self.grid, blocks)
             axis = "xyz".index(match[3])
-            value = shape[axis] if match[1] else linear // math.prod(shape[:axis]) % shape[axis]
+            value = shape[axis] if match[1] else _coordinate(linear, shape, axis)
         elif name.startswith("%lanemask_"):
             value = {"eq": bit, "lt": bit - 1, "le": 2 * bit - 1, "ge": -bit, "gt": -2 * bit}[name[-2:]]
         elif name in ("%laneid", "%warpid"):
@@ -56,5 +57,5 @@ class Geometry(NamedTuple):
         return values[:1] if (values == values[0]).all() else values
 
 
-def _coordinate(linear: int, shape: Triple, axis: int) -> int:
+def _coordinate(linear: Linear, shape: Triple, axis: int) -> Linear:
     return linear // math.prod(shape[:axis]) % shape[axis]

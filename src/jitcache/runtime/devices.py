@@ -33,7 +33,6 @@ class Device:
         self.sm = 10 * self._attribute(DeviceAttribute.COMPUTE_CAPABILITY_MAJOR)
         self.sm += self._attribute(DeviceAttribute.COMPUTE_CAPABILITY_MINOR)
         self.shared_limit = self._attribute(DeviceAttribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
-        self.multiprocessors = self._attribute(DeviceAttribute.MULTIPROCESSOR_COUNT)
         self._others: dict[int, Context] = {}
 
     def __str__(self) -> str:

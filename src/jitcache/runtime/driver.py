@@ -52,12 +52,8 @@ class Driver:
         fault = None
         if self.machine:
             thread = self.machine.thread
-            interruption, fault, thread.interruption, thread.fault = (
-                thread.interruption,
-                thread.fault,
-                None,
-                None,
-            )
+            interruption, fault = thread.interruption, thread.fault
+            thread.interruption = thread.fault = None
             if interruption:
                 raise interruption
         label, text = (self._text(function, code) for function in ("cuGetErrorName", "cuGetErrorString"))

@@ -66,8 +66,9 @@ class Template(NamedTuple):
         params = {parameter.name: parameter.values[0] for parameter in self.block.params}
         params |= {name: self.parameter(name).accept(value, self.name) for name, value in given.items()}
         pattern = text.check(entry or self.block.entry or self._only_kernel(), "the entry")
+        named = _IDENTIFIER.findall(pattern)
         for name in given if entry else params:
-            if name not in _IDENTIFIER.findall(pattern):
+            if name not in named:
                 raise TemplateError(
                     f"{self.name}: the parameter {name} would have no effect, because the entry {pattern!r} "
                     f'does not name it. Write the entry as "kernel<{name}>".'
@@ -79,7 +80,7 @@ class Template(NamedTuple):
             self.unit,
             spelled,
             normalise(self.block.options) + options,
-            Call({name: params[name] for name in params if name in _IDENTIFIER.findall(pattern)}, entry, options),
+            Call({name: params[name] for name in params if name in named}, entry, options),
             self.block.min_sm,
             self.block.arch_specific,
         )
