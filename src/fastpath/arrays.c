@@ -9,8 +9,8 @@ static Library last_library;
 
 static struct {
   const DLPackExchangeAPI* api;
-  PyCFunction is_neg;  // called directly, without the interpreter's dispatch
-  PyObject* is_grad_enabled;
+  PyCFunction is_neg, storage_offset, storage, storage_bytes;  // called without the interpreter's dispatch
+  PyObject *is_grad_enabled, *increment_version;
 } torch;
 
 static struct {
@@ -35,17 +35,29 @@ static PyObject* learn_type(PyObject* type, Library library) {
   return failed ? NULL : Py_NewRef(Py_None);
 }
 
-// (type, the exchange capsule, some tensor's is_neg, is_grad_enabled). What these replace is kept: a launch may be using it.
+static int to_plain_method(PyObject* bound, void* method) {
+  if (PyCFunction_Check(bound) && PyCFunction_GetFlags(bound) == METH_NOARGS) {
+    *(PyCFunction*)method = PyCFunction_GetFunction(bound);
+    return 1;
+  }
+  PyErr_SetString(PyExc_ValueError, "not a built-in method without arguments");
+  return 0;
+}
+
+// (type, the exchange capsule, four bound methods, two functions). What these replace is kept: a launch may be using it.
 PyObject* learn_torch(PyObject* module, PyObject* arguments) {
-  PyObject *type, *capsule, *is_neg, *is_grad_enabled;
-  if (!PyArg_ParseTuple(arguments, "OOOO", &type, &capsule, &is_neg, &is_grad_enabled)) return NULL;
-  const DLPackExchangeAPI* api = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
-  if (!api) return NULL;
-  const bool is_plain_method = PyCFunction_Check(is_neg) && PyCFunction_GetFlags(is_neg) == METH_NOARGS;
-  if (api->major != 1 || !api->view || !is_plain_method) Py_RETURN_NONE;
-  torch.api = api;
-  torch.is_neg = PyCFunction_GetFunction(is_neg);
-  torch.is_grad_enabled = Py_NewRef(is_grad_enabled);
+  PyObject *type, *capsule;
+  __typeof__(torch) given;
+  if (!PyArg_ParseTuple(arguments, "OO(O&O&O&O&)OO", &type, &capsule, to_plain_method, &given.is_neg, to_plain_method,
+                        &given.storage_offset, to_plain_method, &given.storage, to_plain_method, &given.storage_bytes,
+                        &given.is_grad_enabled, &given.increment_version)) {
+    return NULL;
+  }
+  if (!(given.api = PyCapsule_GetPointer(capsule, "dlpack_exchange_api"))) return NULL;
+  if (given.api->major != 1 || !given.api->view) return PyErr_Format(PyExc_ValueError, "another DLPack");
+  Py_INCREF(given.is_grad_enabled);
+  Py_INCREF(given.increment_version);
+  torch = given;
   return learn_type(type, kTorch);
 }
 
@@ -68,6 +80,15 @@ Library library_of(PyObject* object) {
   return last_library;
 }
 
+// `reach` is the last element's distance from the first.
+static bool fits_its_storage(PyObject* tensor, int64_t reach, int itemsize) {
+  const int64_t offset = take_int(torch.storage_offset(tensor, NULL));
+  PyObject* storage = offset >= 0 ? torch.storage(tensor, NULL) : NULL;
+  const int64_t available = storage ? take_int(torch.storage_bytes(storage, NULL)) : -1;
+  Py_XDECREF(storage);
+  return available > 0 && (offset + reach + 1) * itemsize <= available;
+}
+
 static bool read_torch(PyObject* object, Array* array) {
   DLTensor tensor;
   // The view says nothing of lazy negation or conjugation, and a tensor without memory has a null pointer.
@@ -79,13 +100,14 @@ static bool read_torch(PyObject* object, Array* array) {
   array->address = (uint64_t)tensor.data + tensor.byte_offset;
   array->rank = tensor.ndim;
   array->contiguous = true;
-  int64_t dense = 1;
+  int64_t dense = 1, reach = 0;
   for (int axis = tensor.ndim - 1; axis >= 0; dense *= tensor.shape[axis--]) {
     array->shape[axis] = tensor.shape[axis];
     array->strides[axis] = tensor.strides ? tensor.strides[axis] : dense;
     array->contiguous &= tensor.shape[axis] == 1 || array->strides[axis] == dense;
+    reach += (tensor.shape[axis] - 1) * array->strides[axis];
   }
-  return true;
+  return fits_its_storage(object, reach, tensor.bits / 8);
 }
 
 static int read_sizes(PyObject* object, PyObject* attribute, int64_t* sizes) {
@@ -136,13 +158,39 @@ bool wants_gradient(PyObject* tensor) {
   return PyErr_Occurred() || !take_is(PyObject_CallNoArgs(torch.is_grad_enabled), Py_False);
 }
 
-bool current_stream(const Array* array, void** stream) {
-  if (array->library == kTorch) return torch.api->current_stream(kDLCUDA, array->device, stream) == 0;
-  PyObject* device = PyLong_FromLong(array->device);
+// So that autograd notices if it had saved one of them.
+bool mark_written(PyObject* const* arguments, Py_ssize_t count, unsigned long written) {
+  PyObject* tensors[kMaxArguments];
+  Py_ssize_t found = 0;
+  for (Py_ssize_t i = 0; i < count; i++) {
+    if (written >> i & 1 && library_of(arguments[i]) == kTorch) tensors[found++] = arguments[i];
+  }
+  if (!found) return true;
+  PyObject* tuple = tuple_of(tensors, found);
+  const bool marked = tuple && take_is(call1(torch.increment_version, tuple), Py_None);
+  Py_XDECREF(tuple);
+  return marked;
+}
+
+bool current_stream(Library library, int ordinal, void** stream) {
+  if (library == kTorch) {
+    *stream = NULL;
+    return session.host_is_device || torch.api->current_stream(kDLCUDA, ordinal, stream) == 0;
+  }
+  PyObject* device = PyLong_FromLong(ordinal);
   PyObject* current = call1(cupy.current_stream, device);
   Py_DECREF(device);
   const int64_t handle = current ? take_int(PyObject_GetAttr(current, name.ptr)) : -1;
   Py_XDECREF(current);
   *stream = (void*)handle;
   return handle >= 0;
+}
+
+// Whether a launch on `stream` needs no events to order it with the libraries in `mask`.
+bool is_current_in(unsigned mask, int ordinal, void* stream) {
+  for (Library library = kTorch; library <= kCupy; library++) {
+    void* current;
+    if (mask & library && !(current_stream(library, ordinal, &current) && current == stream)) return false;
+  }
+  return true;
 }

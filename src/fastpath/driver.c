@@ -30,7 +30,6 @@ PyObject* start_session(PyObject* module, PyObject* arguments) {
   driver.push_context = (void*)push;
   driver.pop_context = (void*)pop;
   driver.launch = (void*)launch;
-  session.generation++;
   session.host_is_device = host_is_device;
   replace(&session.emulate, emulate);
   replace(&session.stream_of, stream_of);
@@ -54,7 +53,7 @@ bool place(PyObject* owner, PyObject* const* arguments, Py_ssize_t count, const 
            void** stream) {
   if (session.emulate == Py_None) {
     *device = first->device;
-    return current_stream(first, stream);
+    return current_stream(first->library, first->device, stream);
   }
   unsigned long long handle = 0;
   PyObject* found = PyObject_CallFunction(session.emulate, "ON", owner, tuple_of(arguments, count));

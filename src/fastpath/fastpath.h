@@ -39,7 +39,7 @@ static inline bool take_is(PyObject* object, PyObject* expected) {
 
 // arrays.c
 
-typedef enum { kNoArray, kTorch, kCupy } Library;
+typedef enum { kNoArray, kTorch, kCupy } Library;  // also the bits of a mask
 
 typedef struct {
   Library library;
@@ -55,7 +55,9 @@ bool arrays_init(void);
 Library library_of(PyObject* object);
 bool read_array(PyObject* object, Library library, bool with_layout, Array* array);
 bool wants_gradient(PyObject* tensor);
-bool current_stream(const Array* array, void** stream);
+bool mark_written(PyObject* const* arguments, Py_ssize_t count, unsigned long written);
+bool current_stream(Library library, int ordinal, void** stream);
+bool is_current_in(unsigned mask, int ordinal, void* stream);
 PyObject* learn_torch(PyObject* module, PyObject* arguments);
 PyObject* learn_cupy(PyObject* module, PyObject* arguments);
 

@@ -51,7 +51,8 @@ static bool read_shape(PyObject* configuration, const Loaded* loaded, unsigned s
          (length < 4 || read_count(PyTuple_GetItem(configuration, 3), 0, loaded->max_shared_bytes, sizes + 6));
 }
 
-static bool pack_pointer(const Parameter* parameter, PyObject* value, Array* first, uint64_t* address) {
+static bool pack_pointer(const Parameter* parameter, PyObject* value, Array* first, unsigned* libraries,
+                         uint64_t* address) {
   *address = 0;
   if (value == Py_None) return true;
   const bool unchecked = (PyObject*)Py_TYPE(value) == session.pointer_type;
@@ -61,6 +62,7 @@ static bool pack_pointer(const Parameter* parameter, PyObject* value, Array* fir
   }
   Array later, *array = first->library ? &later : first;
   if (!read_array(value, library_of(value), false, array) || array->device != first->device) return false;
+  *libraries |= array->library;
   *address = array->address;
   const int32_t* dtypes = parameter->dtypes;
   const bool fits = array->contiguous && (dtypes[0] < 0 || array->dtype == dtypes[0] || array->dtype == dtypes[1]);
@@ -101,12 +103,13 @@ static Outcome launch_on(Kernel* self, int expected, PyObject* configuration, Py
   Launch what = {loaded->function, loaded->context, .device = loaded->device};
   Array first;
   first.library = kNoArray;
+  unsigned libraries = 0;
 
   bool fine = count == loaded->count;
   for (Py_ssize_t i = 0; fine && i < count; i++) {
     const Parameter* parameter = loaded->parameters + i;
     parameters[i] = data + parameter->offset;
-    fine = parameter->kind == kPointer ? pack_pointer(parameter, arguments[i], &first, parameters[i])
+    fine = parameter->kind == kPointer ? pack_pointer(parameter, arguments[i], &first, &libraries, parameters[i])
                                        : pack_value(parameter, arguments[i], parameters[i]);
   }
   fine = fine && first.library && place(function, arguments, count, &first, device, &stream) && *device == expected &&
@@ -114,7 +117,9 @@ static Outcome launch_on(Kernel* self, int expected, PyObject* configuration, Py
   if (fine && PyTuple_Size(configuration) > 2 && PyTuple_GetItem(configuration, 2) != Py_None) {
     const int64_t handle = take_int(call1(session.stream_of, PyTuple_GetItem(configuration, 2)));
     stream = (void*)handle;
-    fine = handle >= 0;
+    fine = handle >= 0 && is_current_in(libraries & kCupy, *device, stream);
+  } else {
+    fine = fine && is_current_in(libraries & ~first.library, *device, stream);
   }
   const Outcome outcome = fine ? launch(&what, stream, parameters, function) : decline();
   Py_DECREF(bytes);

@@ -16,8 +16,9 @@ typedef struct {
 
 typedef struct {
   PyObject_HEAD long generation;
-  PyObject* plans;      // fingerprint -> a tuple of steps
-  PyObject* in_python;  // (*arguments) -> the steps that it took, or None if they cannot be repeated
+  PyObject* plans;        // fingerprint -> a tuple of steps
+  PyObject* in_python;    // (*arguments) -> the steps that it took, or None if they cannot be repeated
+  unsigned long written;  // a bit for each argument that the operator writes
 } Memo;
 
 typedef struct {
@@ -50,6 +51,7 @@ static bool take_fingerprint(PyObject* const* arguments, Py_ssize_t count, Finge
   Array first, later;
   first.library = kNoArray;
   int64_t low[kMaxOperands], high[kMaxOperands];
+  unsigned libraries = 0;
   print->length = 0;
   for (Py_ssize_t i = 0; i < count; i++) {
     const Library library = library_of(arguments[i]);
@@ -61,6 +63,7 @@ static bool take_fingerprint(PyObject* const* arguments, Py_ssize_t count, Finge
     Array* array = first.library ? &later : &first;
     if (!read_array(arguments[i], library, true, array) || array->device != first.device) return false;
     if (library == kTorch && wants_gradient(arguments[i])) return false;
+    libraries |= library;
     const int itemsize = (array->dtype & 0xff) / 8;
     low[i] = print->addresses[i] = array->address;
     high[i] = low[i] + itemsize;
@@ -81,7 +84,7 @@ static bool take_fingerprint(PyObject* const* arguments, Py_ssize_t count, Finge
   int device;
   if (!first.library || !place(Py_None, arguments, count, &first, &device, &print->stream)) return false;
   add(print, device);
-  return true;
+  return is_current_in(libraries & ~first.library, device, print->stream);
 }
 
 static Outcome repeat(PyObject* steps, const Fingerprint* print) {
@@ -102,40 +105,54 @@ static Outcome repeat(PyObject* steps, const Fingerprint* print) {
   return kDone;
 }
 
-static PyObject* run(Memo* self, PyObject* const* arguments, Py_ssize_t count) {
-  const long generation = session.generation;
-  if (self->generation != generation || PyDict_Size(self->plans) >= kMaxPlans) PyDict_Clear(self->plans);
-  self->generation = generation;
-
-  Fingerprint print;
-  PyObject* key = NULL;
-  if (count <= kMaxOperands && take_fingerprint(arguments, count, &print)) {
-    if (!(key = PyBytes_FromStringAndSize((char*)print.words, print.length * sizeof(int64_t)))) return NULL;
-  } else if (decline() == kRaised) {
-    return NULL;
+// The fingerprint as bytes. NULL with no exception set means that the arguments have none.
+static PyObject* key_of(PyObject* const* arguments, Py_ssize_t count, Fingerprint* print) {
+  if (count <= kMaxOperands && take_fingerprint(arguments, count, print)) {
+    return PyBytes_FromStringAndSize((char*)print->words, print->length * sizeof(int64_t));
   }
-  PyObject* steps = key ? Py_XNewRef(PyDict_GetItem(self->plans, key)) : NULL;
-  Outcome outcome = steps ? repeat(steps, &print) : kDeclined;
-  if (outcome == kDeclined) {
-    Py_XDECREF(steps);
-    PyObject* tuple = tuple_of(arguments, count);
-    steps = tuple ? PyObject_CallObject(self->in_python, tuple) : NULL;
-    Py_XDECREF(tuple);
-    const bool keep = key && steps && PyTuple_CheckExact(steps) && generation == session.generation;
-    outcome = !steps || (keep && PyDict_SetItem(self->plans, key, steps)) ? kRaised : kDone;
+  decline();
+  return NULL;
+}
+
+static Outcome run_in_python(Memo* self, PyObject* const* arguments, Py_ssize_t count) {
+  PyObject* tuple = tuple_of(arguments, count);
+  PyObject* steps = tuple ? PyObject_CallObject(self->in_python, tuple) : NULL;
+  Py_XDECREF(tuple);
+  if (steps && PyTuple_CheckExact(steps) && self->generation == session.generation) {
+    Fingerprint print;  // taken now, since the call may have been the first to show these arrays' type
+    PyObject* key = key_of(arguments, count, &print);
+    if (key) PyDict_SetItem(self->plans, key, steps);
+    Py_XDECREF(key);
   }
   Py_XDECREF(steps);
+  return PyErr_Occurred() ? kRaised : kDone;
+}
+
+static PyObject* run(Memo* self, PyObject* const* arguments, Py_ssize_t count) {
+  if (self->generation != session.generation || PyDict_Size(self->plans) >= kMaxPlans) PyDict_Clear(self->plans);
+  self->generation = session.generation;
+
+  Fingerprint print;
+  PyObject* key = key_of(arguments, count, &print);
+  if (!key && PyErr_Occurred()) return NULL;
+  PyObject* steps = key ? Py_XNewRef(PyDict_GetItem(self->plans, key)) : NULL;
+  Outcome outcome = steps ? repeat(steps, &print) : kDeclined;
+  Py_XDECREF(steps);
   Py_XDECREF(key);
+  if (outcome == kDone && !mark_written(arguments, count, self->written)) return NULL;
+  if (outcome == kDeclined) outcome = run_in_python(self, arguments, count);
   return outcome == kDone ? Py_NewRef(Py_None) : NULL;
 }
 
 // A memo belongs to an operator, and lives as long as the process.
 static PyObject* create(PyTypeObject* type, PyObject* arguments, PyObject* keywords) {
   PyObject* in_python;
-  if (!PyArg_ParseTuple(arguments, "O", &in_python)) return NULL;
+  unsigned long written;
+  if (!PyArg_ParseTuple(arguments, "Ok", &in_python, &written)) return NULL;
   Memo* self = (Memo*)PyType_GenericAlloc(type, 0);
   if (!self || !(self->plans = PyDict_New())) return NULL;
   self->in_python = Py_NewRef(in_python);
+  self->written = written;
   return (PyObject*)self;
 }
 

@@ -17,6 +17,7 @@ NAMES = (
     "lock_waits",
     "lock_timeouts",
     "loads",
+    "python_launches",
 )
 
 _counts = dict.fromkeys(NAMES, 0)

@@ -1,7 +1,9 @@
 """Keep torch.compile out of a function, without importing torch."""
 
+import functools
+import sys
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -10,3 +12,20 @@ def untraced(function: F) -> F:
     """As `torch.compiler.assume_constant_result`: Dynamo runs it once while tracing, and keeps its result."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def outside_graphs(function: F) -> F:
+    """As `torch.compiler.disable`: a call from compiled code is a graph break, and nothing beneath it is traced."""
+    disabled = None
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> object:
+        nonlocal disabled
+        disable = getattr(sys.modules.get("torch._dynamo"), "disable", None)
+        if disable is None:
+            return function(*arguments, **keywords)
+        if disabled is None:
+            disabled = disable(function)
+        return disabled(*arguments, **keywords)
+
+    return cast(F, call)

@@ -1,5 +1,7 @@
 """`patch`: put a Transformers model's norms, activation and attention on the built-in operators."""
 
+import functools
+import importlib
 import types
 from typing import Any, TypeVar
 
@@ -17,17 +19,32 @@ def patch(model: Model) -> Model:
     _check(model)
     from jitcache.api import transformers_attention
 
-    transformers_attention.install(model)
+    model.set_attn_implementation(transformers_attention.NAME)  # type: ignore[attr-defined]
     for module in model.modules():  # type: ignore[attr-defined]
-        kind = type(module).__name__
-        if forward := _normalise if kind.endswith("RMSNorm") else _feed_forward if kind.endswith("MLP") else None:
-            # Accelerate's hooks wrap `forward`, and keep the real one under this name.
-            setattr(
-                module,
-                "_old_forward" if hasattr(module, "_old_forward") else "forward",
-                types.MethodType(forward, module),
-            )
+        if type(module).__name__.endswith(("RMSNorm", "MLP")) and not isinstance(module, _Patched):
+            module.__class__ = _patched_class(module.__class__)
+            if hasattr(module, "_old_forward"):  # Accelerate's hooks wrap `forward`, and keep the real one here
+                module._old_forward = types.MethodType(type(module).forward, module)
     return model
+
+
+class _Patched:
+    """The class is what changes, and not the instance, so that copies and replicas use their own weights."""
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return _new_patched, (type(self).__bases__[1],), self.__getstate__()
+
+
+@functools.cache
+def _patched_class(original: type) -> type:
+    ours = _RMSNorm if original.__name__.endswith("RMSNorm") else _MLP
+    return type(original.__name__, (ours, original), {})
+
+
+def _new_patched(original: type) -> object:
+    """Pickles name this function. It may be the first that a process hears of jitcache."""
+    importlib.import_module("jitcache.api.transformers_attention")
+    return object.__new__(_patched_class(original))
 
 
 def _check(model: Any) -> None:
@@ -43,13 +60,15 @@ def _check(model: Any) -> None:
         )
 
 
-def _normalise(self: Any, hidden_states: Any) -> Any:
-    return ops.rmsnorm(hidden_states, self.weight, self.variance_epsilon)
+class _RMSNorm(_Patched):
+    def forward(self: Any, hidden_states: Any) -> Any:
+        return ops.rmsnorm(hidden_states, self.weight, self.variance_epsilon)
 
 
-def _feed_forward(self: Any, x: Any) -> Any:
-    import torch
+class _MLP(_Patched):
+    def forward(self: Any, x: Any) -> Any:
+        import torch
 
-    # The projections stay modules of their own, so that adapters and quantised weights keep working.
-    both = torch.cat([self.gate_proj(x), self.up_proj(x)], dim=-1)
-    return self.down_proj(getattr(ops, ACTIVATIONS[self.config.hidden_act])(both))
+        # The projections stay modules of their own, so that adapters and quantised weights keep working.
+        both = torch.cat([self.gate_proj(x), self.up_proj(x)], dim=-1)
+        return self.down_proj(getattr(ops, ACTIVATIONS[self.config.hidden_act])(both))

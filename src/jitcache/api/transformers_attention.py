@@ -1,4 +1,4 @@
-"""`flash_attn_varlen_func` behind Transformers' attention interface."""
+"""`flash_attn_varlen_func` behind Transformers' attention interface. Importing this module registers it."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,12 +12,7 @@ from jitcache.errors import ArgumentError
 NAME = "jitcache"
 
 
-def install(model: Any) -> None:
-    AttentionInterface.register(NAME, _attend)
-    AttentionMaskInterface.register(NAME, _mask)
-    model.set_attn_implementation(NAME)
-
-
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # the mask's size depends on a value on the device
 def _mask(
     batch_size: int,
     q_length: int,
@@ -68,13 +63,44 @@ def _attend(
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
+    is_causal: bool | None = None,
     **_: Any,
 ) -> tuple[Any, None]:
     if dropout or getattr(mask, "ndim", None) != 2:
         raise ArgumentError("a patched model takes no dropout, and no attention mask but a 2-D one.")
-    (batch, heads, queries, size), (_batch, kv_heads, capacity, _size) = query.shape, key.shape
+    if not (module.is_causal if is_causal is None else is_causal):
+        raise ArgumentError("a patched model's attention is causal, but is_causal is False.")
+    if torch.compiler.is_compiling():
+        return _compiled_attention(query, key, value, mask, scaling, sliding_window), None
     # Every layer gets the same mask, so it keeps the layout that the first one worked out.
     layouts = mask.__dict__.setdefault("_jitcache_layouts", {})
+    return _attention(query, key, value, mask, scaling, sliding_window, layouts), None
+
+
+@torch.library.custom_op(  # type: ignore[untyped-decorator]
+    "jitcache::masked_attention",
+    mutates_args=(),
+    schema="(Tensor query, Tensor key, Tensor value, Tensor mask, float? scaling, int? sliding_window) -> Tensor",
+    tags=[torch.Tag.cudagraph_unsafe],  # it reads the mask on the host
+)
+def _compiled_attention(*arguments: Any) -> Any:
+    """It keeps no layout, since compiled code refills the same tensor with the next step's mask."""
+    return _attention(*arguments, layouts={}).contiguous()  # type: ignore[misc]
+
+
+_compiled_attention.register_fake(lambda query, *rest: query.new_empty(query.transpose(1, 2).shape))
+
+
+def _attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Any,
+    scaling: float | None,
+    sliding_window: int | None,
+    layouts: dict[tuple[int, int], _Layout],
+) -> Any:
+    (batch, heads, queries, size), (_batch, kv_heads, capacity, _size) = query.shape, key.shape
     shape = (queries, kv_heads * capacity)
     layout = layouts[shape] = layouts.get(shape) or _layout(mask, *shape)
     keys, query = mask.shape[1], query.transpose(1, 2)
@@ -99,5 +125,9 @@ def _attend(
         window_size=window,
     )
     if layout.seqused_k is None:
-        return query.new_zeros(query.shape).index_put_((mask[:, -queries:],), out), None
-    return out.view(batch, queries, heads, size), None
+        return query.new_zeros(query.shape).index_put_((mask[:, -queries:],), out)
+    return out.view(batch, queries, heads, size)
+
+
+AttentionInterface.register(NAME, _attend)
+AttentionMaskInterface.register(NAME, _mask)

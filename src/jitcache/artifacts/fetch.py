@@ -48,9 +48,9 @@ def fetch(source: Source, destination: Destination) -> Artifact:
         if on_miss == "error":
             raise NotWarmedError(_explain_miss(source, wanted, subject, requests[0])) from None
         raise
-    key = Key(requests[0], keys.toolchain(source, choice.toolchain))
-    query = loose._replace(toolchain=key.toolchain)
-    hit = store.find(query) or (None if on_miss == "compile" else store.find(loose))
+    queries = [loose._replace(toolchain=each) for each in keys.toolchains(source, choice.toolchain)]
+    query, key = queries[0], Key(requests[0], str(queries[0].toolchain))
+    hit = next(filter(None, map(store.find, queries if on_miss == "compile" else [*queries, loose])), None)
     if not hit:
         if on_miss == "error":
             raise NotWarmedError(_explain_miss(source, wanted, subject, key.request))

@@ -30,8 +30,10 @@ def request_of(files: Mapping[str, str], entry: str, options: Iterable[str], tar
     )
 
 
-def toolchain(source: Source, chosen: Toolchain) -> str:
-    fields = [("nvrtc", chosen.build_id)]
-    if source.unit.uses_toolkit:
-        fields.append(("headers", headers.of(chosen).identity))
-    return digest(fields)
+def toolchains(source: Source, chosen: Toolchain) -> list[str]:
+    """The key to build under, and then any other that is as good: what compiled without borrowed headers needs none."""
+    compiler = ("nvrtc", chosen.build_id)
+    if not source.unit.uses_toolkit:
+        return [digest([compiler])]
+    found = headers.of(chosen)
+    return [digest([compiler, ("headers", each)]) for each in dict.fromkeys([found.identity, found.own_identity])]

@@ -16,10 +16,16 @@ class Survey(NamedTuple):
     toolchains: tuple[Toolchain, ...]  # the oldest major first, and within it the newest release
     tried: tuple[str, ...]
     rejected: tuple[str, ...]  # libraries that cannot be used, each with its reason
+    installs: tuple[Toolchain, ...] = ()  # with every copy of a build, where `toolchains` has the first
 
 
 def survey() -> Survey:
     return _survey(settings.current().nvrtc)
+
+
+def copies_of(toolchain: Toolchain) -> list[str]:
+    """The libraries of the same build in the usual places."""
+    return [each.library for each in _survey(None).installs if each.build_id == toolchain.build_id]
 
 
 @functools.cache
@@ -29,7 +35,7 @@ def _survey(only: str | None) -> Survey:
     else:
         places = _usual_places()
     found: dict[str, Toolchain] = {}
-    rejected = []
+    rejected, installs = [], []
     libraries = [library for place in places for library in _libraries(place)]
     for library in dict.fromkeys(map(os.path.realpath, libraries)):
         try:
@@ -38,14 +44,19 @@ def _survey(only: str | None) -> Survey:
             rejected.append(f"{library}: {reason}")
         else:
             found.setdefault(toolchain.build_id, toolchain)
+            installs.append(toolchain)
     ordered = sorted(found.values(), key=lambda toolchain: (toolchain.release[0], -toolchain.release[1]))
     tried = [f"{only} (JITCACHE_NVRTC)"] if only else [p for p in places if os.path.isdir(os.path.dirname(p))]
-    return Survey(tuple(ordered), tuple(tried), tuple(rejected))
+    return Survey(tuple(ordered), tuple(tried), tuple(rejected), tuple(installs))
+
+
+def package_dirs() -> list[str]:
+    """The working directory is on sys.path too, but whoever wrote to it has not installed a compiler."""
+    return [entry for entry in sys.path if os.path.isabs(entry)]
 
 
 def _usual_places() -> list[str]:
-    # The working directory is on sys.path too, but whoever wrote to it has not installed a compiler.
-    places = [os.path.join(entry, folder) for entry in sys.path if os.path.isabs(entry) for folder in _WHEEL_DIRS]
+    places = [os.path.join(entry, folder) for entry in package_dirs() for folder in _WHEEL_DIRS]
     roots = [os.environ.get(name) for name in ("CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH")]
     roots += [sys.prefix, "/usr/local/cuda", "/opt/cuda"]
     roots += [f"/usr/local/{name}" for name in _listing("/usr/local") if name.startswith("cuda-")]

@@ -6,8 +6,10 @@ import os
 import re
 from typing import NamedTuple
 
+from jitcache.compiler import discovery
 from jitcache.compiler.toolchain import Toolchain
 
+_PART_BY_FILE = {"cuda_fp16.h": "runtime", "crt/mma.h": "crt", "cuda/std": "cccl", "cccl/cuda/std": "cccl"}
 _CUDA12_WHEELS = ("cuda_runtime", "cuda_cccl", "cuda_nvcc")
 # With --no-source-include a header no longer finds its siblings, so their folders are listed too.
 _SUBFOLDERS = ("", "cccl", "crt", "cooperative_groups/details", "cooperative_groups")
@@ -25,22 +27,64 @@ _PACKAGE_BY_HEADER = (
 class Headers(NamedTuple):
     directories: tuple[str, ...]
     identity: str
+    own_identity: str  # of the compiler's own install alone
+
+
+class _Install(NamedTuple):
+    home: str  # the folder above NVRTC's library, or where that would be
+    roots: tuple[str, ...]
+
+
+def of(toolchain: Toolchain) -> Headers:
+    return _gather(toolchain, _other_installs(toolchain))
 
 
 @functools.cache
-def of(toolchain: Toolchain) -> Headers:
-    """Only from the install that the compiler came from: a mix of releases fails in obscure ways."""
-    home = os.path.dirname(os.path.dirname(toolchain.library))
-    parent = os.path.dirname(home)
+def _other_installs(toolchain: Toolchain) -> tuple[_Install, ...]:
+    """Header wheels of the same CUDA major, and then installs of this very NVRTC. Other mixes fail in obscure ways."""
+    major = toolchain.release[0]
+    home = "nvidia/cuda_nvrtc" if major == 12 else f"nvidia/cu{major}"
+    wheels = [_install_at(os.path.join(folder, home)) for folder in discovery.package_dirs()]
+    return (*wheels, *map(_install_of, discovery.copies_of(toolchain)))
+
+
+@functools.cache
+def _gather(toolchain: Toolchain, others: tuple[_Install, ...]) -> Headers:
+    """The compiler's own install comes first. torch's wheels lack CCCL and crt, so others supply a missing part."""
+    major, own = toolchain.release[0], _install_of(toolchain.library)
+    installs, present = [own], _parts(own)
+    for other in others:
+        if supplied := _parts(other) - present:
+            installs.append(other)
+            present |= supplied
+    roots = [root for install in installs for root in install.roots]
+    folders = [os.path.normpath(os.path.join(root, folder)) for root in roots for folder in _SUBFOLDERS]
+    identities = [_packages(each.home, major) or _digest(each.roots) for each in installs]
+    return Headers(tuple(filter(os.path.isdir, folders)), " + ".join(identities), identities[0])
+
+
+def _install_of(library: str) -> _Install:
+    folder = os.path.dirname(library)
+    home = os.path.dirname(folder)
+    if folder.endswith("-linux-gnu"):  # /usr/lib/x86_64-linux-gnu goes with /usr/include
+        return _install_at(os.path.dirname(home))._replace(home=home)
+    return _install_at(home)
+
+
+def _install_at(home: str) -> _Install:
     homes = [home]
     if os.path.basename(home) == "cuda_nvrtc":
-        homes = [os.path.join(parent, wheel) for wheel in _CUDA12_WHEELS]
-    elif os.path.dirname(toolchain.library).endswith("-linux-gnu"):
-        homes = [parent]
-    roots = [root for each in homes if os.path.isdir(root := os.path.join(each, "include"))]
-    folders = [os.path.normpath(os.path.join(root, folder)) for root in roots for folder in _SUBFOLDERS]
-    identity = _packages(home, toolchain.release[0]) or _digest(roots)
-    return Headers(tuple(filter(os.path.isdir, folders)), identity)
+        homes = [os.path.join(os.path.dirname(home), wheel) for wheel in _CUDA12_WHEELS]
+    return _Install(home, tuple(root for each in homes if os.path.isdir(root := os.path.join(each, "include"))))
+
+
+def _parts(install: _Install) -> set[str]:
+    return {
+        part
+        for path, part in _PART_BY_FILE.items()
+        for root in install.roots
+        if os.path.exists(os.path.join(root, path))
+    }
 
 
 def package_for(header: str, toolchain: Toolchain) -> str | None:
@@ -69,7 +113,7 @@ def _packages(home: str, major: int) -> str:
         return ""
 
 
-def _digest(roots: list[str]) -> str:
+def _digest(roots: tuple[str, ...]) -> str:
     """The slow way, for an install that names no versions: hash every header."""
     digest = hashlib.sha256()
     for root in roots:

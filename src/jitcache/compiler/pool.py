@@ -26,7 +26,10 @@ class _Worker:
     def __init__(self, toolchain: Toolchain) -> None:
         arguments = [toolchain.library, toolchain.builtins, str(os.getpid()), str(MEMORY_LIMIT)]
         # A socket, because writing to a dead worker's pipe would kill a host that does not ignore SIGPIPE.
-        self.channel, theirs = socket.socketpair()
+        try:
+            self.channel, theirs = socket.socketpair()
+        except OSError as error:
+            raise ToolchainError(f"cannot open a socket for the compile worker: {error}.") from None
         with theirs:
             try:
                 self.process = subprocess.Popen(

@@ -19,6 +19,7 @@ from jitcache.emulator.geometry import Geometry
 from jitcache.emulator.machine import Machine
 from jitcache.emulator.module import Kernel, Module
 from jitcache.emulator.profile import Profile
+from jitcache.tracing import outside_graphs
 
 Out = Any  # a ctypes pointer, to write a result through
 T = TypeVar("T")
@@ -63,6 +64,7 @@ class EmulatedDriver:
         """A real C function pointer, so that callers cannot tell it from libcuda's."""
         method, thread = getattr(self, name), self.machine.thread
 
+        @outside_graphs  # the C launcher comes straight here from compiled code
         def call(*arguments: object) -> int:
             try:
                 _require(

@@ -19,7 +19,6 @@ def _gated(name: str, activation: str, formula: str) -> Operator:
         call.array("input", input, FLOATS)
         call.require(input.shape[-1] % 2 == 0, "input", f"must have an even last dimension, not {input.shape[-1]}")
         call.output("out", out, [input.dtype], (*input.shape[:-1], input.shape[-1] // 2))
-        call.apart("out", out, "input", input)
         if input.size == 0:
             return []
         wide = rows.aligned(input, out)

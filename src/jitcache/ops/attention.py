@@ -11,7 +11,7 @@ from jitcache.ops.operator import HALVES, Axis, operator
 from jitcache.ops.rows import WARP, ceil_div
 from jitcache.ops.variants import Ladder, Variant, by_alignment
 from jitcache.runtime.arrays import Array
-from jitcache.runtime.buffers import empty
+from jitcache.runtime.buffers import empty, workspace
 
 _NAME = "flash_attn_varlen_func"
 _HEAD_SIZES = range(8, 257, 8)
@@ -97,8 +97,6 @@ def _plan(
     sequences = call.array("cu_seqlens_q", cu_seqlens_q, ["int32"], (None,)).shape[0] - 1
     _check_keys(call, q, k, v, sequences, cu_seqlens_k, seqused_k, block_table)
     call.output("out", out, [q.dtype], q.shape)
-    for name, other in (("q", q), ("k", k), ("v", v)):
-        call.apart("out", out, name, other)
     slopes_stride = 0
     if alibi_slopes is not None:
         per_sequence = len(call.array("alibi_slopes", alibi_slopes, ["float32"]).shape) > 1
@@ -175,8 +173,8 @@ def flash_attn_varlen_func(
     partial_out = partial_lse = None
     kv_heads, sequences = shape_of(k, f"{_NAME}: k", 3)[-2], shape_of(cu_seqlens_q, f"{_NAME}: cu_seqlens_q")[0] - 1
     if (splits := _splits(shape, kv_heads, sequences, max_seqlen_q, max_seqlen_k)) > 1:
-        partial_out = empty(q, label, (splits, *shape), "float32")
-        partial_lse = empty(q, label, (splits, *shape[:2]), "float32")
+        partial_out = workspace(q, label, (splits, *shape), "float32")
+        partial_lse = workspace(q, label, (splits, *shape[:2]), "float32")
     scale = max(shape[2], 1) ** -0.5 if softmax_scale is None else softmax_scale
     _launch(
         q,

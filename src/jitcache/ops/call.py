@@ -1,7 +1,8 @@
 """One call of an operator: its arguments described and checked, then its kernels launched."""
 
+import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jitcache.errors import ArgumentError, UnsupportedDeviceError
@@ -68,12 +69,21 @@ class Call:
             reach += stride * (size - 1)
         return array
 
-    def apart(self, name: str, output: Array, other_name: str, other: Array, may_be_same: bool = False) -> None:
+    def refuse_overlaps(
+        self, values: Mapping[str, object], written: Collection[str], in_place: tuple[str, str] | None
+    ) -> None:
         """Refuse an output that lies over another array. Slices that only interleave are let through."""
-        same = (output.address, output.shape, output.strides) == (other.address, other.shape, other.strides)
-        meet = max(output.span.start, other.span.start) < min(output.span.stop, other.span.stop)
-        if meet and not (same and may_be_same) and not _interleaved(output, other):
-            raise self.refuse(name, f"overlaps {other_name}" + (" without being the same view" if may_be_same else ""))
+        arrays = {name: value for name, value in values.items() if isinstance(value, Array)}
+        spans = {name: array.span for name, array in arrays.items()}
+        # The last output first, so that of two outputs the later is said to overlap the earlier.
+        for name, other in itertools.product(reversed([each for each in arrays if each in written]), arrays):
+            if name == other or max(spans[name].start, spans[other].start) >= min(spans[name].stop, spans[other].stop):
+                continue
+            first, second = arrays[name], arrays[other]
+            may_be_same = (name, other) == in_place
+            same = (first.address, first.shape, first.strides) == (second.address, second.shape, second.strides)
+            if not (same and may_be_same) and not _interleaved(first, second):
+                raise self.refuse(name, f"overlaps {other}" + (" without being the same view" if may_be_same else ""))
 
     def number(self, name: str, value: Any, least: float = -math.inf) -> float:
         is_number = hasattr(value, "__float__") and not isinstance(value, Array)

@@ -1,37 +1,52 @@
 """From an operator's plan to the function that carries it out: at once, or as a torch op when traced."""
 
+import inspect
 import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from jitcache.ops.call import Call, Launch
-from jitcache.runtime import devices, fast, launcher
+from jitcache.runtime import devices, fast, launcher, streams
 from jitcache.runtime.arrays import Array, Pointer
 from jitcache.runtime.launcher import Launched
-from jitcache.tracing import untraced
+from jitcache.tracing import outside_graphs, untraced
 
 Plan = Callable[..., Sequence[Launch]]
 
 _unregistered: dict[str, tuple[Plan, Collection[str], Callable[..., object]]] = {}
 
 
-def launches(name: str, plan: Plan, mutates: Collection[str]) -> Callable[..., None]:
-    """A function of the plan's arguments after the first, with real arrays, that does what the plan says."""
+def launches(
+    name: str, plan: Plan, mutates: Collection[str], in_place: tuple[str, str] | None = None
+) -> Callable[..., None]:
+    """A function of the plan's arguments after the first, with real arrays, that does what the plan says.
 
+    What it `mutates` may overlap no other argument, but the two that `in_place` names may be the same view.
+    """
+    _, *names = inspect.signature(plan).parameters
+    written = [names.index(each) for each in mutates]
+
+    @outside_graphs
     def in_python(*given: object) -> list[Launched] | None:
-        if sys.modules.get("torch"):
+        if torch := sys.modules.get("torch"):
             from jitcache.ops import torch_bridge
 
             _register(name)
             if torch_bridge.needs_dispatcher(given):
-                getattr(sys.modules["torch"].ops.jitcache, name)(*given)
+                torch_bridge.dispatch(name, given)
                 return None
         host = devices.host()
         values = launcher.describe_all(given, host)
-        device = launcher.device_of(values, host)
-        return [_launch(each, device) for each in plan(Call(name, device), *values)]
+        call = Call(name, launcher.device_of(values, host))
+        planned = plan(call, *values)
+        call.refuse_overlaps(dict(zip(names, values, strict=True)), mutates, in_place)
+        queue = streams.queue_for(launcher.arrays_in(values), call.device)
+        launched = [_launch(each, call.device, queue) for each in planned]
+        if torch:
+            torch_bridge.mark_written(given[position] for position in written)
+        return launched
 
-    eager = fast.memoised(in_python)
+    eager = fast.memoised(in_python, written)
 
     def run(*given: Any) -> None:
         torch = sys.modules.get("torch")
@@ -47,10 +62,10 @@ def launches(name: str, plan: Plan, mutates: Collection[str]) -> Callable[..., N
     return run
 
 
-def _launch(planned: Launch, device: devices.Device) -> Launched:
+def _launch(planned: Launch, device: devices.Device, queue: streams.Queue) -> Launched:
     shape = launcher.shape_of(planned.grid, planned.block, planned.variant.shared_bytes)
     checked = [Pointer(each) if isinstance(each, Array) else each for each in planned.arguments]
-    return launcher.launch(planned.variant.kernel._load, shape, checked, device)
+    return launcher.launch(planned.variant.kernel._load, shape, checked, device, queue)
 
 
 @untraced

@@ -11,7 +11,7 @@ from jitcache.ops.operator import HALVES, Axis, operator
 from jitcache.ops.rows import WARP, ceil_div
 from jitcache.ops.variants import Ladder, Variant, by_alignment
 from jitcache.runtime.arrays import Array
-from jitcache.runtime.buffers import empty
+from jitcache.runtime.buffers import empty, workspace
 
 _NAME = "fused_experts"
 _FP8 = "float8_e4m3fn"
@@ -143,7 +143,6 @@ def _plan(
     map_size = 0 if expert_map is None else call.array("expert_map", expert_map, ["int32"], (None,)).size
     call.require(expert_map is None or map_size, "expert_map", "is empty")
     call.output("out", out, [dtype], hidden_states.shape)
-    call.apart("out", out, "hidden_states", hidden_states, may_be_same=True)
     fp8 = w1.dtype == _FP8
     given = {"w1_scale": w1_scale, "w2_scale": w2_scale, "a1_scale": a1_scale, "a2_scale": a2_scale}
     for name, value in (given | {"block_shape": blockwise or None}).items():
@@ -171,7 +170,7 @@ def _plan(
 
 
 _WORKSPACES = ["groups", "middle", "results", "input_fp8", "input_scales", "middle_fp8", "middle_scales"]
-_launch = launches(_NAME, _plan, mutates=["out", *_WORKSPACES])
+_launch = launches(_NAME, _plan, mutates=["out", *_WORKSPACES], in_place=("out", "hidden_states"))
 
 
 @operator(_ladders, dtype=Axis(HALVES), fp8=Axis((False, True)))
@@ -200,16 +199,16 @@ def fused_experts(
     pairs = tokens * shape_of(topk_ids, f"{_NAME}: topk_ids", 2)[1]
     out = empty(like, label) if out is None else out
     workspaces = [
-        empty(like, label, (experts + 1 + pairs,), "int32"),
-        empty(like, label, (pairs, twice // 2)),
-        empty(like, label, (pairs, width), "float32"),
+        workspace(like, label, (experts + 1 + pairs,), "int32"),
+        workspace(like, label, (pairs, twice // 2)),
+        workspace(like, label, (pairs, width), "float32"),
     ]
     for count, depth in ((tokens, width), (pairs, twice // 2)):
         if w1.dtype == like.dtype:
             workspaces += [None, None]
         else:
             scales = (count, ceil_div(depth, _BLOCK) if block_shape else 1)
-            workspaces += [empty(like, label, (count, depth), "uint8"), empty(like, label, scales, "float32")]
+            workspaces += [workspace(like, label, (count, depth), "uint8"), workspace(like, label, scales, "float32")]
     scales_given = (w1_scale, w2_scale, a1_scale, a2_scale)
     _launch(
         like, w1, w2, topk_weights, topk_ids, *scales_given, expert_map, bool(block_shape), gate_first, out, *workspaces

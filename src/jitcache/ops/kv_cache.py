@@ -22,7 +22,6 @@ def _plan(
     call.array("value", value, [key.dtype], key.shape)
     pages, page_size, _, _ = call.output("key_cache", key_cache, [key.dtype], (None, None, heads, head_size)).shape
     call.output("value_cache", value_cache, [key.dtype], key_cache.shape)
-    call.apart("value_cache", value_cache, "key_cache", key_cache)
     (tokens,) = call.array("slot_mapping", slot_mapping, ["int64"], (None,)).shape
     call.require(tokens <= key.shape[0], "slot_mapping", f"has {tokens} slots, but key has {key.shape[0]} tokens")
     if tokens * key_cache.size == 0:

@@ -16,12 +16,18 @@ from jitcache.runtime.buffers import empty
 _MAX_THREADS = 1024
 _HELD = {True: 2, False: 8}  # the packs that a thread keeps in registers, on the wide and the narrow path
 
+_FLOAT32_WEIGHT = Axis((False, True), usual=(False,))
 
-def _rms_ladders(dtype: str) -> list[Ladder]:
+
+def _rms_ladders(dtype: str, float32_weight: bool = False) -> list[Ladder]:
+    if float32_weight and dtype != "float32":
+        return [by_alignment("mixed_rmsnorm", T=dtype, Fused=False)]
     return [by_alignment("rmsnorm", T=dtype)]
 
 
-def _fused_ladders(dtype: str) -> list[Ladder]:
+def _fused_ladders(dtype: str, float32_weight: bool = False) -> list[Ladder]:
+    if float32_weight and dtype != "float32":
+        return [by_alignment("mixed_rmsnorm", T=dtype, Fused=True)]
     return [by_alignment("fused_add_rmsnorm", T=dtype)]
 
 
@@ -53,35 +59,29 @@ def _launch(
     ]
 
 
-def _check_output(call: Call, name: str, out: Array, input: Array, **parameters: Array | None) -> None:
-    call.output(name, out, [input.dtype], input.shape)
-    for other, parameter in parameters.items():
-        if parameter:
-            call.apart(name, out, other, parameter)
+def _rms_settings(input: Array, weight: Array) -> dict[str, object]:
+    """The usual weight goes unmentioned, so that the manifest stays readable to releases without that setting."""
+    return {"dtype": input.dtype} | ({} if weight.dtype == input.dtype else {"float32_weight": True})
 
 
 def _plan_rms(shift: float, call: Call, input: Array, weight: Array, eps: float, out: Array) -> list[Launch]:
-    call.array("input", input, FLOATS)
-    call.array("weight", weight, [input.dtype], input.shape[-1:])
-    _check_output(call, "out", out, input, weight=weight)
-    call.apart("out", out, "input", input, may_be_same=True)
+    _check_affine(call, input, weight, None)
+    call.output("out", out, [input.dtype], input.shape)
     eps = call.number("eps", eps, least=0)
     if input.size == 0:
         return []
-    (ladder,) = call.ladders(_rms_ladders, dtype=input.dtype)
+    (ladder,) = call.ladders(_rms_ladders, **_rms_settings(input, weight))
     return _launch(call, ladder, (out, input, weight), (input, out), eps, shift)
 
 
 def _plan_fused(shift: float, call: Call, input: Array, residual: Array, weight: Array, eps: float) -> list[Launch]:
-    call.array("input", input, FLOATS)
-    call.array("weight", weight, [input.dtype], input.shape[-1:])
-    _check_output(call, "input", input, input, weight=weight)
-    _check_output(call, "residual", residual, input, weight=weight)
-    call.apart("residual", residual, "input", input)
+    _check_affine(call, input, weight, None)
+    call.output("input", input, [input.dtype], input.shape)
+    call.output("residual", residual, [input.dtype], input.shape)
     eps = call.number("eps", eps, least=0)
     if input.size == 0:
         return []
-    (ladder,) = call.ladders(_fused_ladders, dtype=input.dtype)
+    (ladder,) = call.ladders(_fused_ladders, **_rms_settings(input, weight))
     return _launch(call, ladder, (input, residual, weight), (input, residual), eps, shift)
 
 
@@ -94,8 +94,7 @@ def _check_affine(call: Call, input: Array, weight: Array, bias: Array | None) -
 
 def _plan_layer(call: Call, input: Array, weight: Array, bias: Array | None, eps: float, out: Array) -> list[Launch]:
     _check_affine(call, input, weight, bias)
-    _check_output(call, "out", out, input, weight=weight, bias=bias)
-    call.apart("out", out, "input", input, may_be_same=True)
+    call.output("out", out, [input.dtype], input.shape)
     eps = call.number("eps", eps, least=0)
     if input.size == 0:
         return []
@@ -128,14 +127,14 @@ def _plan_residual(
 
 
 _residual = launches("residual_norm", _plan_residual, mutates=["out", "total", "means", "scales"])
-_rms = launches("rmsnorm", functools.partial(_plan_rms, 0.0), mutates=["out"])
-_gemma = launches("gemma_rmsnorm", functools.partial(_plan_rms, 1.0), mutates=["out"])
+_rms = launches("rmsnorm", functools.partial(_plan_rms, 0.0), mutates=["out"], in_place=("out", "input"))
+_gemma = launches("gemma_rmsnorm", functools.partial(_plan_rms, 1.0), mutates=["out"], in_place=("out", "input"))
 _fused = launches("fused_add_rmsnorm", functools.partial(_plan_fused, 0.0), mutates=["input", "residual"])
 _gemma_fused = launches("gemma_fused_add_rmsnorm", functools.partial(_plan_fused, 1.0), mutates=["input", "residual"])
-_layer = launches("layernorm", _plan_layer, mutates=["out"])
+_layer = launches("layernorm", _plan_layer, mutates=["out"], in_place=("out", "input"))
 
 
-@operator(_rms_ladders, dtype=Axis(FLOATS))
+@operator(_rms_ladders, dtype=Axis(FLOATS), float32_weight=_FLOAT32_WEIGHT)
 def rmsnorm(input: Any, weight: Any, eps: float = 1e-6, out: Any = None) -> Any:
     """input / sqrt(mean(input ** 2) + eps) * weight, over the last dimension."""
     out = empty(input, "rmsnorm: input") if out is None else out
@@ -143,7 +142,7 @@ def rmsnorm(input: Any, weight: Any, eps: float = 1e-6, out: Any = None) -> Any:
     return out
 
 
-@operator(_rms_ladders, dtype=Axis(FLOATS))
+@operator(_rms_ladders, dtype=Axis(FLOATS), float32_weight=_FLOAT32_WEIGHT)
 def gemma_rmsnorm(input: Any, weight: Any, eps: float = 1e-6, out: Any = None) -> Any:
     """rmsnorm with 1 + weight."""
     out = empty(input, "gemma_rmsnorm: input") if out is None else out
@@ -151,13 +150,13 @@ def gemma_rmsnorm(input: Any, weight: Any, eps: float = 1e-6, out: Any = None) -
     return out
 
 
-@operator(_fused_ladders, dtype=Axis(FLOATS))
+@operator(_fused_ladders, dtype=Axis(FLOATS), float32_weight=_FLOAT32_WEIGHT)
 def fused_add_rmsnorm(input: Any, residual: Any, weight: Any, eps: float = 1e-6) -> None:
     """Write input + residual to residual, and the rmsnorm of that sum to input."""
     _fused(input, residual, weight, eps)
 
 
-@operator(_fused_ladders, dtype=Axis(FLOATS))
+@operator(_fused_ladders, dtype=Axis(FLOATS), float32_weight=_FLOAT32_WEIGHT)
 def gemma_fused_add_rmsnorm(input: Any, residual: Any, weight: Any, eps: float = 1e-6) -> None:
     """fused_add_rmsnorm with 1 + weight."""
     _gemma_fused(input, residual, weight, eps)

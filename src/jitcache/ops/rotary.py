@@ -36,7 +36,6 @@ def _plan(
     query = _heads(call, "query", query, dtype, positions.shape, head_size)
     if key is not None:
         key = _heads(call, "key", key, dtype, positions.shape, head_size)
-        call.apart("key", key, "query", query)
     cache = call.array("cos_sin_cache", cos_sin_cache, [dtype], (None, None))
     pairs, odd = divmod(cache.shape[1], 2)
     call.require(

@@ -1,7 +1,8 @@
 """Functions that launch kernels, as torch custom ops. Nothing imports this before torch is imported."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterable
+import numbers
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,11 +11,18 @@ from jitcache.errors import ArgumentError, JitCacheError
 from jitcache.runtime.arrays import Array
 
 _TYPES = {Array: "Tensor", Array | None: "Tensor?", float: "float", int: "SymInt", bool: "bool"}
+_ACCEPTED: dict[str, tuple[str, Any]] = {
+    "Tensor": ("a torch tensor", torch.Tensor),
+    "Optional[Tensor]": ("a torch tensor", torch.Tensor | None),
+    "float": ("a number", (numbers.Real, torch.SymFloat, torch.SymInt)),
+    "int": ("an integer", (numbers.Integral, torch.SymInt)),
+    "bool": ("a bool", (numbers.Integral, torch.SymBool)),
+}
 _libraries: dict[str, Any] = {}  # an op lasts as long as its library
 
 
 def define(name: str, schema: str, function: Callable[..., object]) -> Any:
-    """`function` writes into some of its arguments and returns nothing, so its fake form has nothing to do."""
+    """`function` writes into some of its arguments and returns nothing."""
     namespace, _, short = name.partition("::")
     if name in _libraries:  # as when a notebook's cell is run again
         _libraries.pop(name)._destroy()
@@ -39,9 +47,17 @@ def define(name: str, schema: str, function: Callable[..., object]) -> Any:
             else:
                 torch.autograd.graph.increment_version(written)
 
+    def fake(*arguments: Any, **keywords: Any) -> None:
+        """One meta tensor is enough for the dispatcher to come here, which would leave real outputs unwritten."""
+        given = dict(zip(names, arguments, strict=False)) | keywords
+        on_meta = {key: tensor.is_meta for key, value in given.items() for tensor in _tensors([value])}
+        if any(on_meta.values()) and not all(on_meta.values()):
+            meta, real = max(on_meta, key=on_meta.__getitem__), min(on_meta, key=on_meta.__getitem__)
+            raise ArgumentError(f"{short}: {meta} is a meta tensor, which has no memory, but {real} is a real one.")
+
     library.impl(short, launch, "CompositeExplicitAutograd")
     library.impl(short, track, "Autograd")
-    torch.library.register_fake(name, lambda *arguments, **keywords: None, lib=library)
+    torch.library.register_fake(name, fake, lib=library)
     return op
 
 
@@ -81,6 +97,25 @@ def needs_dispatcher(arguments: Iterable[object]) -> bool:
         or type(each).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         for each in _tensors(arguments)
     )
+
+
+def dispatch(name: str, given: Sequence[object]) -> None:
+    """Call a built-in operator's op. torch refuses a wrong type with a dump of the schema, so say it plainly."""
+    op = getattr(torch.ops.jitcache, name).default
+    try:
+        op(*given)
+    except RuntimeError:
+        for parameter, value in zip(op._schema.arguments, given, strict=True):
+            wanted, kinds = _ACCEPTED[str(parameter.type)]
+            if not isinstance(value, kinds):
+                got = "None" if value is None else f"a {type(value).__name__}"
+                raise ArgumentError(f"{name}: {parameter.name} must be {wanted}, not {got}.") from None
+        raise
+
+
+def mark_written(values: Iterable[object]) -> None:
+    """As after any in-place op, autograd then refuses to use a value that it had saved."""
+    torch.autograd.graph.increment_version(_tensors(values))
 
 
 class _Undifferentiable(torch.autograd.Function):  # type: ignore[misc]

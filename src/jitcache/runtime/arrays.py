@@ -128,8 +128,8 @@ def _from_torch(tensor: Any) -> Array:
     elif tensor.is_conj() or tensor.is_neg():
         view = "conj" if tensor.is_conj() else "neg"
         flaw = f"is a lazy {'conjugate' if tensor.is_conj() else 'negative'} view: call .resolve_{view}() first"
-    elif tensor.numel() and not _has_storage(tensor):
-        flaw = "has no storage, as under vmap or after its storage was freed"
+    elif tensor.numel():
+        flaw = _storage_flaw(tensor)
     if flaw:
         return Array(0, dtype, 1, (), (), None, "torch", tensor, flaw=flaw)
     device = tensor.device.index if tensor.is_cuda else None
@@ -137,15 +137,22 @@ def _from_torch(tensor: Any) -> Array:
     return Array(tensor.data_ptr(), dtype, tensor.element_size(), shape, tensor.stride(), device, "torch", tensor)
 
 
-def _has_storage(tensor: Any) -> bool:
+def _storage_flaw(tensor: Any) -> str | None:
+    """A storage can be resized under its views, which is how FSDP frees a parameter."""
     try:
-        return bool(tensor.untyped_storage().data_ptr())
+        storage = tensor.untyped_storage()
+        available = storage.nbytes() if storage.data_ptr() else 0
     except (RuntimeError, NotImplementedError):
-        return False
+        available = 0
+    if not available:
+        return "has no storage, as under vmap or after its storage was freed"
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + reach + 1) * tensor.element_size()
+    return f"needs {needed} bytes of its storage, which was shrunk to {available}" if needed > available else None
 
 
 def _from_interface(value: Any, library: str) -> Array:
-    if library == "cupy":  # its interface would name the current stream, which the launch uses anyway
+    if library == "cupy":  # its interface is slow to build, and names only the current stream
         dtype = value.dtype
         interface = {"data": (value.data.ptr, False), "shape": value.shape, "strides": value.strides}
         interface["typestr"] = dtype.str

@@ -9,8 +9,10 @@ from typing import Any
 
 from jitcache import dtypes
 from jitcache.errors import ArgumentError
-from jitcache.runtime import arrays, devices
+from jitcache.runtime import arrays, devices, streams
 from jitcache.runtime.devices import Device
+
+_captured: list[object] = []  # workspaces in CuPy's graphs, any of which may yet be replayed
 
 
 class Buffer:
@@ -62,6 +64,16 @@ def empty(like: Any, name: str, shape: Sequence[int] | None = None, dtype: str |
         raise ArgumentError(f"{name} must be a torch tensor or a CuPy array, not {type(like).__name__}.")
     if not getattr(like, "is_meta", False) and not hasattr(like, "fake_mode") and devices.host().machine:
         _place_beside(like, result, devices.host())
+    return result
+
+
+def workspace(like: Any, name: str, shape: Sequence[int], dtype: str | None = None) -> Any:
+    """As `empty`, for memory that the caller never sees, and so cannot keep for as long as its graph."""
+    result = empty(like, name, shape, dtype)
+    if type(result).__module__ == "cupy":  # torch gives each graph a pool of its own
+        stream = sys.modules["cupy"].cuda.get_current_stream(result.device.id).ptr
+        if stream and streams.is_capturing(devices.host().driver, stream):
+            _captured.append(result)
     return result
 
 

@@ -15,6 +15,7 @@ from jitcache.runtime import arguments, devices, launcher, streams
 from jitcache.runtime.arrays import Array, Pointer
 from jitcache.runtime.function import Function, slot_size
 from jitcache.runtime.launcher import Launched
+from jitcache.tracing import outside_graphs
 
 try:
     from jitcache import _fastpath
@@ -38,16 +39,17 @@ def teach_kernel(kernel: Any, launched: Launched) -> None:
         kernel._learn(launched.function.device.ordinal, _loaded(launched.function), launched.function)
 
 
-def memoised(in_python: Callable[..., Sequence[Launched] | None]) -> Callable[..., object]:
-    """`in_python`, with calls like one that it has made before repeated in C."""
+def memoised(in_python: Callable[..., Sequence[Launched] | None], written: Sequence[int]) -> Callable[..., object]:
+    """`in_python`, with calls like one that it has made before repeated in C. It writes the arguments at `written`."""
 
+    @outside_graphs
     def teach(*given: object) -> object:
         launches = in_python(*given)
         if launches and all(map(_prepare, launches)):
             return tuple(_step(launched, given) for launched in launches)
         return None
 
-    return _fastpath.Memo(teach).run if available else in_python
+    return _fastpath.Memo(teach, sum(1 << position for position in written)).run if available else in_python
 
 
 def _prepare(launched: Launched) -> bool:
@@ -82,9 +84,11 @@ def _teach_type(kind: Any, array: Array) -> bool:
         _fastpath.learn_cupy(kind, _cupy_dtypes, sys.modules["cupy"].cuda.get_current_stream)
         return True
     if array.library == "torch":
-        torch = sys.modules["torch"]
+        torch, tensor = sys.modules["torch"], array.owner
+        methods = (tensor.is_neg, tensor.storage_offset, tensor.untyped_storage, tensor.untyped_storage().nbytes)
         with contextlib.suppress(AttributeError, ValueError):  # before torch 2.10 there is no such capsule
-            _fastpath.learn_torch(kind, kind.__dlpack_c_exchange_api__, array.owner.is_neg, torch.is_grad_enabled)
+            exchange = kind.__dlpack_c_exchange_api__
+            _fastpath.learn_torch(kind, exchange, methods, torch.is_grad_enabled, torch._C._increment_version)
             return True
     return False
 
@@ -134,6 +138,7 @@ def _step(launched: Launched, given: Sequence[object]) -> tuple[bytes, bytes, Fu
     return header, data, function
 
 
+@outside_graphs
 def _place_on_emulator(function: Function | None, given: Sequence[object]) -> tuple[int, int] | None:
     """What C learns from the arrays on hardware. On the emulator they are all just host memory to it."""
     host = devices.host()

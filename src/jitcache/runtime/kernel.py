@@ -9,6 +9,7 @@ from jitcache.artifacts.fetch import Destination, fetch
 from jitcache.compiler.target import Target
 from jitcache.errors import ArgumentError
 from jitcache.templates.template import Source
+from jitcache.tracing import outside_graphs
 
 # The rest of the runtime is imported where it is used: compiling for a named target needs none of it.
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class Kernel(KernelBase):
         self._recorded_in: str | None = None
         self._functions: dict[Context, Function] = {}
 
+    @outside_graphs
     def compile(self, target: object = None) -> Artifact:
         """Compile for `target`, or fetch from the cache. Only the default, the current device, needs a GPU."""
         self._record(settings.current().record)
@@ -47,8 +49,9 @@ class Kernel(KernelBase):
         """Launch on the arrays' device, and by default on their library's current stream."""
         self[grid, block, stream, shared_bytes](*arguments)
 
+    @outside_graphs
     def _launch_in_python(self, configuration: tuple[Any, ...], arguments: tuple[object, ...]) -> None:
-        from jitcache.runtime import devices, fast, launcher
+        from jitcache.runtime import devices, fast, launcher, streams
 
         if not isinstance(configuration, tuple) or not 2 <= len(configuration) <= 4:
             raise ArgumentError(
@@ -59,7 +62,9 @@ class Kernel(KernelBase):
         shape, host = launcher.shape_of(grid, block, shared_bytes), devices.host()
         self._record(host.settings.record)
         values = launcher.describe_all(arguments, host)
-        fast.teach_kernel(self, launcher.launch(self._load, shape, values, launcher.device_of(values, host), stream))
+        device = launcher.device_of(values, host)
+        queue = streams.queue_for(launcher.arrays_in(values), device, stream)
+        fast.teach_kernel(self, launcher.launch(self._load, shape, values, device, queue))
 
     def __reduce__(self) -> tuple[type, tuple[Source]]:
         return Kernel, (self._source,)

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from jitcache import counters
 from jitcache.errors import ArgumentError
 from jitcache.runtime import arguments, arrays, devices, streams
 from jitcache.runtime.arrays import Array, Pointer
@@ -73,18 +74,18 @@ def device_of(values: Sequence[object], host: Host) -> Device:
     return host.device(ordinals[0] if ordinals else None)
 
 
-def launch(load: Loader, shape: Shape, values: Sequence[object], device: Device, stream: object = None) -> Launched:
+def launch(load: Loader, shape: Shape, values: Sequence[object], device: Device, queue: streams.Queue) -> Launched:
     """`values` have been through `describe_all`."""
-    host, found = devices.host(), arrays_in(values)
-    handle = streams.current(found, device) if stream is None else streams.handle_of(stream)
+    host, handle = devices.host(), queue.stream
     with device.entered() as context:
         function = load(context, handle)
         packed = arguments.pack(function.name, function.signature, values, device)
         if 0 not in shape.grid:  # as on a rank that has no tokens this step
             if host.machine:
                 lend(values, function, host.machine)
-            with streams.ordered_with_producers(found, handle, device.driver):
+            with streams.ordered(queue, device.driver):
                 function.launch(shape, handle, packed, host.settings.sync)
+            counters.add("python_launches")
     return Launched(function, shape, values, packed)
 
 

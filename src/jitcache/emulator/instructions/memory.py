@@ -84,3 +84,11 @@ def fence(op: Decoder) -> Step:
 def hint(op: Decoder) -> Step:
     op.ignore(rf"global|local|L[12]|u32|{CACHE_HINTS}")
     return lambda batch: None
+
+
+@instruction("createpolicy")
+def cache_policy(op: Decoder) -> Step:
+    """The policy is opaque, and only ever a hint to a load or a store."""
+    op.ignore(rf"fractional|range|global|b64|{CACHE_HINTS}")
+    write = op.writer(op.operands[0])
+    return lambda batch: write(batch, np.zeros(1, np.uint64))
