@@ -1,10 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
+GPU ?= H100
+REHEARSAL_PYTHON ?= 3.12
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
-CUDA_SOURCES := $(shell find kernels_src src bench examples -name '*.cu' -o -name '*.cuh' -o -name '*.[ch]' 2>/dev/null)
+CUDA_SOURCES := $(shell find kernels_src src bench examples rehearsal -name '*.cu' -o -name '*.cuh' -o -name '*.[ch]' 2>/dev/null)
 
-.PHONY: demo test lint format bench static gpu stacks
+.PHONY: demo test lint format bench static gpu gpu-kit rehearsal stacks
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/cold_then_warm.py
@@ -35,8 +37,33 @@ static: $(VENV)/.dev
 	mkdir -p reports
 	$(BIN)/python bench/static_report.py > reports/static.md
 
-gpu: $(VENV)/.dev
-	$(BIN)/python bench/hardware.py $(ARGS)
+gpu: gpu-kit
+	$(BIN)/python hardware/run.py $(ARGS)
+
+gpu-kit: $(VENV)/.dev
+	$(BIN)/python -m hardware.kit --arch "$(GPU)"
+
+rehearsal: rehearsal-oldest rehearsal-newest
+
+# From the unpacked kit, and then the few tests that it leaves out because they download a model.
+rehearsal-%: export CUDA_HOME = $(CURDIR)/.downloads/toolkit/nvidia/cu13
+rehearsal-%: REHEARSE = $(CURDIR)/.downloads/$*/bin/python -m rehearsal $(CURDIR)/.downloads/$*/bin/python
+rehearsal-%: gpu-kit .downloads/%/.installed .downloads/toolkit
+	rm -rf build/rehearsal reports/rehearsal-$* && mkdir -p build/rehearsal
+	tar -xf dist/jitcache-gpu-kit.tar.gz -C build/rehearsal --strip-components 1
+	$(REHEARSE) build/rehearsal/hardware/run.py --out reports/rehearsal-$* $(ARGS)
+	PYTHONPATH=$(CURDIR)/src:$$(echo $(CURDIR)/.downloads/kit/diskcache-*.whl) $(REHEARSE) -m pytest -q -m "gpu and downloads"
+
+# A CUDA build of torch, and no jitcache: about 6 GB each.
+.PRECIOUS: .downloads/%/.installed
+.downloads/%/.installed: rehearsal/%.txt rehearsal/tools.txt | $(VENV)/.dev
+	$(BIN)/uv venv --quiet --clear --python $(REHEARSAL_PYTHON) $(@D)
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) --requirement $<
+	touch $@
+
+# What a CUDA 13.0 toolkit has that matters here: the same NVRTC as torch's, and all the headers.
+.downloads/toolkit: | $(VENV)/.installed
+	$(PIP) --no-deps --target $@ nvidia-cuda-nvrtc==13.0.88 $(foreach each,runtime cccl crt,'nvidia-cuda-$(each)==13.0.*')
 
 stacks: .downloads/stacks/.installed .downloads/nvrtc-12.8
 	.downloads/stacks/bin/python -m pytest -q checks $(ARGS)

@@ -19,9 +19,19 @@ def interleaved(contestants: Mapping[str, Callable[[], float]], rounds: int) -> 
     return {name: statistics.median(values) for name, values in samples.items()}
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, row)) + " |")
+def row(cells: Sequence[object]) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def header(names: Sequence[str]) -> None:
+    row(names)
+    row(["---"] * len(names))
+
+
+def table(names: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    header(names)
+    for cells in rows:
+        row(cells)
     print()
 
 

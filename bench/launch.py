@@ -114,16 +114,18 @@ class Paths:
         launch = self.launches[name]
         if self.real:
             torch.cuda.synchronize()  # a full queue would make this the GPU's time
-        started = time.perf_counter()
+        in_python, started = jitcache.stats()["python_launches"], time.perf_counter()
         for _ in range(count):
             launch()
-        return 1e6 * (time.perf_counter() - started) / count
+        elapsed, in_python = time.perf_counter() - started, jitcache.stats()["python_launches"] - in_python
+        assert in_python == (count if "without" in name else 0), f"{name} made {in_python} launches in Python"
+        return 1e6 * elapsed / count
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--real", action="store_true")
-    parser.add_argument("--rounds", type=int, default=101)
+    parser.add_argument("--rounds", type=int, default=41)
     parser.add_argument("--under-standin", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if not fast.available:
@@ -137,11 +139,13 @@ def main() -> None:
     paths = Paths(options.real)
     for name in paths.launches:
         paths.verify(name)
-    timers = {name: functools.partial(paths.microseconds, name, 500) for name in paths.launches}
+    timers = {
+        name: functools.partial(paths.microseconds, name, 100 if options.real else 1000) for name in paths.launches
+    }
     times = harness.interleaved(timers, options.rounds)
     harness.table(["", "Host time (µs)"], [[name, f"{each:.2f}"] for name, each in times.items()])
-    if options.rounds > 1:
-        harness.save("launch-real" if options.real else "launch", times)
+    if options.rounds > 1 and not options.real:
+        harness.save("launch", times)
     for ours, theirs, target in TARGETS:
         harness.at_most(f"{ours} against {theirs}", times[ours] / times[theirs], target)
 

@@ -31,13 +31,13 @@ class State(ctypes.Structure):
         return [bytes(data[:size]) for data, size in zip(self.arguments, self.sizes, strict=True) if size]
 
 
-def build(folder: Path) -> Path:
+def build(folder: Path, name: str = "libcuda.so.1") -> Path:
     """Put `folder` on LD_LIBRARY_PATH to use it. What the source leaves out returns "not supported"."""
     wanted = {*PROTOTYPES, *re.findall(r"CUDAAPI (cu\w+)\(", (HEADERS / "cuda.h").read_text())}
     rest = folder / "rest.c"
-    rest.write_text("".join(f"__attribute__((weak)) int {name}() {{ return 801; }}\n" for name in sorted(wanted)))
-    library = folder / "libcuda.so.1"
-    flags = ["-shared", "-fPIC", "-O2", "-Wl,-soname,libcuda.so.1", f"-I{HEADERS}"]
+    rest.write_text("".join(f"__attribute__((weak)) int {each}() {{ return 801; }}\n" for each in sorted(wanted)))
+    library = folder / name
+    flags = ["-shared", "-fPIC", "-O2", f"-Wl,-soname,{name}", f"-I{HEADERS}"]
     subprocess.run(["cc", *flags, SOURCE, rest, "-o", library, "-ldl"], check=True)
     return folder
 

@@ -1,76 +1,113 @@
-"""Run all that needs a GPU, correctness first, and write reports/hardware.md.
-
-Each part is stopped before ten minutes are up, and can be run alone. The report keeps each part's last run.
-"""
+"""Install jitcache from this folder, with no network, and run all that needs a GPU. docs/hardware.md has the parts."""
 
 import argparse
+import contextlib
+import os
+import signal
 import subprocess
 import sys
+import tempfile
+import threading
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import harness
+if not __package__:  # run as a script
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-import jitcache
-from jitcache.runtime import devices
+from hardware.parts import REHEARSAL, ROOT, Part, all_parts
+from hardware.report import Report, summarise
 
-LIMIT_SECONDS = 570
-PYTEST = ["-m", "pytest", "-q", "-m", "gpu"]
-PARTS = {
-    "selftest": ["-m", "jitcache", "selftest"],
-    "operators": [*PYTEST, "tests/ops"],
-    "runtime": [*PYTEST, "tests", "--ignore=tests/ops", "--ignore=tests/emulator"],
-    "instructions": [*PYTEST, "tests/emulator"],  # checks the emulator's expectations against hardware
-    "launch": ["bench/launch.py", "--real"],
-    "elementwise": ["bench/operators.py", "elementwise"],
-    "attention": ["bench/operators.py", "attention"],
-    "experts": ["bench/operators.py", "experts"],
-}
+PART_SECONDS = 1800 if REHEARSAL else 540
+_BLOCKING = ("FAILED", "TIMED OUT", "not run")
 
 
-def run(arguments: list[str], limit: float = LIMIT_SECONDS) -> tuple[str, str]:
-    """A verdict, and the end of what was printed."""
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+def run_command(
+    command: Sequence[object], environment: Mapping[str, str], deadline: float, report: Report, lines: list[str]
+) -> str:
+    """Its output goes to the report and to `lines` as it comes."""
+    process = subprocess.Popen(
+        list(map(str, command)),
+        cwd=ROOT,
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+        start_new_session=True,  # so that its workers can be stopped with it
+    )
+
+    def stop() -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+    (timer := threading.Timer(deadline - time.monotonic(), stop)).start()
     try:
-        finished = subprocess.run([sys.executable, *arguments], cwd=harness.ROOT, timeout=limit, **pipes)
-        verdict, output = "FAILED" if finished.returncode else "passed", finished.stdout
-    except subprocess.TimeoutExpired as expired:
-        verdict, output = "TIMED OUT", expired.stdout or b""
-    return verdict, output.decode(errors="replace")[-20_000:]
+        for line in process.stdout:
+            lines.append(line.rstrip("\n"))
+            report.log(lines[-1])
+        status = process.wait()
+    finally:
+        timer.cancel()
+        stop()
+    return "passed" if status == 0 else "TIMED OUT" if time.monotonic() >= deadline else "FAILED"
 
 
-def run_parts(parts: dict[str, list[str]], machine: str, folder: Path) -> bool:
-    """Stops at the first part that fails: the speed of a wrong kernel is of no interest."""
-    (folder / "hardware").mkdir(parents=True, exist_ok=True)
-    for name, arguments in parts.items():
-        started = time.monotonic()
-        verdict, output = run(arguments)
-        heading = f"{name}: {verdict} in {time.monotonic() - started:.0f} s"
-        print(heading, flush=True)
-        (folder / f"hardware/{name}.md").write_text(f"## {heading}\n\n{machine}\n\n```\n{output}\n```\n")
-        sections = [path.read_text() for each in PARTS if (path := folder / f"hardware/{each}.md").exists()]
-        (folder / "hardware.md").write_text("\n".join(["# Hardware report\n", *sections]))
+def run_part(part: Part, environment: Mapping[str, str], deadline: float, report: Report, lines: list[str]) -> str:
+    for command in part.commands:
+        verdict = run_command(command, {**environment, **(part.variables or {})}, deadline, report, lines)
         if verdict != "passed":
-            return False
-    return True
+            return verdict
+    return f"skipped: {part.skipped}" if part.skipped else "passed"
+
+
+def run_parts(parts: Mapping[str, Part], environment: Mapping[str, str], seconds: float, report: Report) -> bool:
+    """Whether nothing failed or was left out. A failure stops only the parts that need the one that failed."""
+    end, blocked = time.monotonic() + seconds, set()
+    for name, part in parts.items():
+        report.log(f"==== {name}")
+        started, lines = time.monotonic(), []
+        if missing := blocked.intersection(part.needs):
+            verdict = f"not run: it needs {' and '.join(sorted(missing))}"
+        elif started >= end:
+            verdict = "not run: out of time"
+        else:
+            verdict = run_part(part, environment, min(started + PART_SECONDS, end), report, lines)
+        report.add(name, summarise(verdict, time.monotonic() - started, lines))
+        report.log(f"==== {name}: {report.results[name]['verdict']}")
+        if verdict.startswith(_BLOCKING):
+            blocked.add(name)
+    return not blocked
+
+
+def environment_for(scratch: Path) -> dict[str, str]:
+    """Nothing of the user's cache or settings takes part, so the emulator cannot pass for a GPU."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("JITCACHE_")}
+    return inherited | {
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(scratch / "site"), os.environ.get("PYTHONPATH")])),
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONDONTWRITEBYTECODE": "",
+        "JITCACHE_DIR": str(scratch / "cache"),
+        "HF_HUB_OFFLINE": "1",
+        "OMP_NUM_THREADS": "1",  # each core has a process of its own
+    }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; default: all")
-    parser.add_argument("--out", type=Path, default=harness.REPORTS)
-    options = parser.parse_args()
-    if unknown := set(options.parts) - set(PARTS):
-        parser.error(f"no such part: {', '.join(unknown)}")
-    try:
-        host = devices.host()
-    except jitcache.NoDeviceError as error:
-        sys.exit(f"This needs a GPU: {error}")
-    if host.machine:
-        sys.exit("This needs a GPU: unset JITCACHE_EMULATE.")
-    chosen = {name: PARTS[name] for name in PARTS if name in (options.parts or PARTS)}
-    passed = run_parts(chosen, ", ".join(map(str, host.devices)), options.out)
-    print(f"Wrote {options.out / 'hardware.md'}")
+    with tempfile.TemporaryDirectory() as scratch:
+        parts = all_parts(Path(scratch, "site"))
+        parser = argparse.ArgumentParser(description=__doc__)
+        parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; default: all")
+        parser.add_argument("--out", type=Path, default=ROOT / "reports/hardware", help="the folder for three files")
+        parser.add_argument("--minutes", type=float, default=float("inf"), help="stop, and report, after this long")
+        options = parser.parse_args()
+        if unknown := set(options.parts) - set(parts):
+            parser.error(f"no such part: {', '.join(sorted(unknown))}")
+        chosen = {name: part for name, part in parts.items() if name in ("install", *(options.parts or parts))}
+        title = "Rehearsal: no GPU ran this, and its times mean nothing" if REHEARSAL else "Hardware report"
+        report = Report(options.out, title)
+        passed = run_parts(chosen, environment_for(Path(scratch)), 60 * options.minutes, report)
+    print(f"\n{report.overview()}\n\nWrote {options.out / 'report.md'}")
     sys.exit(0 if passed else 1)
 
 

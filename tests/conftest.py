@@ -13,7 +13,7 @@ from jitcache.runtime import devices, fast
 pytest.register_assert_rewrite("support")
 
 from support import as_a_new_process, launchers  # noqa: E402
-from support.devices import Emulated, Real, emulate  # noqa: E402
+from support import devices as test_devices  # noqa: E402
 from support.system import Redis, Users  # noqa: E402
 
 hypothesis.settings.register_profile(
@@ -29,6 +29,22 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that skips for lack of a tool")
+    parser.addoption("--prebuilt", choices=["own", "older"], help="run the GPU on the kit's caches for these SMs")
+
+
+def pytest_configure(config):
+    test_devices.prebuilt = config.getoption("--prebuilt")
+
+
+def pytest_ignore_collect(collection_path):
+    return True if collection_path.name == "gpu" and not test_devices.gpu_sm() else None
+
+
+def pytest_collection_modifyitems(items):
+    """Hypothesis would derive a seed from each test's id, and so give a GPU examples that no emulated SM has seen."""
+    for item in items:
+        if hypothesis.is_hypothesis_test(item.obj):
+            hypothesis.seed(0)(item.obj)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -62,14 +78,16 @@ def lasting_cache(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def device(request, lasting_cache):
+def device(request, lasting_cache, monkeypatch):
     """Parametrised by `support.devices.on`."""
-    return Emulated(request.param) if request.param else Real()
+    if request.param == test_devices.STANDIN:
+        return test_devices.StandIn(request.getfixturevalue("standin_library"), monkeypatch)
+    return request.param(monkeypatch) if callable(request.param) else test_devices.Emulated(request.param)
 
 
 @pytest.fixture
 def emulator():
-    return emulate("sm_89")
+    return test_devices.emulate("sm_89")
 
 
 @pytest.fixture
@@ -88,6 +106,12 @@ def standin_driver(tmp_path_factory):
     """The variables under which a new process finds the stand-in for libcuda, and can `import standin`."""
     folder = standin.build(tmp_path_factory.mktemp("standin"))
     return {"LD_LIBRARY_PATH": folder, "PYTHONPATH": standin.SOURCE.parent}
+
+
+@pytest.fixture(scope="session")
+def standin_library(tmp_path_factory):
+    """The same for this process, under a name that torch will not take for the driver's."""
+    return standin.build(tmp_path_factory.mktemp("standin"), "libstandin.so") / "libstandin.so"
 
 
 @pytest.fixture

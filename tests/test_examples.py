@@ -1,3 +1,4 @@
+import pytest
 from support import ROOT, finish, models, start
 from support.devices import on
 
@@ -14,6 +15,7 @@ def test_compiled_scale(device, tmp_path):
 
 
 @on(61)
+@pytest.mark.downloads
 def test_generate(device):
     models.load()  # skips without the model
     finished = finish(start(ROOT / "examples/generate.py", "--tokens=2", **device.variables))

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 import transformers
-from support import cli, cli_json, models
+from support import cli, cli_json, models, python, spy
 from support.devices import on
 
 import jitcache
@@ -24,17 +24,17 @@ def place(device):
 @torch.no_grad()
 def logits(model, tokens, prefill, mask=None):
     """Of a prefill, and then of one decode step for each remaining token."""
-    steps, cache, mask = [], None, torch.ones_like(tokens) if mask is None else mask
+    steps, mask = [], torch.ones_like(tokens) if mask is None else mask
+    cache = transformers.DynamicCache(config=model.config)
     for start, end in zip([0, *range(prefill, tokens.shape[1])], range(prefill, tokens.shape[1] + 1), strict=True):
-        output = model(
-            tokens[:, start:end].to(model.device), attention_mask=mask[:, :end].to(model.device), cache=cache
-        )
+        # The cache goes by position, since Transformers renamed its keyword.
+        output = model(tokens[:, start:end].to(model.device), mask[:, :end].to(model.device), None, cache)
         steps.append(output.logits.float().cpu())
-        cache = output.cache
     return torch.cat(steps, 1)
 
 
 @on(61, 120)
+@pytest.mark.downloads
 def test_smollm2_runs_frozen_after_warmup_and_is_as_accurate_as_the_plain_model(device, place, tmp_path, monkeypatch):
     (exact, tokenizer), (model, _) = models.load(), models.load(torch.bfloat16)
     tokens = tokenizer(
@@ -48,13 +48,13 @@ def test_smollm2_runs_frozen_after_warmup_and_is_as_accurate_as_the_plain_model(
     monkeypatch.setenv("JITCACHE_DIR", str(tmp_path / "only this model"))
     cli("warmup", "--model", tmp_path / "model", "--arch", device.sm)
     jitcache.freeze("error")
-    with device.counting_launches() as launched:
+    with spy.launches() as launched:
         ours = logits(jitcache.patch(model), tokens, prefill)
     for part in (slice(prefill), slice(prefill, None)):
         errors = [(each - right)[:, part].abs().mean().item() for each in (ours, plain)]
         print(f"error {errors[0]:.4f}, against the plain model's {errors[1]:.4f}")
         assert errors[0] <= 1.5 * errors[1]
-    kinds = Counter(match[0] for name in launched if (match := re.search("rmsnorm|act_and_mul|attention", name)))
+    kinds = Counter(re.search("rmsnorm|act_and_mul|attention", each.kernel)[0] for each in launched)
     assert kinds == {"rmsnorm": 3 * 61, "act_and_mul": 3 * 30, "attention": 3 * 30}
 
 
@@ -115,6 +115,63 @@ def test_generate_gives_the_same_tokens_with_a_static_cache_too(device, place):
         assert torch.equal(
             jitcache.patch(model).generate(TOKENS.to(place), cache_implementation=cache, **options), expected
         )
+
+
+@on(80)
+def test_generate_gives_the_eager_tokens_when_transformers_compiles_the_model(device, place):
+    """On CUDA it does that unasked for a static cache, with Inductor and CUDA graphs."""
+    model, mask = tiny("llama", pad_token_id=0).to(place), torch.ones_like(TOKENS, device=place)
+    mask[1, :4] = 0
+    options = {"attention_mask": mask, "max_new_tokens": 6, "do_sample": False}
+    expected = jitcache.patch(model).generate(TOKENS.to(place), **options)
+    if place == "cpu":
+        options["compile_config"] = transformers.CompileConfig(backend="aot_eager", mode=None)
+        options["compile_config"]._compile_all_devices = True
+    torch.compiler.reset()
+    (counts := torch._dynamo.utils.counters["stats"]).clear()
+    assert torch.equal(model.generate(TOKENS.to(place), cache_implementation="static", **options), expected)
+    assert counts["calls_captured"] > 50
+
+
+@on(80)
+def test_a_patched_model_loads_from_a_pickle_in_a_new_process(device, place, tmp_path):
+    model = jitcache.patch(tiny("qwen3").to(place))
+    torch.save(model, tmp_path / "model.pt")
+    code = f"""
+        import torch
+        torch.set_grad_enabled(False)
+        model = torch.load({str(tmp_path / "model.pt")!r}, weights_only=False)
+        print(json.dumps(model(torch.tensor([[3, 4, 5]], device=model.device)).logits.tolist()))
+    """
+    with torch.no_grad():
+        assert python(code, **device.variables) == model(torch.tensor([[3, 4, 5]], device=place)).logits.tolist()
+
+
+@on(80)
+def test_a_copy_or_a_replica_uses_its_own_weights_and_our_kernel(device, place):
+    norm = jitcache.patch(jitcache.patch(tiny("llama").to(place))).model.norm.requires_grad_(False)
+    x = torch.ones(1, 64, dtype=torch.float16, device=place)
+    for other in (copy.deepcopy(norm), norm._replicate_for_data_parallel()):
+        other.weight = torch.nn.Parameter(3 * norm.weight, requires_grad=False)
+        with spy.launches() as launched:
+            assert (other(x).mean().item(), norm(x).mean().item()) == (3, 1)
+        assert len(launched) == 2
+
+
+@on(80)
+def test_norms_that_were_upcast_to_float32_work(device, place):
+    model = tiny("llama")
+    right = logits(copy.deepcopy(model).float(), TOKENS, 11)
+    model.model.norm.float()
+    torch.testing.assert_close(logits(jitcache.patch(model.to(place)), TOKENS, 11), right, atol=0.05, rtol=0)
+
+
+@on(80)
+def test_attention_that_is_not_causal_is_refused(device, place):
+    model = jitcache.patch(tiny("llama").to(place))
+    model.model.layers[1].self_attn.is_causal = False
+    with pytest.raises(jitcache.ArgumentError, match="is_causal is False"):
+        model(TOKENS.to(place))
 
 
 @on(80)

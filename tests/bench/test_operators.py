@@ -1,19 +1,39 @@
+import functools
+
 import pytest
 import static_report
-from support import ROOT, finish, start
-from support.devices import emulate
+import variants
+from support import ROOT, finish, spy, start
+from support.devices import Emulated, emulate
+from support.samples import SAMPLES
+
+import jitcache
 
 
 @pytest.mark.parametrize(("part", "rows"), [("elementwise", 6), ("attention", 2), ("experts", 1)])
-def test_the_hardware_benchmark_runs_on_the_emulator_and_says_that_it_did(lasting_cache, part, rows):
-    printed = finish(start(ROOT / "bench/operators.py", part, JITCACHE_EMULATE="sm_90")).stdout
-    assert "these times mean nothing" in printed
-    assert printed.count("x |") == rows
+def test_each_variant_that_a_gpu_would_time_is_right(lasting_cache, part, rows):
+    printed = finish(start(ROOT / "bench/operators.py", part, "--small", "--check", JITCACHE_EMULATE="sm_90")).stdout
+    assert printed.count("PASSED") == rows
 
 
-def test_it_does_not_time_a_wrong_result():
-    code = "import operators as o; o.measure(o.Case('broken', lambda: o.normal(8), o.normal(8).double(), None))"
-    assert "broken is wrong" in finish(start("-c", code, PYTHONPATH=ROOT / "bench", JITCACHE_EMULATE="90"), 1).stderr
+def test_a_wrong_result_is_not_timed_and_does_not_stop_the_next_case(lasting_cache):
+    code = "import operators, references; references.rotate = lambda x, *rest: -x; operators.main()"
+    arguments = ("-c", code, "elementwise", "--small", "--check")
+    finished = finish(start(*arguments, PYTHONPATH=ROOT / "bench", JITCACHE_EMULATE="90"), 1)
+    assert "rotary_embedding 4 x 128 is wrong" in finished.stderr
+    assert "PASSED reshape_and_cache_flash" in finished.stdout
+
+
+def test_every_other_variant_is_offered_and_really_runs(lasting_cache):
+    arguments, keywords = SAMPLES["flash_attn_varlen_func"](Emulated(90))
+    work = functools.partial(jitcache.ops.flash_attn_varlen_func, *arguments, **keywords)
+    others = variants.alternatives(work)
+    with spy.launches(run=False) as launched:
+        work()
+        for variant in others:
+            with variants.forcing(variant):
+                work()
+    assert len({each.kernel for each in launched}) == 6 + 2  # attention's, and its merge's
 
 
 @pytest.mark.parametrize("sm", [61, 90])

@@ -1,4 +1,5 @@
 import os
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -58,7 +59,8 @@ def test_headers_come_from_the_compilers_own_install():
         assert jitcache.from_source(HALF).compile(80).cubin
 
 
-def test_a_missing_toolkit_header_names_its_package():
+def test_a_missing_toolkit_header_names_its_package(monkeypatch):
+    monkeypatch.setattr(headers, "_other_installs", lambda toolchain: ())
     jitcache.configure(nvrtc=pinned_nvrtc("13.0"))
     with pytest.raises(jitcache.CompileError, match=r"pip install nvidia-cuda-runtime$"):
         jitcache.from_source(HALF).compile(80)
@@ -75,3 +77,48 @@ def test_headers_with_no_package_are_known_by_their_content(tmp_path, write):
         write("root/include/v.h", f"#define V {value}")
         origins.append(python(code, JITCACHE_NVRTC=root))
     assert origins == ["compiled", "shared", "compiled"]
+
+
+CCCL = "#include <cuda/std/limits>\n#include <mma.h>\n__global__ void k(int* x) { *x = cuda::std::numeric_limits<int>::max(); }"
+
+
+@pytest.fixture
+def like_torchs(tmp_path):
+    """Compile a source where the only NVRTC on sys.path has, like torch's, neither CCCL nor crt beside it."""
+
+    def origin(source, *more_packages, **variables):
+        code = f"""
+            from jitcache.compiler import discovery
+            discovery.package_dirs = lambda: {[str(pinned_nvrtc("12.8")), *map(str, more_packages)]}
+            try: print(json.dumps(jitcache.from_source({source!r}).compile(80).origin))
+            except jitcache.CompileError as error: print(json.dumps(str(error)))
+        """
+        return python(code, **variables)
+
+    return origin
+
+
+def link_headers(wheel, into):
+    into.mkdir(parents=True, exist_ok=True)
+    for each in Path(sysconfig.get_path("purelib"), "nvidia", wheel, "include").iterdir():
+        if not (into / each.name).exists():
+            (into / each.name).symlink_to(each)
+
+
+def test_header_wheels_are_found_elsewhere_on_the_path_and_void_nothing_that_was_built(like_torchs, tmp_path):
+    assert like_torchs(HALF) == "compiled"
+    assert "pip install nvidia-cuda-cccl-cu12" in like_torchs(CCCL)
+    for wheel in ("cuda_cccl", "cuda_nvcc"):
+        link_headers(wheel, tmp_path / "other/nvidia" / wheel / "include")
+    assert [like_torchs(source, tmp_path / "other") for source in (HALF, CCCL, CCCL)] == [
+        "shared",
+        "compiled",
+        "shared",
+    ]
+
+
+def test_a_full_toolkit_of_the_same_build_supplies_what_the_wheels_lack(like_torchs, tmp_path):
+    toolkit = install(tmp_path / "toolkit", "lib64")
+    for wheel in ("cuda_cccl", "cuda_nvcc"):
+        link_headers(wheel, toolkit / "include")
+    assert like_torchs(CCCL, CUDA_HOME=toolkit) == "compiled"

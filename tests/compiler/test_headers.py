@@ -6,7 +6,7 @@ from support.devices import on
 from support.kernels import per_thread
 
 import jitcache
-from jitcache.compiler import discovery
+from jitcache.compiler import discovery, headers
 
 STANDARD = sorted(path.name for path in (ROOT / "kernels_src/std").iterdir())
 TOOLKIT = [
@@ -48,7 +48,8 @@ def test_the_standard_headers_need_no_toolkit_under_any_nvrtc():
 @pytest.mark.parametrize(
     ("header", "package"), [("cub/block/block_scan.cuh", "cccl"), ("cooperative_groups.h", "cccl"), ("mma.h", "nvcc")]
 )
-def test_a_missing_header_names_the_package_to_install(header, package):
+def test_a_missing_header_names_the_package_to_install(header, package, monkeypatch):
+    monkeypatch.setattr(headers, "_other_installs", lambda toolchain: ())
     jitcache.configure(nvrtc=pinned_nvrtc("12.8"))
     with pytest.raises(jitcache.CompileError, match=f"pip install nvidia-cuda-{package}-cu12"):
         jitcache.from_source(including([header]) + "__global__ void k() {}").compile(89)

@@ -102,3 +102,16 @@ def test_a_forked_child_compiles_with_a_worker_of_its_own():
         print(json.dumps([targets, os.waitpid(child, 0)[1], kernel.compile(75).origin]))
     """
     assert python(code) == [["sm_86", "sm_89"], 0, "compiled"]
+
+
+def test_running_out_of_file_descriptors_gets_our_error():
+    code = """
+        import resource
+        from jitcache.compiler import pool
+        jitcache.from_source("__global__ void first() {}").compile(89)
+        pool.stop_idle()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+        try: jitcache.from_source("__global__ void second() {}").compile(89)
+        except jitcache.ToolchainError as error: print(json.dumps(str(error)))
+    """
+    assert "Too many open files" in python(code)

@@ -43,7 +43,9 @@ def placed(device, arguments, keywords):
 
 def assert_right(out, arguments, keywords):
     assert references.relative_error(out.cpu(), references.experts(*arguments, **keywords)) < 0.005
-    assert references.relative_error(out.cpu(), references.experts(*arguments, **keywords, round_middle=False)) < 0.025
+    # Rounding between the products moves some values by a whole step of e4m3, and one token cannot average that out.
+    unrounded = references.experts(*arguments, **keywords, round_middle=False)
+    assert references.relative_error(out.cpu(), unrounded) < (0.025 if len(out) > 3 else 2**-3)
 
 
 def check(device, arguments, keywords):

@@ -4,6 +4,7 @@ import references
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import cli
 from support.devices import SMS, on
 from support.numerics import FLOATS, assert_close, assert_within_an_ulp, exact, normal
 from support.views import Views, leading_shapes
@@ -40,12 +41,12 @@ EPS = st.sampled_from([1e-6, 0.5])
 @on(*SMS)
 @pytest.mark.parametrize(("name", "shift"), [("rmsnorm", 0), ("gemma_rmsnorm", 1)])
 @settings(max_examples=25)
-@given(st.data(), st.sampled_from(FLOATS), leading_shapes(), ANY_WIDTH, EPS)
+@given(st.data(), st.sampled_from(FLOATS), leading_shapes(), ANY_WIDTH, EPS, st.booleans())
 def test_any_strides_and_alignment_give_the_same_and_nothing_else_is_written(
-    device, name, shift, data, dtype, rows, width, eps
+    device, name, shift, data, dtype, rows, width, eps, float32_weight
 ):
-    view = Views(device, data, dtype)
-    x, weight, out = view(*rows, width), view(width), view(*rows, width)
+    view, own = Views(device, data, dtype), torch.float32 if float32_weight else dtype
+    x, weight, out = view(*rows, width), view(width, dtype=own), view(*rows, width)
     assert jitcache.get(name)(x, weight, eps, out=out) is out
     assert_within_an_ulp(out, reference(x, shift + exact(weight), eps))
     view.assert_only_written(out)
@@ -54,12 +55,14 @@ def test_any_strides_and_alignment_give_the_same_and_nothing_else_is_written(
 @on(*SMS)
 @pytest.mark.parametrize(("name", "shift"), [("fused_add_rmsnorm", 0), ("gemma_fused_add_rmsnorm", 1)])
 @settings(max_examples=25)
-@given(st.data(), st.sampled_from(FLOATS), leading_shapes(), ANY_WIDTH | st.sampled_from([9001, 16392]), EPS)
+@given(
+    st.data(), st.sampled_from(FLOATS), leading_shapes(), ANY_WIDTH | st.sampled_from([9001, 16392]), EPS, st.booleans()
+)
 def test_the_fused_forms_write_the_sum_and_the_norm_of_the_unrounded_sum(
-    device, name, shift, data, dtype, rows, width, eps
+    device, name, shift, data, dtype, rows, width, eps, float32_weight
 ):
-    view = Views(device, data, dtype)
-    x, residual, weight = view(*rows, width), view(*rows, width), view(width)
+    view, own = Views(device, data, dtype), torch.float32 if float32_weight else dtype
+    x, residual, weight = view(*rows, width), view(*rows, width), view(width, dtype=own)
     total = exact(x) + exact(residual)
     assert jitcache.get(name)(x, residual, weight, eps) is None
     assert torch.equal(residual.cpu(), total.to(dtype))
@@ -79,6 +82,18 @@ def test_layernorm(device, data, dtype, rows, width, eps, has_bias, float32_weig
         out, torch.nn.functional.layer_norm(exact(x), [width], exact(weight), exact(bias) if has_bias else None, eps)
     )
     view.assert_only_written(out)
+
+
+def test_a_float32_weight_is_warmed_when_asked_for_and_when_recorded(emulator, tmp_path):
+    x, weight = normal(2, 64, dtype=torch.bfloat16), normal(64)
+    assert len(jitcache.warmup("rmsnorm", dtype=x.dtype)) == 2
+    jitcache.configure(on_miss="error", record=tmp_path / "manifest.toml")
+    rmsnorm(x, x[0])
+    assert "float32_weight" not in (tmp_path / "manifest.toml").read_text()
+    with pytest.raises(jitcache.NotWarmedError):
+        rmsnorm(x, weight)
+    cli("warmup", "--manifest", tmp_path / "manifest.toml", "--arch", "sm_89")
+    assert_within_an_ulp(rmsnorm(x, weight), reference(x, weight))
 
 
 @on(80)

@@ -9,15 +9,7 @@ import jitcache
 
 @pytest.fixture(scope="module")
 def norms():
-    """The input, weight and eps of each of the model's norms, on a real prompt."""
-    model, tokenizer = models.load()
-    seen = []
-    for module in model.modules():
-        if type(module).__name__ == "LlamaRMSNorm":
-            module.register_forward_pre_hook(lambda m, x: seen.append((x[0], m.weight.detach(), m.variance_epsilon)))
-    with torch.no_grad():
-        model(**tokenizer("No kernel image is available for execution on the device.", return_tensors="pt"))
-    return seen
+    return models.norms()
 
 
 @on(*SMS)

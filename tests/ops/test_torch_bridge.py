@@ -2,6 +2,7 @@ import pytest
 import torch
 from support import SCALE, python
 from support.devices import on
+from support.launchers import python_launches
 from support.numerics import normal
 from support.samples import SAMPLES
 
@@ -140,3 +141,58 @@ def test_custom_op_refuses_what_torch_compile_would_get_wrong(device):
     ]:
         with pytest.raises(jitcache.ArgumentError, match=message):
             jitcache.custom_op(name, mutates=mutates)(function)
+
+
+@on(89)
+@pytest.mark.parametrize("name", jitcache.ops.__all__)
+def test_one_meta_tensor_among_real_ones_is_refused(device, name):
+    arguments, keywords = SAMPLES[name](device)
+    positions = [position for position, each in enumerate(arguments) if torch.is_tensor(each)]
+    if len(positions) == 1:
+        keywords = {"out": jitcache.get(name)(*arguments)}
+    for position in positions:
+        mixed = [each.to("meta") if index == position else each for index, each in enumerate(arguments)]
+        with pytest.raises(jitcache.ArgumentError, match="is a meta tensor"):
+            jitcache.get(name)(*mixed, **keywords)
+
+
+@on(89)
+@pytest.mark.parametrize(
+    ("change", "message"), [({"eps": None}, "eps must be a number, not None"), ({"out": [1]}, "out must be a torch")]
+)
+def test_a_wrong_type_beside_a_parameter_gets_our_error(device, change, message):
+    x, weight = device.put(normal(3, 64)), torch.nn.Parameter(device.put(normal(64)))
+    with pytest.raises(jitcache.ArgumentError, match=f"rmsnorm: {message}"):
+        rmsnorm(x, weight, **change)
+
+
+@on(89)
+def test_overwriting_what_autograd_saved_is_torchs_error_from_either_launcher(device):
+    x, weight, factor = device.put(normal(3, 64)), device.put(normal(64)), device.put(normal(64)).requires_grad_()
+    for _ in range(2):
+        saved = device.put(normal(3, 64))
+        overwritten, only_read = (factor * saved).sum(), (factor * weight).sum()
+        jitcache.ops.fused_add_rmsnorm(x, saved, weight)
+        only_read.backward()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            overwritten.backward()
+    assert python_launches() == 1
+    with torch.inference_mode():  # such tensors have no version
+        assert torch.equal(rmsnorm(x, weight), rmsnorm(x, weight))
+
+
+@on(89)
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
+@pytest.mark.parametrize("inside", [False, True], ids=["made outside", "made inside"])
+def test_a_bare_launch_under_torch_compile_is_a_graph_break(device, inside):
+    made, graphs = jitcache.from_source(SCALE), []
+
+    def function(x):
+        y = x + 1
+        (jitcache.from_source(SCALE) if inside else made)[1, 8](y, y, 2.0, 8)
+        return y + 1
+
+    compiled = torch.compile(function, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    for value in range(3):
+        assert compiled(device.put(torch.full((8,), float(value)))).tolist() == [2 * value + 3] * 8
+    assert len(graphs) == 2

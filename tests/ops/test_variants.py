@@ -54,7 +54,7 @@ def sweep():
 def test_each_choice_compiles_fits_and_is_warmed(sm, monkeypatch, lasting_cache):
     emulate(sm)
     planned, names = [], set()
-    monkeypatch.setattr(dispatch, "_launch", lambda launch, device: planned.append(launch))
+    monkeypatch.setattr(dispatch, "_launch", lambda launch, *rest: planned.append(launch))
     monkeypatch.setattr("jitcache.runtime.fast.available", False)
     monkeypatch.setattr("jitcache.runtime.fast._prepare", lambda launched: False)
     monkeypatch.setattr(buffers, "_place_beside", lambda *arguments: None)

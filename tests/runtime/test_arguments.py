@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from support import SCALE
-from support.devices import on
+from support.devices import STANDIN, on
 
 import jitcache
 from jitcache import ArgumentError, pointer
@@ -106,7 +106,7 @@ def test_pointer_refuses_what_is_no_address(wrong):
         (lambda x: [x, pointer(x.view(torch.complex64).conj()), 2.0, 4], "lazy conjugate view"),
         (lambda x: [x, x.to("meta"), 2.0, 4], "meta tensor"),
         (lambda x: [x, torch._subclasses.FakeTensorMode().from_tensor(x), 2.0, 4], "FakeTensor.*custom_op"),
-        (lambda x: [x, x.to_sparse(), 2.0, 4], "sparse"),
+        (lambda x: [x, x.cpu().to_sparse(), 2.0, 4], "sparse"),
         (lambda x: [x, pointer(x.view(torch.int8)[1:]), 2.0, 4], "must be aligned to 4 bytes"),
     ],
 )
@@ -142,3 +142,17 @@ def test_anything_with_a_cuda_array_interface_is_an_array(emulator):
     ]:
         with pytest.raises(ArgumentError, match=message):
             kernel[1, 4](x, Foreign(wrong), 2.0, 4)
+
+
+@on(STANDIN)
+@pytest.mark.parametrize(("size", "message"), [(0, "has no storage"), (252, "needs 256 bytes .* shrunk to 252")])
+def test_a_view_that_has_outlived_its_storage_is_refused(device, size, message):
+    kernel, x, whole = jitcache.from_source(SCALE), device.put(torch.ones(8)), device.put(torch.ones(64))
+    view = whole[56:]
+    kernel[1, 8](x, view, 2.0, 8)
+    jitcache.ops.rmsnorm(x, view)
+    whole.untyped_storage().resize_(size)
+    with pytest.raises(ArgumentError, match=message):
+        kernel[1, 8](x, view, 2.0, 8)
+    with pytest.raises(ArgumentError, match=message):
+        jitcache.ops.rmsnorm(x, view)

@@ -57,3 +57,14 @@ def test_a_launch_goes_on_cupys_current_stream_and_is_checked(run):
     assert streams == [0, 0x70, 0x70, 0]
     assert "not contiguous" in strided
     assert "one of int32" in mistyped
+
+
+def test_another_stream_is_ordered_with_cupys_current_one(run):
+    code = """
+        x, waits = cupy.empty(8, "f4"), []
+        for stream in (None, None, 0x70, 0x70, 0):
+            scale[1, 8, stream](x, x, 2.0, 8)
+            waits.append(standin.state().waits)
+        print(waits)
+    """
+    assert run(code) == [0, 0, 2, 4, 4]

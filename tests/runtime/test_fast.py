@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import FILL, python
 from support.devices import emulate, on
-from support.launchers import count_python_launches
+from support.launchers import python_launches
 from support.numerics import assert_within_an_ulp, exact, normal
 
 import jitcache
@@ -18,13 +18,8 @@ pytestmark = pytest.mark.skipif(not fast.available, reason="the C extension was 
 rmsnorm = jitcache.ops.rmsnorm
 
 
-@pytest.fixture
-def in_python(monkeypatch):
-    return count_python_launches(monkeypatch)
-
-
 @on(89)
-def test_every_usual_kind_of_argument_stays_in_c(device, in_python):
+def test_every_usual_kind_of_argument_stays_in_c(device):
     kernel = jitcache.from_source("""
         struct S { int a, b; };
         __global__ void k(double* out, const float* x, const int* none, void* raw, S s, bool f, short n, float a, double b) {
@@ -38,28 +33,28 @@ def test_every_usual_kind_of_argument_stays_in_c(device, in_python):
     for turn in range(3):
         kernel[(1, 1), 1, 0, 0](out, pointer(x[::2]), None, pointer(x.data_ptr() + 4), S(0, 10), True, -turn, 0.5, 100)
         assert out.item() == 115.5 - turn
-    assert len(in_python) == 1
+    assert python_launches() == 1
 
 
-def test_each_device_is_learned_once(in_python):
+def test_each_device_is_learned_once():
     emulate("sm_86,sm_120")
     kernel = jitcache.from_source(FILL)
     for turn in range(6):
         out = jitcache.emulator.on_device(torch.zeros(1, dtype=torch.int32), turn % 2)
         kernel[1, 1](out, turn)
         assert out.item() == turn
-    assert len(in_python) == 2
+    assert python_launches() == 2
 
 
-def test_a_fault_in_c_is_worded_as_in_python(emulator, in_python):
+def test_a_fault_in_c_is_worded_as_in_python(emulator):
     kernel, out = jitcache.from_source(FILL), torch.zeros(4, dtype=torch.int32)
     kernel[1, 4](out, 1)
     with pytest.raises(LaunchError, match=r"(?s)fill on cuda:0.*argument 1 \(int\* out\).*thread \(4"):
         kernel[1, 5](out, 1)
-    assert len(in_python) == 1
+    assert python_launches() == 1
 
 
-def test_new_settings_void_what_was_learned(emulator, in_python):
+def test_new_settings_void_what_was_learned(emulator):
     kernel, out = (
         jitcache.from_source("__global__ void k(int* out) { *out = __CUDA_ARCH__; }"),
         torch.zeros(1, dtype=torch.int32),
@@ -70,11 +65,11 @@ def test_new_settings_void_what_was_learned(emulator, in_python):
     assert out.item() == 610
     jitcache.configure(sync=True)
     kernel[1, 1](out), kernel[1, 1](out)
-    assert len(in_python) == 4
+    assert python_launches() == 4
 
 
 @on(89)
-def test_an_operators_plan_is_repeated_on_other_arrays_but_not_on_other_layouts(device, in_python):
+def test_an_operators_plan_is_repeated_on_other_arrays_but_not_on_other_layouts(device):
     whole, weight = device.put(normal(16, 80, dtype=torch.float16)), device.put(normal(64, dtype=torch.float16))
     rmsnorm(whole[:1, :64], weight)
     calls = [
@@ -86,9 +81,9 @@ def test_an_operators_plan_is_repeated_on_other_arrays_but_not_on_other_layouts(
     ]
     new = []
     for x, eps in calls:
-        in_python.clear()
+        before = python_launches()
         assert_within_an_ulp(rmsnorm(x, weight, eps), torch.nn.functional.rms_norm(exact(x), [64], exact(weight), eps))
-        new.append(len(in_python))
+        new.append(python_launches() - before)
     assert new == [1, 0, 1, 1, 1]
 
 
@@ -125,10 +120,11 @@ def test_a_million_launches_leave_memory_flat(standin_driver):
             return int(open("/proc/self/statm").read().split()[1]) * 4096, sys.getrefcount(out), sys.getrefcount(x)
         weight = x[0].clone()
         before, after = resident_after(500_000), resident_after(500_000)
-        print(json.dumps([standin.state().launches, [b - a for a, b in zip(before, after)]]))
+        print(json.dumps([standin.state().launches, jitcache.stats()["python_launches"], [b - a for a, b in zip(before, after)]]))
     """
-    launches, (grown, *references) = python(STANDIN + textwrap.dedent(code), **standin_driver)
+    launches, in_python, (grown, *references) = python(STANDIN + textwrap.dedent(code), **standin_driver)
     assert launches == 2_000_000
+    assert in_python < 10_100  # one call in a hundred has a new eps
     assert grown < 1 << 20
     assert references == [0, 0]
 

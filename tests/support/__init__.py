@@ -15,6 +15,7 @@ from jitcache import counters, log
 from jitcache.artifacts import stores
 
 ROOT = Path(__file__).parents[2]
+CARRIED = ROOT / ".downloads/kit"  # by `make gpu-kit`
 
 SCALE = """\
 // /// kernel

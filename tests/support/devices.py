@@ -5,29 +5,46 @@ import ctypes
 import functools
 import subprocess
 import sys
+import tempfile
 
 import pytest
 import torch
 
 import jitcache
+from jitcache.artifacts.artifact import Artifact
 from jitcache.emulator import machine
-from jitcache.runtime import devices
+from jitcache.runtime import devices, driver
+from support import CARRIED
 
 SMS = (60, 61, 75, 80, 89, 90, 120)
+STANDIN = "stand-in"
+prebuilt = None  # from the option --prebuilt
+
+_PROBE = """
+import ctypes
+driver, major, minor = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int()
+if driver.cuInit(0) == 0:
+    driver.cuDeviceGetAttribute(ctypes.byref(major), 75, 0), driver.cuDeviceGetAttribute(ctypes.byref(minor), 76, 0)
+print(10 * major.value + minor.value)
+"""
 
 
 @functools.cache
-def has_gpu():
-    """Asked in another process, since some tests fork."""
-    probe = "import ctypes, sys; sys.exit(ctypes.CDLL('libcuda.so.1').cuInit(0))"
-    return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
+def gpu_sm():
+    """0 without a GPU. Asked in another process, since some tests fork."""
+    return int(subprocess.run([sys.executable, "-c", _PROBE], capture_output=True).stdout or 0)
 
 
 def on(*sms):
     """Run a test on these emulated SMs, and on the GPU if there is one."""
-    params = [pytest.param(sm, id=f"sm_{sm}") for sm in sms]
-    if has_gpu():
-        params.append(pytest.param(None, id="gpu", marks=pytest.mark.gpu))
+    params = [pytest.param(sm, id=sm if sm == STANDIN else f"sm_{sm}") for sm in sms]
+    if gpu_sm() and not prebuilt:
+        params.append(pytest.param(Real, id="gpu", marks=pytest.mark.gpu))
+    elif gpu_sm():
+        carried = sorted(int(folder.name.removeprefix("sm_")) for folder in CARRIED.glob("sm_*"))
+        older = [sm for sm in carried if sm < gpu_sm()]
+        for sm in [gpu_sm()] if prebuilt == "own" else older or [61]:
+            params.append(pytest.param(functools.partial(Prebuilt, sm), id=f"gpu as sm_{sm}", marks=pytest.mark.gpu))
     return pytest.mark.parametrize("device", params, indirect=True)
 
 
@@ -37,7 +54,7 @@ def emulate(described):
 
 
 class Real:
-    def __init__(self):
+    def __init__(self, monkeypatch):
         self.sm = devices.host().device().sm
         self.variables = {}
 
@@ -52,13 +69,30 @@ class Real:
             work()
         return graph.replay
 
-    @contextlib.contextmanager
-    def counting_launches(self):
-        """Gives a list that holds, afterwards, the name of each kernel that was launched."""
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            yield (names := [])
-            torch.cuda.synchronize()
-        names += [event.name for event in profile.events() if "jitcache" in event.name]
+
+class Prebuilt(Real):
+    """The GPU, frozen on a cache that the kit carries. For an older SM, it selects as that would and loads the PTX."""
+
+    def __init__(self, sm, monkeypatch):
+        if not (CARRIED / f"sm_{sm}").exists():
+            pytest.skip(f"`make gpu-kit` builds the cache for sm_{sm}")
+        jitcache.configure(dir=tempfile.mkdtemp(), prebuilt=CARRIED / f"sm_{sm}", on_miss="error")
+        if sm != gpu_sm():
+            devices.host().device().sm = sm
+            monkeypatch.setattr(Artifact, "cubin", b"")
+        super().__init__(monkeypatch)
+
+
+class StandIn:
+    """A driver that runs nothing. Unlike on the emulator, the C launcher must judge each array for itself."""
+
+    def __init__(self, library, monkeypatch):
+        monkeypatch.setattr(driver, "LIBRARY", str(library))
+        monkeypatch.setattr(driver, "_initialised_in", None)
+        devices.host().memory_is_the_hosts = True
+
+    def put(self, tensor):
+        return tensor.clone(memory_format=torch.contiguous_format)
 
 
 class Emulated:
@@ -75,12 +109,6 @@ class Emulated:
         with capturing() as graph:
             work()
         return graph.replay
-
-    @contextlib.contextmanager
-    def counting_launches(self):
-        with self.machine.profiling() as launches:
-            yield (names := [])
-        names += [launch.kernel for launch in launches]
 
 
 class Graph:

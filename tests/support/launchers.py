@@ -1,7 +1,9 @@
 """Put a test's every launch through the C fast path, which otherwise sees only the later ones."""
 
+import contextlib
 import threading
 
+import jitcache
 from jitcache.runtime.function import Function
 from jitcache.runtime.kernel import Kernel
 
@@ -29,7 +31,12 @@ def leave_launching_to_c(monkeypatch):
     monkeypatch.setattr(Function, "launch", launch_unless_teaching)
 
 
-def count_python_launches(monkeypatch):
-    made, launch = [], Function.launch
-    monkeypatch.setattr(Function, "launch", lambda *arguments: (made.append(1), launch(*arguments)))
-    return made
+def python_launches():
+    return jitcache.stats()["python_launches"]
+
+
+@contextlib.contextmanager
+def only_in_c():
+    before = python_launches()
+    yield
+    assert python_launches() == before, "a launch fell back to Python"

@@ -77,3 +77,15 @@ def test_special_registers_follow_a_three_dimensional_launch(device):
     out = device.put(torch.zeros(24 * 105, dtype=torch.int32))
     kernel[(2, 3, 4), (3, 5, 7)](out)
     assert out.tolist() == [101 * (thread % 32) + 32 for thread in range(105)] * 24
+
+
+@on(90)
+def test_a_load_takes_the_cache_policy_that_triton_gives_it(device):
+    body = """
+        long long policy, value;
+        out[t] = t;
+        asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+        asm volatile("ld.L2::cache_hint.b64 %0, [%1], %2;" : "=l"(value) : "l"(out + t), "l"(policy) : "memory");
+        out[t] = 2 * value;
+    """
+    assert per_thread(device, body, threads=4) == [0, 2, 4, 6]

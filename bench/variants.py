@@ -1,0 +1,46 @@
+"""Make an operator take a variant that it would have passed over."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import jitcache
+from jitcache.ops import call
+from jitcache.ops.variants import Variant, select
+
+PREFERENCES = {"decode", "few"}  # traits that make a variant faster, as opposed to right
+
+
+@contextlib.contextmanager
+def selecting(choose: Callable[..., Variant]) -> Iterator[None]:
+    with mock.patch.object(call, "select", choose):
+        jitcache.configure()  # which drops the plans that C remembers
+        yield
+    jitcache.configure()
+
+
+def alternatives(work: Callable[[], object]) -> list[Variant]:
+    """For each kernel of `work`, the other variants that could have run. They are compiled here, in parallel."""
+    found = []
+
+    def note(ladder, facts, traits) -> Variant:
+        chosen, allowed = select(ladder, facts, traits), {*traits, *PREFERENCES}
+        runnable = [each for each in ladder if not each.obstacle(facts) and allowed.issuperset(each.when)]
+        found.extend(each for each in runnable if each != chosen and each not in found)
+        return chosen
+
+    with selecting(note):
+        work()
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda each: each.kernel.compile(), found))
+    return found
+
+
+def forcing(variant: Variant) -> contextlib.AbstractContextManager[None]:
+    return selecting(lambda ladder, *rest: variant if variant in ladder else select(ladder, *rest))
+
+
+def describe(variant: Variant) -> str:
+    gated = " (gated)" if variant.params.get("Gated") else ""
+    return f"{variant.template}{gated}: {variant.label}"

@@ -1,0 +1,62 @@
+"""Pack dist/jitcache-gpu-kit.tar.gz: this checkout, and what a machine with no network could not fetch or build."""
+
+import argparse
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import jitcache
+from hardware.parts import CARRIED, ROOT
+from jitcache.compiler import discovery
+from jitcache.compiler.target import Target
+
+NAME = "jitcache-gpu-kit"
+MAX_BYTES = 50_000_000
+OLDER_SMS = (61, 75, 80, 89)
+
+
+def fetch() -> None:
+    CARRIED.mkdir(parents=True, exist_ok=True)
+    download = ["download", "--quiet", "--no-deps", "--dest", CARRIED, "diskcache"]  # the dependency that hosts lack
+    subprocess.run([sys.executable, "-m", "pip", *download], check=True)
+    save = "from support import models; models.save_norms()"
+    subprocess.run([sys.executable, "-c", save], cwd=ROOT / "tests", check=True)
+
+
+def prebuild(sms: list[int]) -> None:
+    """A cache for each SM, from NVRTC 12.9: torch's own NVRTC 13 cannot build for Pascal."""
+    library = next(each.library for each in discovery.survey().toolchains if each.release == (12, 9))
+    for folder in CARRIED.glob("sm_*"):
+        if int(folder.name.removeprefix("sm_")) not in sms:
+            shutil.rmtree(folder)
+    for sm in sms:
+        jitcache.configure(nvrtc=library, dir=CARRIED / f"sm_{sm}", local_dir="off")
+        print(f"sm_{sm}: {len(jitcache.warmup(arch=sm, float32_weight=[False, True]))} kernels", flush=True)
+
+
+def pack(archive: Path) -> None:
+    listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    names = subprocess.run(listing, cwd=ROOT, capture_output=True, text=True, check=True).stdout.split("\0")[:-1]
+    archive.parent.mkdir(exist_ok=True)
+    with tarfile.open(archive, "w:gz") as tar:
+        for path in filter(Path.exists, [*(ROOT / name for name in names), CARRIED]):
+            tar.add(path, NAME / path.relative_to(ROOT))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--arch", default="H100", help="the GPU that the kit is for")
+    own = Target.parse(parser.parse_args().arch).sm
+    fetch()
+    prebuild([*(sm for sm in OLDER_SMS if sm < own), own])
+    pack(archive := ROOT / "dist" / f"{NAME}.tar.gz")
+    size = archive.stat().st_size
+    print(f"Wrote {archive.relative_to(ROOT)}, {size / 1e6:.1f} MB")
+    if size > MAX_BYTES:
+        sys.exit(f"That is over the kit's limit of {MAX_BYTES / 1e6:.0f} MB.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,192 @@
+"""The rehearsal's driver: the emulator's, with what torch, CuPy and Triton need beyond jitcache.
+
+A method with annotations of ctypes defines a function that `driver_api` does not list.
+"""
+
+import ctypes
+import importlib.metadata
+import inspect
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from dataclasses import dataclass
+from pathlib import Path
+
+from jitcache import driver_api
+from jitcache.driver_api import DeviceAttribute, Error, FunctionAttribute, PointerAttribute
+from jitcache.emulator.driver import EmulatedDriver, _Graph, _read_elf, _require
+from jitcache.emulator.faults import Fault
+from jitcache.emulator.machine import Machine
+from jitcache.runtime.function import Function
+from jitcache.tracing import outside_graphs
+
+SMS = (90, 89)  # two that differ, so that a launch on the wrong one fails
+OutInt, OutHandle, OutSize = POINTER(c_int), POINTER(c_void_p), POINTER(c_size_t)
+
+_STREAM_CAPTURE_ISOLATION = 905
+_DEVICE_POINTER = 3  # CU_POINTER_ATTRIBUTE_*
+_OTHER_DEVICE_ATTRIBUTES = {1: 1024, 8: 48 << 10, 10: 32, 12: 65536, 16: 132}  # threads, shared, warp, registers, SMs
+
+
+@dataclass
+class Event:
+    time: float = 0.0
+    capture: _Graph | None = None  # of the stream that it was recorded on
+
+
+class LaunchConfig(ctypes.Structure):
+    _fields_ = (("sizes", c_uint * 7), ("stream", c_void_p))
+
+
+class Driver(EmulatedDriver):
+    def __init__(self) -> None:
+        super().__init__(Machine(SMS))
+        self.machine.strict = True
+        major, minor, *_ = importlib.metadata.version("nvidia-cuda-nvrtc").split(".")
+        self.machine.driver_version = int(major), int(minor)  # the oldest that this torch's PTX can use
+        self._initialised = True
+        self._callbacks: list[object] = []
+        _learn_ptx_from_jitcache(self.machine)
+
+    def address_of(self, name: str) -> int | None:
+        """Of a C function for `name`, or None, after saying so, if there is no such method."""
+        if not (method := getattr(self, name, None)):
+            print(f"rehearsal: {name} is not implemented", file=sys.stderr)
+            return None
+        types = driver_api.PROTOTYPES.get(name)
+        if types is None:
+            types = [parameter.annotation for parameter in inspect.signature(method).parameters.values()]
+
+        def call(*arguments: object) -> int:
+            try:
+                method(*arguments)
+            except Fault as fault:
+                if str(fault):
+                    print(f"rehearsal: {fault}", file=sys.stderr)
+                return fault.code
+            except Exception:
+                traceback.print_exc()
+                return Error.LAUNCH_FAILED
+            return 0
+
+        self._callbacks.append(ctypes.CFUNCTYPE(c_int, *types)(outside_graphs(call)))
+        return ctypes.cast(self._callbacks[-1], c_void_p).value
+
+    def enqueue(self, stream: int | None, work: Callable[[], object]) -> None:
+        """Do it now, or at each replay if the stream is capturing."""
+        if capture := self._stream(stream).capture:
+            capture.launches.append(work)
+        else:
+            work()
+
+    def ignore(self) -> None:
+        pass
+
+    cuModuleUnload = cuFuncSetCacheConfig = cuCtxSetLimit = cuLogsRegisterCallback = ignore
+
+    def cuGetExportTable(self) -> None:
+        """A real runtime that is linked statically, as into CuPy's CUB, starts here. It has to do without."""
+        raise Fault(Error.NOT_SUPPORTED, "")
+
+    def cuGetProcAddress_v2(
+        self, name: c_char_p, function: OutHandle, version: c_int, flags: c_uint64, status: OutInt
+    ) -> None:
+        library, name = ctypes.CDLL("libcuda.so.1"), name.decode()
+        symbol = f"{name}_v2" if hasattr(self, f"{name}_v2") else name
+        function[0] = ctypes.cast(getattr(library, symbol, None), c_void_p)
+        if status:
+            status[0] = 0
+
+    # Devices and contexts
+
+    def cuDeviceGetName(self, name, size, device) -> None:
+        text = b"rehearsal GPU\0"
+        ctypes.memmove(name, text, len(text))
+
+    def cuDeviceGetAttribute(self, value, attribute, device) -> None:
+        if attribute in list(DeviceAttribute):
+            super().cuDeviceGetAttribute(value, attribute, device)
+        else:
+            value[0] = _OTHER_DEVICE_ATTRIBUTES.get(attribute, 0)
+
+    def cuDevicePrimaryCtxGetState(self, device: c_int, flags: OutInt, active: OutInt) -> None:
+        flags[0], active[0] = 0, 1
+
+    def cuCtxSetCurrent(self, context: c_void_p) -> None:
+        self.machine.thread.contexts[-1:] = [context] if context else []
+
+    def cuCtxGetLimit(self, value: OutSize, limit: c_int) -> None:
+        value[0] = 1 << 30
+
+    def cuPointerGetAttribute(self, data, attribute, address) -> None:
+        if attribute == _DEVICE_POINTER:
+            super().cuPointerGetAttribute(data, PointerAttribute.DEVICE_ORDINAL, address)
+            c_uint64.from_address(data).value = address
+        else:
+            super().cuPointerGetAttribute(data, attribute, address)
+
+    # Kernels
+
+    def cuModuleLoadData(self, module, image) -> None:
+        if ctypes.string_at(image, 4) == b"\x7fELF" and (cubin := _read_elf(image)) not in self.machine.ptx_by_cubin:
+            self.machine.ptx_by_cubin[cubin] = _ptx_from_triton(cubin)
+        super().cuModuleLoadData(module, image)
+
+    def cuModuleLoad(self, module: OutHandle, path: c_char_p) -> None:
+        image = ctypes.create_string_buffer(Path(os.fsdecode(path)).read_bytes())
+        self.cuModuleLoadData(module, ctypes.addressof(image))
+
+    def cuFuncGetAttribute(self, value, attribute, function) -> None:
+        value[0] = 0
+        if attribute in list(FunctionAttribute):
+            super().cuFuncGetAttribute(value, attribute, function)
+
+    def cuLaunchKernelEx(self, config: POINTER(LaunchConfig), function: c_void_p, parameters: OutHandle) -> None:
+        self.cuLaunchKernel(function, *config[0].sizes, config[0].stream, parameters, None)
+
+    # Events. All work is done before its call returns, so they matter only to captures and to timing.
+
+    def cuEventCreate(self, event, flags) -> None:
+        event[0] = self._new(Event())
+
+    def cuEventRecord(self, handle, stream) -> None:
+        event = self._get(handle, Event)
+        event.time, event.capture = time.perf_counter(), self._stream(stream).capture
+
+    def cuStreamWaitEvent(self, handle, event, flags) -> None:
+        stream, capture = self._stream(handle), self._get(event, Event).capture
+        _require(stream.capture in (None, capture) and (not capture or (handle or 0) > 2), _STREAM_CAPTURE_ISOLATION)
+        stream.capture = capture
+
+    def cuEventDestroy_v2(self, event) -> None:
+        del self._objects[event]
+
+    def cuStreamEndCapture(self, handle, graph) -> None:
+        """The streams that joined the capture leave it too."""
+        capture = self._stream(handle).capture
+        for other, stream in list(self._objects.items()):
+            if other != handle and getattr(stream, "capture", None) is capture:
+                stream.capture = None
+        super().cuStreamEndCapture(handle, graph)
+
+
+def _learn_ptx_from_jitcache(machine: Machine) -> None:
+    """The emulator runs PTX, and jitcache gives a real driver only the cubin. Nothing else in it is patched."""
+    load = Function.__init__
+
+    def note_and_load(function, artifact, *rest) -> None:
+        machine.ptx_by_cubin[artifact.cubin] = artifact.ptx
+        load(function, artifact, *rest)
+
+    Function.__init__ = note_and_load
+
+
+def _ptx_from_triton(cubin: bytes) -> str:
+    """Triton keeps the two side by side."""
+    for path in Path(os.environ["TRITON_CACHE_DIR"]).rglob("*.cubin"):
+        if path.read_bytes().startswith(cubin):
+            return path.with_suffix(".ptx").read_text()
+    raise Fault(Error.NOT_SUPPORTED, "a cubin was loaded that neither jitcache nor Triton had compiled")

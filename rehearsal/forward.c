@@ -1,0 +1,73 @@
+// The few functions of the rehearsal's driver and runtime that cannot be Python's.
+#include "forward.h"
+
+#include <cuda_runtime_api.h>
+#include <stdio.h>
+#include <string.h>
+
+// Weak, since the library is preloaded into compilers and shells too.
+#define WEAK __attribute__((weak))
+WEAK int PyGILState_Ensure(void);
+WEAK void PyGILState_Release(int);
+WEAK void PyErr_Fetch(void**, void**, void**);
+WEAK void PyErr_Restore(void*, void*, void*);
+
+// Set by startup/sitecustomize.py, and cleared before the interpreter exits.
+Function (*rehearsal_resolve)(const char* name);
+
+int forward(Function* function, const char* name, PARAMETERS) {
+  if (!rehearsal_resolve) return cudaSuccess;  // what is left is destructors
+  void *type, *value, *traceback;
+  const int gil = PyGILState_Ensure();
+  PyErr_Fetch(&type, &value, &traceback);  // destructors call the runtime while an exception unwinds
+  if (!*function) *function = rehearsal_resolve(name);
+  const int code = *function ? (*function)(ARGUMENTS) : cudaErrorNotSupported;
+  PyErr_Restore(type, value, traceback);
+  PyGILState_Release(gil);
+  return code;
+}
+
+// torch's libraries register their kernels as they load. None is ever launched.
+void** __cudaRegisterFatBinary(void* binary) { return binary; }
+void __cudaRegisterFatBinaryEnd(void) {}
+void __cudaRegisterFunction(void) {}
+void __cudaRegisterVar(void) {}
+void __cudaUnregisterFatBinary(void) {}
+
+cudaError_t cudaGetLastError(void) { return cudaSuccess; }
+cudaError_t cudaPeekAtLastError(void) { return cudaSuccess; }
+const char* cudaGetErrorName(cudaError_t error) { return cudaGetErrorString(error); }
+
+const char* cudaGetErrorString(cudaError_t error) {
+  static __thread char text[32];
+  snprintf(text, sizeof text, "rehearsal error %d", error);
+  return text;
+}
+
+static int attribute(enum cudaDeviceAttr which, int device) {
+  int value = 0;
+  cudaDeviceGetAttribute(&value, which, device);
+  return value;
+}
+
+int cuDeviceGetName(char* name, int size, int device);
+
+// The structure's layout is known only to C.
+cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp* properties, int device) {
+  *properties = (struct cudaDeviceProp){
+      .major = attribute(cudaDevAttrComputeCapabilityMajor, device),
+      .minor = attribute(cudaDevAttrComputeCapabilityMinor, device),
+      .multiProcessorCount = attribute(cudaDevAttrMultiProcessorCount, device),
+      .sharedMemPerBlockOptin = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+      .sharedMemPerBlock = 48 << 10,
+      .totalGlobalMem = 16ul << 30,
+      .l2CacheSize = 64 << 10,
+      .warpSize = 32,
+      .regsPerMultiprocessor = 65536,
+      .maxThreadsPerBlock = 1024,
+      .maxThreadsPerMultiProcessor = 2048,
+      .maxThreadsDim = {1024, 1024, 64},
+      .maxGridSize = {0x7fffffff, 65535, 65535},
+  };
+  return cuDeviceGetName(properties->name, sizeof properties->name, device);
+}

@@ -1,0 +1,165 @@
+"""Once C has learned a launch, it accepts, refuses and delivers just what Python does."""
+
+import ctypes
+import math
+import types
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import spy
+from support.devices import STANDIN, on
+from support.launchers import only_in_c, python_launches
+
+import jitcache
+from jitcache import pointer
+from jitcache.runtime import fast
+
+pytestmark = pytest.mark.skipif(not fast.available, reason="the C extension was not built")
+
+EVERY_KIND = """
+    struct Pair { int a, b; };
+    __global__ void __launch_bounds__(256) k(float* out, const float4* packs, const char* bytes, bool flag,
+        signed char i8, unsigned short u16, int i32, unsigned u32, long long i64, size_t u64, float f, double d, Pair pair) {}
+"""
+INTEGERS = [sign * 2**bits + step for bits in (0, 7, 8, 15, 16, 31, 32, 63, 64) for sign in (1, -1) for step in (-1, 0)]
+FLOATS = [-0.0, -1.0, 0.1, 1e-46, 3.4028235e38, 3.4028236e38, 1e39, math.inf, math.nan, 10**40, 10**400]
+OTHERS = [None, True, "1", 1j, np.int32(5), np.float32(0.5), np.float64(0.5), np.True_, [1], bytes(8), bytes(7)]
+OTHERS += [bytearray(8), ctypes.c_int64(3), (ctypes.c_int * 2)(1, 2), np.zeros((), "i4,i4"), np.zeros((), "i4,i4")[()]]
+OTHERS += [pointer(0), pointer(3)]
+SIZES = [0, -1, 1, 2, 64, 65, 256, 257, 1025, 65535, 65536, 2**31 - 1, 2**31, 2**32 + 1, True, 1.0, np.int64(2), None]
+DIMENSIONS = st.sampled_from(SIZES) | st.lists(st.sampled_from([1, 2] * 8 + SIZES), max_size=4).map(tuple)
+STREAMS = [None, 0, 1, 0x70, -1, 2**64, "default", True, types.SimpleNamespace(cuda_stream=0x80)]
+SHARED_BYTES = [0, 16, 49153, 99 * 1024, 99 * 1024 + 1, 227 * 1024, 227 * 1024 + 1, 2**32, -1, 0.0, None]
+
+
+def resized(x, size):
+    view = x.clone()[2:]
+    view.untyped_storage().resize_(size)
+    return view
+
+
+# Each makes an argument of an 8 x 8 array of float32.
+ARRAYS = [
+    *(lambda x, rows=rows: x[rows] for rows in (slice(4), slice(1, 5), slice(4, 8), slice(0, 8, 2), slice(0), 0, 7)),
+    *(lambda x, dtype=dtype: x[:4].view(dtype) for dtype in (torch.int32, torch.int8, torch.uint8, torch.complex64)),
+    lambda x: x[0, 0],
+    lambda x: x.T[:4],
+    lambda x: x[:, :1],
+    lambda x: x[:1].expand(4, 8),
+    lambda x: x.flatten()[1:33].view(4, 8),
+    lambda x: x.view(torch.int8)[0, 1:],
+    lambda x: x.view(*[1] * 7, 8, 8),
+    lambda x: x[:4]._neg_view(),
+    lambda x: x.view(torch.complex64).conj(),
+    lambda x: x[:4].to("meta"),
+    lambda x: x[:4].cpu(),
+    lambda x: x[:4].cpu().to_sparse(),
+    lambda x: torch.nn.Parameter(x[:4], requires_grad=False),
+    lambda x: resized(x[:6], 0),
+    lambda x: resized(x[:6], 6 * 8 * 4 - 1),
+    lambda x: resized(x[:6], 6 * 8 * 4),
+    lambda x: pointer(x[::2]),
+    lambda x: pointer(x.view(torch.int8)[0, 1:]),
+    lambda x: x.data_ptr(),
+]
+
+
+def outcome(launch):
+
+    try:
+        launch()
+    except jitcache.JitCacheError as error:
+        return type(error), str(error)
+    return None
+
+
+def agree(prime, launch):
+    """Returns whether C made the launch."""
+    with spy.launches(run=False) as by_python:
+        expected = outcome(launch), by_python
+    with spy.launches(run=False) as by_c:
+        prime()
+        with only_in_c():
+            prime()
+        for _ in range(2):  # C also learns from the first
+            by_c.clear()
+            before = python_launches()
+            assert (outcome(launch), by_c) == expected
+    return bool(by_c) and python_launches() == before
+
+
+def changes(data, arguments, x):
+    """`arguments` with one or two replaced: mostly by a value of the same kind, to stay near the boundaries."""
+    changed = list(arguments)
+    for position in data.draw(st.lists(st.integers(0, len(arguments) - 1), min_size=1, max_size=2)):
+        arrays = st.sampled_from(ARRAYS).map(lambda make: lambda: make(x))
+        like = {int: INTEGERS, bool: INTEGERS, float: FLOATS, bytes: OTHERS}.get(type(arguments[position]))
+        near = arrays if like is None else st.sampled_from(like)
+        value = data.draw(
+            st.one_of(near, arrays, st.sampled_from(INTEGERS + FLOATS + OTHERS)) if data.draw(st.booleans()) else near
+        )
+        changed[position] = value() if isinstance(value, types.FunctionType) else value
+    return changed
+
+
+def users_kernel(device):
+    kernel, x = jitcache.from_source(EVERY_KIND), device.put(torch.zeros(8, 8))
+    return kernel, x, [x, x, x.view(torch.int8), True, *[1] * 6, 0.5, 0.5, bytes(8)]
+
+
+@on(STANDIN)
+def test_on_a_kernels_arguments(device):
+    (kernel, x, right), in_c = users_kernel(device), []
+
+    @settings(max_examples=600)
+    @given(st.data())
+    def check(data):
+        arguments = changes(data, right, x)
+        in_c.append(agree(lambda: kernel[1, 1](*right), lambda: kernel[1, 1](*arguments)))
+
+    check()
+    assert sum(in_c) > 50
+
+
+@on(STANDIN)
+@pytest.mark.parametrize("position", range(3, 12))
+def test_on_every_boundary_of_a_scalar(device, position):
+    kernel, _, right = users_kernel(device)
+    for value in INTEGERS + FLOATS:
+        arguments = [*right[:position], value, *right[position + 1 :]]
+        agree(lambda: kernel[1, 1](*right), lambda arguments=arguments: kernel[1, 1](*arguments))
+
+
+@on(STANDIN)
+def test_on_a_kernels_configuration(device):
+    (kernel, _, right), in_c = users_kernel(device), []
+    parts = [DIMENSIONS, DIMENSIONS, st.sampled_from(STREAMS), st.sampled_from(SHARED_BYTES)]
+
+    @settings(max_examples=400)
+    @given(st.data(), st.integers(1, 5), st.sets(st.integers(0, 3), min_size=1, max_size=2))
+    def check(data, length, changed):
+        usual = (1, 1, None, 0, 0)[:length]
+        configuration = tuple(data.draw(parts[i]) if i in changed else each for i, each in enumerate(usual))
+        in_c.append(agree(lambda: kernel[1, 1](*right), lambda: kernel[configuration](*right)))
+
+    check()
+    assert sum(in_c) > 30
+
+
+@on(STANDIN)
+def test_on_an_operators_arguments(device):
+    x, in_c = device.put(torch.zeros(8, 8)), []
+    right = [x[:4], device.put(torch.zeros(8)), 0.5, x[4:]]
+
+    @settings(max_examples=400)
+    @given(st.data())
+    def check(data):
+        arguments = changes(data, right, x)
+        if arguments[3] is not None:  # or each call would have another output
+            in_c.append(agree(lambda: jitcache.ops.rmsnorm(*right), lambda: jitcache.ops.rmsnorm(*arguments)))
+
+    check()
+    assert sum(in_c) > 20
