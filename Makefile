@@ -27,10 +27,10 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CUDA_SOURCES)
 
-bench: .peers/.installed
+bench: .peers/.installed $(VENV)/.dev
 	.peers/bin/python bench/startup.py
 	.peers/bin/python bench/scaling.py
-	.peers/bin/python bench/launch.py
+	$(BIN)/python bench/launch.py
 	.peers/bin/python bench/chart.py
 
 static: $(VENV)/.dev

@@ -7,6 +7,8 @@ import sysconfig
 from pathlib import Path
 from typing import Any
 
+import static_runtime
+
 from jitcache.driver_api import PROTOTYPES
 
 SOURCE = Path(__file__).with_name("standin_driver.c")
@@ -48,13 +50,9 @@ def state() -> State:
 
 def import_cupy() -> Any:
     """Real CuPy with no GPU: its runtime is told of one device, and its arrays live in host memory."""
-    from cuda.bindings import cyruntime
+    from cupy_backends.cuda.api import runtime
 
-    capsules, api = cyruntime.__pyx_capi__, ctypes.pythonapi
-    api.PyCapsule_GetName.restype = ctypes.c_void_p
-    for name in ("GetDevice", "SetDevice", "GetDeviceCount", "MemGetInfo"):
-        function = ctypes.cast(getattr(ctypes.CDLL("libcuda.so.1"), f"standin{name}"), ctypes.c_void_p)
-        api.PyCapsule_SetPointer(ctypes.py_object(capsules[f"cuda{name}"]), function)
+    static_runtime.adapt(runtime)
     import cupy
     import numpy
 

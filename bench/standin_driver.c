@@ -94,11 +94,11 @@ CUresult cuLibraryGetKernel(CUkernel* result, CUlibrary library, const char* nam
 CUresult cuLibraryLoadData(CUlibrary* result, const void* code, CUjit_option* a, void** b, unsigned c,
                            CUlibraryOption* d, void** e, unsigned f) GIVES((void*)&object)
 
-// What standin.py puts in place of the CUDA runtime's functions, for CuPy.
-int standinGetDevice(int* result) GIVES(0)
-int standinSetDevice(int device) SUCCEEDS
-int standinGetDeviceCount(int* result) GIVES(1)
-int standinMemGetInfo(size_t* result, size_t* total) GIVES(*total = 1 << 30)
+// What CuPy needs of the CUDA runtime.
+int cudaGetDevice(int* result) GIVES(0)
+int cudaSetDevice(int device) SUCCEEDS
+int cudaGetDeviceCount(int* result) GIVES(1)
+int cudaMemGetInfo(size_t* result, size_t* total) GIVES(*total = 1 << 30)
     // clang-format on
 
     CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,

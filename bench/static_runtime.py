@@ -1,4 +1,4 @@
-"""CuPy links the CUDA runtime statically, out of a preload's reach. Make each of those functions jump to ours."""
+"""CuPy links the CUDA runtime statically, out of a preload's reach. Make its functions jump to the stand-in's."""
 
 import ctypes
 import mmap
