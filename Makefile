@@ -12,7 +12,7 @@ demo: $(VENV)/.installed
 	$(BIN)/python examples/cold_then_warm.py
 
 # The tests start hundreds of processes, and each worker has one core: keep bytecode, and start no thread pools.
-test: $(VENV)/.dev .downloads/nvrtc-12.8 .downloads/nvrtc-13.0
+test: $(VENV)/.dev .downloads/nvrtc-12.8 .downloads/nvrtc-13.0 .downloads/nvrtc-13.5
 	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
@@ -27,10 +27,10 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CUDA_SOURCES)
 
-bench: .peers/.installed $(VENV)/.dev
+bench: .peers/.installed .downloads/newest/.installed
 	.peers/bin/python bench/startup.py
 	.peers/bin/python bench/scaling.py
-	$(BIN)/python bench/launch.py
+	PYTHONPATH=src .downloads/newest/bin/python bench/launch.py
 	.peers/bin/python bench/chart.py
 
 static: $(VENV)/.dev
@@ -53,6 +53,7 @@ rehearsal-%: gpu-kit .downloads/%/.installed .downloads/toolkit
 	tar -xf dist/jitcache-gpu-kit.tar.gz -C build/rehearsal --strip-components 1
 	$(REHEARSE) build/rehearsal/hardware/run.py --out reports/rehearsal-$* $(ARGS)
 	PYTHONPATH=$(CURDIR)/src:$$(echo $(CURDIR)/.downloads/kit/diskcache-*.whl) $(REHEARSE) -m pytest -q -m "gpu and downloads"
+	PYTHONPATH=src .downloads/$*/bin/python bench/launch.py --rounds 1
 
 # A CUDA build of torch, and no jitcache: about 6 GB each.
 .PRECIOUS: .downloads/%/.installed
@@ -86,12 +87,16 @@ $(VENV)/.dev: $(VENV)/.installed requirements-dev.txt
 	$(PIP) --requirement requirements-dev.txt
 	touch $@
 
-# The releases that torch pins. They cannot share an environment with the newest of their major.
+# Other releases of NVRTC, which cannot share an environment with those of requirements-dev.txt.
 .downloads/nvrtc-12.8: | $(VENV)/.installed
 	$(PIP) --no-deps --target $@ nvidia-cuda-nvrtc-cu12==12.8.93 nvidia-cuda-runtime-cu12==12.8.90
 
 .downloads/nvrtc-13.0: | $(VENV)/.installed
 	$(PIP) --no-deps --target $@ nvidia-cuda-nvrtc==13.0.88
+
+.downloads/nvrtc-13.5: | $(VENV)/.installed
+	$(PIP) --no-deps --target $@ nvidia-cuda-nvrtc==13.5.79 nvidia-cuda-runtime==13.5.76 nvidia-cuda-crt==13.5.79 \
+		nvidia-cuda-cccl==13.3.5.0.6
 
 # The peers live apart: CuPy and cuda.core import optional packages when they find them, which would slow their start.
 .peers/.installed: pyproject.toml $(wildcard src/fastpath/*) bench/requirements.txt

@@ -20,6 +20,7 @@ fast_path = Extension(
     depends=sorted(map(str, Path("src/fastpath").glob("*.h"))),
     extra_compile_args=["-O2", "-flto", "-fvisibility=hidden", "-Werror=implicit-function-declaration"],
     extra_link_args=["-flto"],
+    libraries=["m"],
     py_limited_api=True,
     optional=True,  # without a C compiler, the Python launcher serves
 )

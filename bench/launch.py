@@ -1,12 +1,13 @@
-"""Host time for one launch of a kernel with three arrays and two scalars, beside the peers'.
+"""Host time for the calls that users write, on cuda:0 tensors, beside torch's own op, Triton and CuPy.
 
-By default the driver is a stand-in that does nothing, and each path must deliver the right bytes to it.
-With --real it is the machine's own, and each path must give the right result.
+It needs a CUDA build of torch. By default the driver and the runtime are stand-ins that do nothing, and each path must
+deliver the right bytes to them. With --real they are the machine's own, and each path must give the right result.
 """
 
 import argparse
 import ctypes
 import functools
+import itertools
 import os
 import struct
 import subprocess
@@ -15,27 +16,35 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from unittest import mock
 
 import harness
+import numpy as np
 import standin
 import torch
 import triton
 import triton.language as tl
+from torch.nn import functional
 
 import jitcache
-from jitcache.runtime import devices, fast
+from jitcache import counters, pointer
+from jitcache.runtime import fastpath
+from jitcache.runtime.kernel import Kernel, PythonKernelBase
 
 SIZE, FACTOR = 256, 2.0
 SOURCE = """
 extern "C" __global__ void axpy(float* out, const float* x, const float* y, float a, int n) {
   if (threadIdx.x < n) out[threadIdx.x] = a * x[threadIdx.x] + y[threadIdx.x];
 }"""
+
+TORCH, TRITON = "torch's rms_norm", "Triton JITFunction"
+RMSNORM, NEW_SHAPE, WITHOUT_C = 'get("rmsnorm")(x, w)', "the same, on a new shape", "kernel, without the C extension"
 TARGETS = [
-    ("jitcache, torch tensors", "CuPy RawKernel", 0.35),
-    ("jitcache, torch tensors", "Triton JITFunction", 0.1),
-    ("jitcache, CuPy arrays", "CuPy RawKernel", 0.75),
-    ("jitcache rmsnorm(x, w, out=y)", "Triton JITFunction", 0.3),
+    (RMSNORM, TORCH, 1),
+    (NEW_SHAPE, TORCH, 12),
+    *((f"kernel, {each}", TORCH, 0.5) for each in ("tensors", "addresses", "NumPy scalars")),
+    (WITHOUT_C, TRITON, 1),
+    ("kernel, CuPy arrays", "CuPy RawKernel", 0.75),
 ]
 
 
@@ -45,105 +54,97 @@ def axpy(out, x, y, a, n, BLOCK: tl.constexpr):
     tl.store(out + i, a * tl.load(x + i, i < n) + tl.load(y + i, i < n), i < n)
 
 
-def without_a_gpu() -> Any:
-    """Tell each library that there is an sm_89, whose memory is the host's."""
-    from triton.backends.nvidia.driver import CudaDriver
-
-    cupy = standin.import_cupy()
-    cupy.cuda.compiler._get_arch = lambda: "89"
-    driver = CudaDriver()
-    driver.get_current_device, driver.get_current_stream = (lambda: 0), (lambda device: 0)
-    driver.get_device_capability = lambda device: (8, 9)
-    triton.runtime.driver.set_active(driver)
-    host = devices.host()
-    host.memory_is_the_hosts = True
-    ctypes.CDLL("libcuda.so.1").cuCtxSetCurrent(ctypes.c_void_p(host.device().primary.handle))  # as torch would
-    return cupy
+class KernelWithoutC(Kernel):
+    __getitem__ = PythonKernelBase.__getitem__
 
 
 class Paths:
     """Each way to launch, written as its users would, and a check that it did."""
 
-    def __init__(self, real: bool) -> None:
+    def __init__(self, real: bool, new_shapes: int) -> None:
         self.real = real
-        cupy = __import__("cupy") if real else without_a_gpu()
-        out, x, y = self.tensors = [torch.rand(SIZE, device="cuda" if real else "cpu") for _ in range(3)]
+        cupy = __import__("cupy") if real else standin.import_cupy()
+        out, x, y = self.tensors = [torch.rand(SIZE, device="cuda") for _ in range(3)]
         memories = [cupy.cuda.UnownedMemory(each.data_ptr(), each.nbytes, each, 0) for each in self.tensors]
         c_out, c_x, c_y = (cupy.ndarray(SIZE, "f4", cupy.cuda.MemoryPointer(each, 0)) for each in memories)
-        kernel, rmsnorm, raw = jitcache.from_source(SOURCE), jitcache.get("rmsnorm"), cupy.RawKernel(SOURCE, "axpy")
-        factor, size = cupy.float32(FACTOR), cupy.int32(SIZE)
-        untaught = jitcache.from_source(SOURCE)
-
-        def in_python() -> None:
-            fast.available = False
-            untaught[1, SIZE](out, x, y, FACTOR, SIZE)
-            fast.available = True
-
+        at_out, at_x, at_y = (each.data_ptr() for each in self.tensors)
+        kernel, raw = jitcache.from_source(SOURCE), cupy.RawKernel(SOURCE, "axpy")
+        without_c, factor, size = KernelWithoutC(kernel.source), np.float32(FACTOR), np.int32(SIZE)
+        # One row, whose stride has never been seen before, so that every call does the same work on the device.
+        novel = iter([x.as_strided((1, SIZE), (SIZE + 4 * step, 1)) for step in range(1, new_shapes + 1)])
+        row = x[None]
         self.launches: dict[str, Callable[[], object]] = {
-            "jitcache, torch tensors": lambda: kernel[1, SIZE](out, x, y, FACTOR, SIZE),
-            "jitcache, CuPy arrays": lambda: kernel[1, SIZE](c_out, c_x, c_y, FACTOR, SIZE),
-            "jitcache rmsnorm(x, w, out=y)": lambda: rmsnorm(x, y, out=out),
-            "jitcache without its C extension": in_python,
+            TORCH: lambda: functional.rms_norm(row, (SIZE,), y, 1e-6),
+            RMSNORM: lambda: jitcache.get("rmsnorm")(row, y),
+            NEW_SHAPE: lambda: jitcache.get("rmsnorm")(next(novel), y),
+            "kernel, tensors": lambda: kernel[1, SIZE](out, x, y, FACTOR, SIZE),
+            "kernel, addresses": lambda: kernel[1, SIZE](pointer(at_out), pointer(at_x), pointer(at_y), FACTOR, SIZE),
+            "kernel, NumPy scalars": lambda: kernel[1, SIZE](out, x, y, factor, size),
+            "kernel, CuPy arrays": lambda: kernel[1, SIZE](c_out, c_x, c_y, FACTOR, SIZE),
+            WITHOUT_C: lambda: without_c[1, SIZE](out, x, y, FACTOR, SIZE),
             "CuPy RawKernel": lambda: raw((1,), (SIZE,), (c_out, c_x, c_y, factor, size)),
-            "CuPy RawKernel, boxing its scalars": lambda: raw(
-                (1,), (SIZE,), (c_out, c_x, c_y, cupy.float32(FACTOR), cupy.int32(SIZE))
-            ),
-            "Triton JITFunction": lambda: axpy[(1,)](out, x, y, FACTOR, SIZE, BLOCK=SIZE),
+            TRITON: lambda: axpy[(1,)](out, x, y, FACTOR, SIZE, BLOCK=SIZE),
         }
 
     def verify(self, name: str) -> None:
         out, x, y = self.tensors
-        expected = [struct.pack("<Q", each.data_ptr()) for each in self.tensors]
-        if "rmsnorm" not in name:
-            expected += [struct.pack("<f", FACTOR), struct.pack("<i", SIZE)]
+        is_norm = name in (TORCH, RMSNORM, NEW_SHAPE)
         for _ in range(3):  # the first launches take other routes
             if self.real:
                 out.zero_()
-                self.launches[name]()
-                right = torch.nn.functional.rms_norm(x, [SIZE], y, 1e-6) if "rmsnorm" in name else FACTOR * x + y
-                torch.testing.assert_close(out, right)
-            else:
+                result = self.launches[name]()
+                right = x * (x.square().mean() + 1e-6).rsqrt() * y if is_norm else FACTOR * x + y
+                torch.testing.assert_close(result[0] if is_norm else out, right)
+            elif name != TORCH:  # whose launches go to the runtime, and not to the driver
                 state = standin.state()
-                state.expect(*map(len, expected))
+                state.expect(8, 8, 8, *[] if is_norm else [4, 4])
                 ctypes.memset(state.arguments, 0, ctypes.sizeof(state.arguments))
-                self.launches[name]()
+                result = self.launches[name]()
+                expected = [struct.pack("<Q", each.data_ptr()) for each in (result if is_norm else out, x, y)]
+                expected += [] if is_norm else [struct.pack("<f", FACTOR), struct.pack("<i", SIZE)]
                 assert state.delivered() == expected, f"{name} did not deliver its arguments"
                 state.expect()
 
     def microseconds(self, name: str, count: int) -> float:
         launch = self.launches[name]
-        if self.real:
-            torch.cuda.synchronize()  # a full queue would make this the GPU's time
-        in_python, started = jitcache.stats()["python_launches"], time.perf_counter()
-        for _ in range(count):
+        with mock.patch.object(fastpath, "available", name != WITHOUT_C):
             launch()
-        elapsed, in_python = time.perf_counter() - started, jitcache.stats()["python_launches"] - in_python
-        assert in_python == (count if "without" in name else 0), f"{name} made {in_python} launches in Python"
+            torch.cuda.synchronize()  # a full queue would make this the GPU's time
+            before, started = counters.python_launches(), time.perf_counter()
+            for _ in itertools.repeat(None, count):
+                launch()
+            elapsed, in_python = time.perf_counter() - started, counters.python_launches() - before
+        assert in_python == (count if name == NEW_SHAPE else 0), f"{name}: {in_python} launches in Python"
         return 1e6 * elapsed / count
+
+
+def run_over_standins() -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        names = ("TRITON_LIBCUDA_PATH", "JITCACHE_DIR", "CUPY_CACHE_DIR", "TRITON_CACHE_DIR")
+        variables = dict.fromkeys(names, folder) | {"LD_PRELOAD": str(standin.build(Path(folder)) / "libcuda.so.1")}
+        return subprocess.run([sys.executable, *sys.argv, "--preloaded"], env=os.environ | variables).returncode
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--real", action="store_true")
     parser.add_argument("--rounds", type=int, default=41)
-    parser.add_argument("--under-standin", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--preloaded", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if not fast.available:
-        sys.exit("The C extension was not built.")
-    if not (options.real or options.under_standin):
-        with tempfile.TemporaryDirectory() as folder:
-            names = ("LD_LIBRARY_PATH", "TRITON_LIBCUDA_PATH", "JITCACHE_DIR", "CUPY_CACHE_DIR", "TRITON_CACHE_DIR")
-            environment = os.environ | dict.fromkeys(names, str(standin.build(Path(folder))))
-            sys.exit(subprocess.run([sys.executable, *sys.argv, "--under-standin"], env=environment).returncode)
+    if not (fastpath.available and torch.version.cuda):
+        sys.exit("This needs the C extension, and a CUDA build of torch.")
+    if not (options.real or options.preloaded):
+        sys.exit(run_over_standins())
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # its default, which it warns about
-    paths = Paths(options.real)
+    count = 100 if options.real else 1000
+    paths = Paths(options.real, new_shapes=options.rounds * (count + 1) + 3)
     for name in paths.launches:
-        paths.verify(name)
-    timers = {
-        name: functools.partial(paths.microseconds, name, 100 if options.real else 1000) for name in paths.launches
-    }
+        with mock.patch.object(fastpath, "available", name != WITHOUT_C):
+            paths.verify(name)
+    timers = {name: functools.partial(paths.microseconds, name, count) for name in paths.launches}
     times = harness.interleaved(timers, options.rounds)
-    harness.table(["", "Host time (µs)"], [[name, f"{each:.2f}"] for name, each in times.items()])
+    rows = [[name, f"{each:.2f}", f"{each / times[TORCH]:.2f}x"] for name, each in times.items()]
+    harness.table([f"torch {torch.__version__}, Triton {triton.__version__}", "µs", "Over torch's op"], rows)
     if options.rounds > 1 and not options.real:
         harness.save("launch", times)
     for ours, theirs, target in TARGETS:

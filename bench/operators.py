@@ -17,7 +17,7 @@ import torch
 import variants
 from cases import Case
 
-import jitcache
+from jitcache import counters
 
 ROUNDS = 25
 TARGETS = {
@@ -52,9 +52,9 @@ class Bench:
             with way:
                 self.check(label, self.case.ours())
                 if timed:
-                    slow_launches = jitcache.stats()["python_launches"]
+                    slow_launches = counters.python_launches()
                     timers[label], result = self.timer(self.case.ours)
-                    assert jitcache.stats()["python_launches"] == slow_launches, "the C launcher declined"
+                    assert counters.python_launches() == slow_launches, "the C launcher declined"
                     timers[label]()
                     self.check(f"{label}, replayed", result)
         return timers

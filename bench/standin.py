@@ -1,6 +1,7 @@
-"""Build the do-nothing driver of standin_driver.c, and look at what it was given."""
+"""Build the do-nothing driver and runtime of standin_*.c, and look at what they were given."""
 
 import ctypes
+import os
 import re
 import subprocess
 import sysconfig
@@ -9,10 +10,12 @@ from typing import Any
 
 import static_runtime
 
-from jitcache.driver_api import PROTOTYPES
+from jitcache.process import state as process
+from jitcache.runtime import platform
+from jitcache.runtime.devices import Host
 
-SOURCE = Path(__file__).with_name("standin_driver.c")
-HEADERS = Path(sysconfig.get_path("purelib"), "nvidia/cuda_runtime/include")
+HERE = Path(__file__).parent
+HEADERS = Path(sysconfig.get_path("purelib"), "nvidia/cu13/include")
 
 
 class State(ctypes.Structure):
@@ -33,14 +36,38 @@ class State(ctypes.Structure):
         return [bytes(data[:size]) for data, size in zip(self.arguments, self.sizes, strict=True) if size]
 
 
+class HostMemory(platform.Platform):
+    """The stand-in with a CPU build of torch: every array counts as memory of its one device."""
+
+    uses_host_memory = True
+    place = staticmethod(lambda function, arguments: (0, 0))
+
+    def locate(self, array: Any, driver: Any) -> Any:
+        return array._replace(device=0)
+
+    def default_stream(self, ordinal: int) -> int:
+        return 0
+
+    def on_start(self) -> None:
+        pass
+
+
+def use_host_memory(library: str = platform.LIBRARY) -> None:
+    process.host = Host(HostMemory(library))
+
+
 def build(folder: Path, name: str = "libcuda.so.1") -> Path:
-    """Put `folder` on LD_LIBRARY_PATH to use it. What the source leaves out returns "not supported"."""
-    wanted = {*PROTOTYPES, *re.findall(r"CUDAAPI (cu\w+)\(", (HEADERS / "cuda.h").read_text())}
+    """Preload it, or put `folder` on LD_LIBRARY_PATH. A driver function that it leaves out is "not supported"."""
+    headers = "".join((HEADERS / each).read_text() for each in ("cuda.h", "cuda_runtime_api.h"))
+    registration = [f"__cuda{each}" for each in ("RegisterFatBinary", "RegisterFatBinaryEnd", "UnregisterFatBinary")]
+    kernels = [f"__cuda{each}" for each in ("RegisterFunction", "RegisterVar", "GetKernel", "LaunchKernel")]
+    codes = {each: 0 if each.startswith("cuda") else 801 for each in re.findall(r"\bcu(?:da)?[A-Z]\w+", headers)}
+    codes |= dict.fromkeys(registration + kernels, 0)
     rest = folder / "rest.c"
-    rest.write_text("".join(f"__attribute__((weak)) int {each}() {{ return 801; }}\n" for each in sorted(wanted)))
-    library = folder / name
-    flags = ["-shared", "-fPIC", "-O2", f"-Wl,-soname,{name}", f"-I{HEADERS}"]
-    subprocess.run(["cc", *flags, SOURCE, rest, "-o", library, "-ldl"], check=True)
+    rest.write_text("".join(f"__attribute__((weak)) long {each}() {{ return {codes[each]}; }}\n" for each in codes))
+    includes = [HEADERS, Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include")]
+    flags = ["-shared", "-fPIC", "-O2", f"-Wl,-soname,{name},-Bsymbolic", *(f"-I{each}" for each in includes)]
+    subprocess.run(["cc", *flags, *HERE.glob("standin_*.c"), rest, "-o", folder / name, "-ldl"], check=True)
     return folder
 
 

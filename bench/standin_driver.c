@@ -57,7 +57,7 @@ static CUresult remember(const unsigned* shape, CUstream stream, void** argument
 
 // clang-format off
 CUresult cuInit(unsigned flags) { return standin.init_result; }
-CUresult cuDriverGetVersion(int* result) GIVES(12090)
+CUresult cuDriverGetVersion(int* result) GIVES(13000)
 CUresult cuGetErrorName(CUresult error, const char** result) GIVES("STANDIN_ERROR")
 CUresult cuGetErrorString(CUresult error, const char** result) GIVES("as the test asked")
 CUresult cuDeviceGetCount(int* result) GIVES(1)
@@ -93,12 +93,7 @@ CUresult cuKernelGetFunction(CUfunction* result, CUkernel kernel) GIVES((void*)&
 CUresult cuLibraryGetKernel(CUkernel* result, CUlibrary library, const char* name) GIVES((void*)&object)
 CUresult cuLibraryLoadData(CUlibrary* result, const void* code, CUjit_option* a, void** b, unsigned c,
                            CUlibraryOption* d, void** e, unsigned f) GIVES((void*)&object)
-
-// What CuPy needs of the CUDA runtime.
-int cudaGetDevice(int* result) GIVES(0)
-int cudaSetDevice(int device) SUCCEEDS
-int cudaGetDeviceCount(int* result) GIVES(1)
-int cudaMemGetInfo(size_t* result, size_t* total) GIVES(*total = 1 << 30)
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* result) GIVES(1)
     // clang-format on
 
     CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,

@@ -17,7 +17,7 @@ import torch
 
 import jitcache
 from jitcache import ops
-from jitcache.artifacts.artifact import entry_of
+from jitcache.artifacts.artifact import metadata_of
 from jitcache.emulator import machine
 
 SMS = (61, 80, 89, 90, 120)
@@ -41,14 +41,14 @@ def machine_code(cubin: bytes) -> str | None:
 def variants(sm: int) -> list[list[object]]:
     rows = []
     for artifact in jitcache.warmup(arch=sm):
-        metadata, code = entry_of(artifact).metadata, machine_code(artifact.cubin)
-        name, params, resources = metadata["entry"].replace("jitcache::", ""), metadata["params"], metadata["resources"]
-        label, multiplies = f"{name} on sm_{sm}", metadata["name"] in ("attention", "experts_product")
+        metadata, code = metadata_of(artifact), machine_code(artifact.cubin)
+        name, params, resources = metadata.entry.replace("jitcache::", ""), metadata.params, metadata.resources
+        label, multiplies = f"{name} on sm_{sm}", metadata.name in ("attention", "grouped_gemm")
         expect(not resources["local_bytes"] or params.get("D", 0) > 128, f"{label} uses local memory")
         counts = ["unread"] * 2
         if code:
             counts = [len(re.findall(pattern, code)) for pattern in (r"\b(?:LDG|STG)\S*\.128", r"\b[HQ]MMA")]
-            expect(counts[0] or not params.get("Wide"), f"{label} has no 16-byte access")
+            expect(counts[0] or not params.get("Vectorized"), f"{label} has no 16-byte access")
             expect(counts[1] or not multiplies or sm < 80, f"{label} has no tensor-core instruction")
             expect(not params.get("Native") or re.search(r"QMMA\S*E4M3", code), f"{label} has no FP8 instruction")
         rows.append([f"sm_{sm}", name, resources["registers"], resources["local_bytes"], *counts])
@@ -129,9 +129,9 @@ def experts(sm: int) -> list[list[object]]:
 
 
 def slowest_attention_compile(sm: int) -> float:
-    from jitcache.api import warming
+    from jitcache.aot import warmup
 
-    jobs, seconds = warming.plan(warming.families(["flash_attn_varlen_func"], {}), warming.destinations(sm)), []
+    jobs, seconds = warmup.plan(warmup.selections(["flash_attn_varlen_func"], {}), warmup.destinations(sm)), []
     for job in jobs:
         started = time.perf_counter()
         job.fetch()

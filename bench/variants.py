@@ -6,15 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import jitcache
-from jitcache.ops import call
-from jitcache.ops.variants import Variant, select
+from jitcache.ops.framework import plan
+from jitcache.ops.framework.variants import Variant, select
 
 PREFERENCES = {"decode", "few"}  # traits that make a variant faster, as opposed to right
 
 
 @contextlib.contextmanager
 def selecting(choose: Callable[..., Variant]) -> Iterator[None]:
-    with mock.patch.object(call, "select", choose):
+    with mock.patch.object(plan, "select", choose):
         jitcache.configure()  # which drops the plans that C remembers
         yield
     jitcache.configure()
@@ -24,9 +24,9 @@ def alternatives(work: Callable[[], object]) -> list[Variant]:
     """For each kernel of `work`, the other variants that could have run. They are compiled here, in parallel."""
     found = []
 
-    def note(ladder, facts, traits) -> Variant:
-        chosen, allowed = select(ladder, facts, traits), {*traits, *PREFERENCES}
-        runnable = [each for each in ladder if not each.obstacle(facts) and allowed.issuperset(each.when)]
+    def note(candidates, caps, traits) -> Variant:
+        chosen, allowed = select(candidates, caps, traits), {*traits, *PREFERENCES}
+        runnable = [each for each in candidates if not each.unsupported_reason(caps) and allowed.issuperset(each.when)]
         found.extend(each for each in runnable if each != chosen and each not in found)
         return chosen
 
@@ -38,7 +38,7 @@ def alternatives(work: Callable[[], object]) -> list[Variant]:
 
 
 def forcing(variant: Variant) -> contextlib.AbstractContextManager[None]:
-    return selecting(lambda ladder, *rest: variant if variant in ladder else select(ladder, *rest))
+    return selecting(lambda candidates, *rest: variant if variant in candidates else select(candidates, *rest))
 
 
 def describe(variant: Variant) -> str:

@@ -58,7 +58,7 @@ def all_parts(site: Path) -> dict[str, Part]:
     describe = "import jitcache._fastpath, torch; from jitcache.runtime.devices import host; "
     describe += "print('MACHINE', *host().devices, 'with torch', torch.__version__)"
     install = _python("-m", "pip", "install", *offline, "--target", site, ROOT, *sorted(CARRIED.glob("*.whl")))
-    operators = ["tests/ops", "tests/gpu", "tests/api"]
+    operators = ["tests/ops", "tests/gpu", "tests/integrations"]
     prebuilt = [*_KERNEL_TESTS, "-k", "not e4m3_conversions"]  # that test compiles a kernel of its own
     sizes = ["--small"] if REHEARSAL else []
     return {

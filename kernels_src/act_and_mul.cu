@@ -1,11 +1,11 @@
 // out = activation(the first half of each row) * its second half.
 //
 // /// kernel
-// entry = "jitcache::act_and_mul<T, Activation, Wide>"
+// entry = "jitcache::act_and_mul<T, Activation, Vectorized>"
 // [params]
 // T = ["jitcache::f16", "jitcache::bf16", "float"]
 // Activation = ["jitcache::Silu", "jitcache::Gelu", "jitcache::GeluTanh"]
-// Wide = [true, false]
+// Vectorized = [true, false]
 // ///
 #include "include/activation.cuh"
 #include "include/pack.cuh"
@@ -13,9 +13,9 @@
 
 namespace jitcache {
 
-template <typename T, typename Activation, bool Wide>
+template <typename T, typename Activation, bool Vectorized>
 __global__ void act_and_mul(T* __restrict__ out, const T* __restrict__ input, Rows<2> rows, int width) {
-  constexpr int N = kPackSize<T, Wide>;
+  constexpr int N = kPackSize<T, Vectorized>;
   using P = Pack<T, N>;
   if (own_row() >= rows.count) return;
   const auto start = rows.locate(own_row());

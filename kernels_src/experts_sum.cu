@@ -1,10 +1,10 @@
 // Each token's output: its experts' results, weighted by the router and summed in the order of its choices.
 //
 // /// kernel
-// entry = "jitcache::experts_sum<T, Wide>"
+// entry = "jitcache::experts_sum<T, Vectorized>"
 // [params]
 // T = ["jitcache::f16", "jitcache::bf16"]
-// Wide = [true, false]
+// Vectorized = [true, false]
 // ///
 #include "include/pack.cuh"
 #include "include/routing.cuh"
@@ -12,11 +12,11 @@
 
 namespace jitcache {
 
-template <typename T, bool Wide>
+template <typename T, bool Vectorized>
 __global__ void experts_sum(T* __restrict__ out, const float* __restrict__ results, const void* __restrict__ weights,
                             const int* __restrict__ ids, const int* __restrict__ map, Routing routing, i64 out_stride,
                             int width) {
-  constexpr int N = kPackSize<T, Wide>;
+  constexpr int N = kPackSize<T, Vectorized>;
   const i64 token = own_row();
   if (token >= routing.tokens) return;
   along_row(width / N, [&](int index) {

@@ -1,29 +1,31 @@
 // residual += input, and input = the RMS norm of that sum before it is rounded.
 //
 // /// kernel
-// entry = "jitcache::fused_add_rmsnorm<T, Wide>"
+// entry = "jitcache::fused_add_rmsnorm<T, Vectorized, Float32Weight>"
 // [params]
 // T = ["jitcache::f16", "jitcache::bf16", "float"]
-// Wide = [true, false]
+// Vectorized = [true, false]
+// Float32Weight = [false, true]
 // ///
 #include "include/norm.cuh"
 
 namespace jitcache {
 
-template <typename T, bool Wide>
-__global__ void __launch_bounds__(kMaxThreads) fused_add_rmsnorm(T* input, T* residual, const T* __restrict__ weight,
+template <typename T, bool Vectorized, bool Float32Weight,
+          typename W = typename Conditional<Float32Weight, float, T>::type>
+__global__ void __launch_bounds__(kMaxThreads) fused_add_rmsnorm(T* input, T* residual, const W* __restrict__ weight,
                                                                  Rows<2> rows, int width, float eps, float shift) {
-  constexpr int N = kPackSize<T, Wide>;
+  constexpr int N = kPackSize<T, Vectorized>;
   using P = Pack<T, N>;
   const auto start = rows.locate(own_row());
   input += start.of[0];
   residual += start.of[1];
 
-  const auto row = hold<Wide>(own_row() < rows.count ? width / N : 0,
-                              [&](int i) { return Sum<P>{P::load(input, i), P::load(residual, i)}; });
+  const auto row = hold<Vectorized>(own_row() < rows.count ? width / N : 0,
+                                    [&](int i) { return Sum<P>{P::load(input, i), P::load(residual, i)}; });
   const float scale = inverse_rms<N>(row, width, eps);
   row.each([&](int index, const Sum<P>& x) {
-    const P w = P::load(weight, index);
+    const auto w = Pack<W, N>::load(weight, index);
     P::of([&](int i) { return x[i]; }).store(residual, index);
     P::of([&](int i) { return x[i] * scale * (shift + w[i]); }).store(input, index);
   });

@@ -1,10 +1,10 @@
 // Quantise rows to e4m3, with one scale for each group of columns: `fixed` if given, or else from the group's largest.
 //
 // /// kernel
-// entry = "jitcache::quantize<T, Wide>"
+// entry = "jitcache::quantize<T, Vectorized>"
 // [params]
 // T = ["jitcache::f16", "jitcache::bf16"]
-// Wide = [true, false]
+// Vectorized = [true, false]
 // ///
 #include "include/fp8.cuh"
 #include "include/pack.cuh"
@@ -14,10 +14,10 @@
 namespace jitcache {
 
 // A warp does one group. `out` and `scales` are dense.
-template <typename T, bool Wide>
+template <typename T, bool Vectorized>
 __global__ void quantize(e4m3* __restrict__ out, float* __restrict__ scales, const T* __restrict__ input,
                          const float* __restrict__ fixed, i64 rows, i64 stride, int width, int group_width) {
-  constexpr int N = kPackSize<T, Wide>;
+  constexpr int N = kPackSize<T, Vectorized>;
   constexpr float kLeastLargest = 1e-10f;  // so that a row of zeros has a scale to divide by
   const int groups = (width + group_width - 1) / group_width;
   const i64 row = own_row() / groups;

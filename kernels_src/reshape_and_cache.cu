@@ -1,9 +1,9 @@
 // Copy each token's key and value into its slot of a paged cache. Any 16-bit type is copied alike.
 //
 // /// kernel
-// entry = "jitcache::reshape_and_cache<Wide>"
+// entry = "jitcache::reshape_and_cache<Vectorized>"
 // [params]
-// Wide = [true, false]
+// Vectorized = [true, false]
 // ///
 #include "include/pack.cuh"
 #include "include/rows.cuh"
@@ -18,10 +18,10 @@ struct CacheLayout {
   int heads, head_size;
 };
 
-template <bool Wide>
+template <bool Vectorized>
 __global__ void reshape_and_cache(const u16* __restrict__ key, const u16* __restrict__ value, u16* key_cache,
                                   u16* value_cache, const i64* __restrict__ slot_mapping, CacheLayout layout) {
-  constexpr int N = kPackSize<u16, Wide>;
+  constexpr int N = kPackSize<u16, Vectorized>;
   using P = Pack<u16, N>;
   const i64 token = own_row(), slot = token < layout.tokens ? slot_mapping[token] : -1;
   if (slot < 0 || slot >= layout.slots) return;

@@ -2,27 +2,27 @@
 // `residual` and `sum` may be null together, and so may `bias`. The outputs are dense.
 //
 // /// kernel
-// entry = "jitcache::residual_norm<T, W, Wide>"
+// entry = "jitcache::residual_norm<T, W, Vectorized>"
 // [params]
 // T = ["jitcache::f16", "jitcache::bf16", "float"]
 // W = ["jitcache::f16", "jitcache::bf16", "float"]
-// Wide = [true, false]
+// Vectorized = [true, false]
 // ///
 #include "include/norm.cuh"
 
 namespace jitcache {
 
-template <typename T, typename W, bool Wide>
+template <typename T, typename W, bool Vectorized>
 __global__ void __launch_bounds__(kMaxThreads, 1)
     residual_norm(T* out, T* sum, const T* input, const T* residual, const W* weight, const W* bias, Rows<2> rows,
                   int width, float* means, float* scales, float eps, bool is_rms) {
-  constexpr int N = kPackSize<T, Wide>;
+  constexpr int N = kPackSize<T, Vectorized>;
   using P = Pack<T, N>;
   using Parameters = Pack<W, N>;
   const auto start = rows.locate(own_row());
   const bool inside = own_row() < rows.count;
 
-  const auto row = hold<Wide>(inside ? width / N : 0, [&](int i) {
+  const auto row = hold<Vectorized>(inside ? width / N : 0, [&](int i) {
     return Sum<P>{P::load(input + start.of[0], i), residual ? P::load(residual + start.of[1], i) : P{}};
   });
   const float mean = row.template sum<N, 0>([](float x) { return x; }) / width, centre = is_rms ? 0 : mean;

@@ -1,11 +1,11 @@
 // Rotate the pairs of each head of query and key, in place, by the angles of the token's position.
 //
 // /// kernel
-// entry = "jitcache::rotary_embedding<T, Neox, Wide>"
+// entry = "jitcache::rotary_embedding<T, Neox, Vectorized>"
 // [params]
 // T = ["jitcache::f16", "jitcache::bf16", "float"]
 // Neox = [true, false]
-// Wide = [true, false]
+// Vectorized = [true, false]
 // ///
 #include "include/pack.cuh"
 #include "include/rows.cuh"
@@ -18,10 +18,10 @@ struct RotaryLayout {
 };
 
 // A thread turns N pairs, which lie in two packs: the same place in each half with Neox, and else side by side.
-template <typename T, bool Neox, bool Wide>
+template <typename T, bool Neox, bool Vectorized>
 __global__ void rotary_embedding(const i64* __restrict__ positions, T* query, T* key, const T* __restrict__ cache,
                                  Rows<3> tokens, RotaryLayout layout) {
-  constexpr int N = kPackSize<T, Wide>;
+  constexpr int N = kPackSize<T, Vectorized>;
   using P = Pack<T, N>;
   if (own_row() >= tokens.count) return;
   const auto start = tokens.locate(own_row());

@@ -11,7 +11,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from jitcache.driver_api import DeviceAttribute, Error, FunctionAttribute, Point
 from jitcache.emulator.driver import EmulatedDriver, _Graph, _read_elf, _require
 from jitcache.emulator.faults import Fault
 from jitcache.emulator.machine import Machine
-from jitcache.runtime.function import Function
+from jitcache.runtime.platform import Platform
 from jitcache.tracing import outside_graphs
 
 SMS = (90, 89)  # two that differ, so that a launch on the wrong one fails
@@ -37,10 +37,6 @@ class Event:
     capture: _Graph | None = None  # of the stream that it was recorded on
 
 
-class LaunchConfig(ctypes.Structure):
-    _fields_ = (("sizes", c_uint * 7), ("stream", c_void_p))
-
-
 class Driver(EmulatedDriver):
     def __init__(self) -> None:
         super().__init__(Machine(SMS))
@@ -49,7 +45,8 @@ class Driver(EmulatedDriver):
         self.machine.driver_version = int(major), int(minor)  # the oldest that this torch's PTX can use
         self._initialised = True
         self._callbacks: list[object] = []
-        _learn_ptx_from_jitcache(self.machine)
+        # The emulator runs PTX, and a real driver is given only the cubin. Nothing else in jitcache is patched.
+        Platform.on_load = lambda _, artifact: self.machine.ptx_by_cubin.update({artifact.cubin: artifact.ptx})
 
     def address_of(self, name: str) -> int | None:
         """Of a C function for `name`, or None, after saying so, if there is no such method."""
@@ -144,9 +141,6 @@ class Driver(EmulatedDriver):
         if attribute in list(FunctionAttribute):
             super().cuFuncGetAttribute(value, attribute, function)
 
-    def cuLaunchKernelEx(self, config: POINTER(LaunchConfig), function: c_void_p, parameters: OutHandle) -> None:
-        self.cuLaunchKernel(function, *config[0].sizes, config[0].stream, parameters, None)
-
     # Events. All work is done before its call returns, so they matter only to captures and to timing.
 
     def cuEventCreate(self, event, flags) -> None:
@@ -171,17 +165,6 @@ class Driver(EmulatedDriver):
             if other != handle and getattr(stream, "capture", None) is capture:
                 stream.capture = None
         super().cuStreamEndCapture(handle, graph)
-
-
-def _learn_ptx_from_jitcache(machine: Machine) -> None:
-    """The emulator runs PTX, and jitcache gives a real driver only the cubin. Nothing else in it is patched."""
-    load = Function.__init__
-
-    def note_and_load(function, artifact, *rest) -> None:
-        machine.ptx_by_cubin[artifact.cubin] = artifact.ptx
-        load(function, artifact, *rest)
-
-    Function.__init__ = note_and_load
 
 
 def _ptx_from_triton(cubin: bytes) -> str:

@@ -8,7 +8,8 @@ import standin
 import jitcache
 from jitcache import settings
 from jitcache.emulator import machine
-from jitcache.runtime import devices, fast
+from jitcache.process import state
+from jitcache.runtime import fastpath
 
 pytest.register_assert_rewrite("support")
 
@@ -66,7 +67,9 @@ def cache(tmp_path, monkeypatch):
     jitcache.configure(**dict.fromkeys(settings.Settings._fields))
     as_a_new_process()
     machine.reset()
-    devices.reset()
+    if state.host:
+        state.host.close()
+    state.host = None
     return tmp_path / "cache"
 
 
@@ -81,7 +84,7 @@ def lasting_cache(tmp_path_factory, monkeypatch):
 def device(request, lasting_cache, monkeypatch):
     """Parametrised by `support.devices.on`."""
     if request.param == test_devices.STANDIN:
-        return test_devices.StandIn(request.getfixturevalue("standin_library"), monkeypatch)
+        return test_devices.StandIn(request.getfixturevalue("standin_library"))
     return request.param(monkeypatch) if callable(request.param) else test_devices.Emulated(request.param)
 
 
@@ -105,7 +108,7 @@ def write(tmp_path):
 def standin_driver(tmp_path_factory):
     """The variables under which a new process finds the stand-in for libcuda, and can `import standin`."""
     folder = standin.build(tmp_path_factory.mktemp("standin"))
-    return {"LD_LIBRARY_PATH": folder, "PYTHONPATH": standin.SOURCE.parent}
+    return {"LD_LIBRARY_PATH": folder, "PYTHONPATH": standin.HERE}
 
 
 @pytest.fixture(scope="session")
@@ -129,8 +132,8 @@ def users():
 @pytest.fixture(params=["python", "c"])
 def either_launcher(request, monkeypatch):
     if request.param == "python":
-        monkeypatch.setattr(fast, "available", False)
-    elif fast.available:
+        monkeypatch.setattr(fastpath, "available", False)
+    elif fastpath.available:
         launchers.leave_launching_to_c(monkeypatch)
     else:
         pytest.skip("the C extension was not built")

@@ -25,6 +25,7 @@ template <> struct shape<void, false> { static const int value = 0; };
 #define OPAQUE(T) template <> struct shape<T, false> : shape<void*> {};
 OPAQUE(CUcontext) OPAQUE(CUmodule) OPAQUE(CUfunction) OPAQUE(CUstream) OPAQUE(CUevent) OPAQUE(CUgraph)
 OPAQUE(CUgraphExec)
+template <> struct shape<CUlaunchConfig, false> { static constexpr int value = 10 * sizeof(CUlaunchConfig); };
 template <int...> struct list;
 template <class> struct shapes;
 template <class... A> struct shapes<CUresult(A...)> { using type = list<shape<A>::value...>; };
@@ -71,6 +72,12 @@ def test_symbols_prototypes_and_constants_agree_with_cuda_h(compile_against, hea
         if hasattr(kind, "__members__") and kind.__module__ == driver_api.__name__:
             prefix = kind.__doc__.strip("`*")
             checks += [f'static_assert({prefix}{each.name} == {each.value}, "{each.name}");' for each in kind]
+    fields = [name for name, _ in driver_api.CUlaunchConfig._fields_]
+    values = ["nullptr" if name in ("hStream", "attrs") else str(index) for index, name in enumerate(fields)]
+    checks.append(f"constexpr CUlaunchConfig config{{{', '.join(values)}}};")
+    checks += [
+        f'static_assert(config.{name} == {value}, "{name}");' for name, value in zip(fields, values, strict=True)
+    ]
     assert len(checks) > 100
     assert compile_against(headers, checks).cubin
 

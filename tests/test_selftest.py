@@ -3,7 +3,6 @@ from support.devices import on
 
 import jitcache
 from jitcache import selftest
-from jitcache.ops.operator import Operator
 from jitcache.runtime import devices
 
 
@@ -20,5 +19,5 @@ def test_a_wrong_result_is_noticed(device):
     def rmsnorm(input, weight):
         return jitcache.ops.rmsnorm(input, weight, eps=0.1)
 
-    wrong = Operator(rmsnorm, jitcache.ops.rmsnorm._axes, jitcache.ops.rmsnorm._ladders)
-    assert all("are wrong" in each.problem for each in selftest.run(wrong, devices.host().device()))
+    rmsnorm.name, rmsnorm.axes = "rmsnorm", jitcache.ops.rmsnorm.axes
+    assert all("are wrong" in each.problem for each in selftest.run(rmsnorm, devices.host().device()))

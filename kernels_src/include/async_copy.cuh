@@ -7,11 +7,11 @@ namespace jitcache {
 
 __device__ inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Sixteen bytes: the first `count` elements, and zeros for the rest. If Wide, `from` is aligned, and it is all or none.
-template <bool Wide, typename T>
-__device__ void copy_or_zero(T* to, const T* from, int count) {
+// Sixteen bytes: the first `count` elements, and zeros for the rest. If Vectorized, `from` is aligned, and it is all or none.
+template <bool Vectorized, typename T>
+__device__ void cp_async_zfill(T* to, const T* from, int count) {
   using P = Pack<T, kPackSize<T, true>>;
-  if constexpr (Wide) {
+  if constexpr (Vectorized) {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
                  "l"(__cvta_generic_to_global(from)), "r"(count > 0 ? kVectorBytes : 0)
@@ -26,7 +26,7 @@ __device__ void copy_or_zero(T* to, const T* from, int count) {
 }
 
 // After this, every copy that any thread of the block has started can be read.
-__device__ inline void finish_copies() {
+__device__ inline void cp_async_wait_all() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
@@ -34,15 +34,15 @@ __device__ inline void finish_copies() {
 }
 
 // Close a group of copies.
-__device__ inline void commit_copies() {
+__device__ inline void cp_async_commit() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
 }
 
-// As finish_copies, but the latest groups may still be on their way.
+// As cp_async_wait_all, but the latest groups may still be on their way.
 template <int Groups>
-__device__ void finish_copies_but() {
+__device__ void cp_async_wait() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(Groups) : "memory");
 #endif

@@ -1,4 +1,4 @@
-// The shapes, strides and options of an attention call. src/jitcache/ops/attention.py fills it in.
+// The shapes, strides and options of an attention call. Mirrored in src/jitcache/ops/attention.py.
 #pragma once
 
 #include "numeric.cuh"

@@ -53,7 +53,7 @@ __device__ inline e4m3 from_float<e4m3>(float value) {
 #endif
 }
 
-// How a tile of them is named to add_dot_products, which counts in 16-bit units.
+// How a tile of them is named to mma_qk, which counts in 16-bit units.
 template <bool Native>
 struct e4m3x2 {
   u16 bits;

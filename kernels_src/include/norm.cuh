@@ -7,9 +7,13 @@
 
 namespace jitcache {
 
+// The packs that a thread keeps in registers.
+constexpr int kHeldVectors = 2;
+constexpr int kHeldScalars = 8;
+
 // `load(index)` gives the row's pack at that index. A full block holds 8192 elements at the least; the
 // rest of a longer row is loaded again on each pass.
-template <bool Wide, typename Load>
+template <bool Vectorized, typename Load>
 class HeldRow {
  public:
   // Threads past the last row pass no packs, since they must still take part in the sums.
@@ -43,7 +47,7 @@ class HeldRow {
   }
 
  private:
-  static constexpr int kHeld = Wide ? 2 : 8;
+  static constexpr int kHeld = Vectorized ? kHeldVectors : kHeldScalars;
   __device__ static int index(int i) { return i * blockDim.x + threadIdx.x; }
 
   int packs_;
@@ -51,8 +55,8 @@ class HeldRow {
   decltype(load_(0)) held_[kHeld];
 };
 
-template <bool Wide, typename Load>
-__device__ HeldRow<Wide, Load> hold(int packs, Load load) {
+template <bool Vectorized, typename Load>
+__device__ HeldRow<Vectorized, Load> hold(int packs, Load load) {
   return {packs, load};
 }
 

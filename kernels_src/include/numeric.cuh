@@ -56,4 +56,13 @@ __device__ inline bf16 from_float<bf16>(float value) {
   return result;
 }
 
+template <bool Condition, typename Yes, typename No>
+struct Conditional {
+  using type = Yes;
+};
+template <typename Yes, typename No>
+struct Conditional<false, Yes, No> {
+  using type = No;
+};
+
 }  // namespace jitcache

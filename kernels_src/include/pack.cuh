@@ -8,8 +8,8 @@ namespace jitcache {
 constexpr int kVectorBytes = 16;
 
 // The elements in one access: a whole vector where every row is aligned, and otherwise one.
-template <typename T, bool Wide>
-constexpr int kPackSize = Wide ? kVectorBytes / sizeof(T) : 1;
+template <typename T, bool Vectorized>
+constexpr int kPackSize = Vectorized ? kVectorBytes / sizeof(T) : 1;
 
 template <int Bytes>
 struct Raw;

@@ -1,4 +1,4 @@
-// Which local expert serves each (token, choice) pair. src/jitcache/ops/experts.py fills it in.
+// Which local expert serves each (token, choice) pair. Mirrored in src/jitcache/ops/experts.py.
 #pragma once
 
 #include "numeric.cuh"

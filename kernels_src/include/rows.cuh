@@ -1,4 +1,4 @@
-// Where each row of some strided arrays starts. src/jitcache/ops/rows.py fills it in.
+// Where each row of some strided arrays starts. src/jitcache/ops/framework/rows.py fills it in.
 #pragma once
 
 #include "numeric.cuh"
@@ -14,9 +14,10 @@ __device__ void along_row(int items, Visit visit) {
   for (u32 item = blockIdx.y * blockDim.x + threadIdx.x; item < items; item += gridDim.y * blockDim.x) visit(item);
 }
 
+constexpr int kMaxRank = 4;
+
 template <int Arrays>
 struct Rows {
-  static constexpr int kMaxRank = 4;
   struct Level {
     i64 size;
     i64 stride[Arrays];

@@ -1,7 +1,7 @@
 // The online softmax of a warp's 16 rows, over scores in base 2.
 #pragma once
 
-#include "warp_product.cuh"
+#include "warp_mma.cuh"
 
 namespace jitcache {
 
@@ -15,33 +15,33 @@ __device__ inline float fast_exp2(float x) {
   return x;
 }
 
-// Where every score so far is masked, subtracting the greatest would give NaN.
-__device__ inline float offset_for(float greatest) { return greatest == -infinity() ? 0 : greatest; }
+// Where every score so far is masked, subtracting the maximum would give NaN.
+__device__ inline float finite_or_zero(float row_max) { return row_max == -infinity() ? 0 : row_max; }
 
 struct OnlineSoftmax {
-  float greatest[2] = {-infinity(), -infinity()};
-  float sum[2] = {};  // of this lane's columns only, until `finish`
+  float row_max[2] = {-infinity(), -infinity()};
+  float row_sum[2] = {};  // of this lane's columns only, until `finish`
 
   // Turn a tile's scores into weights, and bring the output so far to their scale.
   template <int Scores, int Outputs>
-  __device__ void absorb(Fragment (&scores)[Scores], Fragment (&output)[Outputs]) {
+  __device__ void update(Fragment (&scores)[Scores], Fragment (&output)[Outputs]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float top = greatest[half];
+      float new_max = row_max[half];
 #pragma unroll
-      for (auto& each : scores) top = fmaxf(top, fmaxf(each.at[half][0], each.at[half][1]));
-      top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 1));
-      top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 2));
-      const float offset = offset_for(top), shrink = fast_exp2(greatest[half] - offset);
-      greatest[half] = top;
-      sum[half] *= shrink;
+      for (auto& each : scores) new_max = fmaxf(new_max, fmaxf(each.at[half][0], each.at[half][1]));
+      new_max = fmaxf(new_max, __shfl_xor_sync(kAllLanes, new_max, 1));
+      new_max = fmaxf(new_max, __shfl_xor_sync(kAllLanes, new_max, 2));
+      const float offset = finite_or_zero(new_max), rescale = fast_exp2(row_max[half] - offset);
+      row_max[half] = new_max;
+      row_sum[half] *= rescale;
 #pragma unroll
       for (auto& each : scores) {
-        for (float& score : each.at[half]) sum[half] += score = fast_exp2(score - offset);
+        for (float& score : each.at[half]) row_sum[half] += score = fast_exp2(score - offset);
       }
 #pragma unroll
       for (auto& each : output) {
-        for (float& value : each.at[half]) value *= shrink;
+        for (float& value : each.at[half]) value *= rescale;
       }
     }
   }
@@ -49,12 +49,12 @@ struct OnlineSoftmax {
   // Normalise one of this lane's two rows, and return its log-sum-exp: -infinity if it saw no key.
   template <int Outputs>
   __device__ float finish(int half, Fragment (&output)[Outputs]) const {
-    const float total = warp_sum(sum[half], 4), inverse = total == 0 ? 0 : 1 / total;
+    const float total = warp_sum(row_sum[half], 4), inverse = total == 0 ? 0 : 1 / total;
 #pragma unroll
     for (auto& each : output) {
       for (float& value : each.at[half]) value *= inverse;
     }
-    return (greatest[half] + __log2f(total)) * kLn2;
+    return (row_max[half] + __log2f(total)) * kLn2;
   }
 };
 

@@ -3,7 +3,7 @@
 
 #include <stdint.h>
 
-enum { kDLCPU = 1, kDLCUDA = 2 };
+enum { kDLCUDA = 2 };
 enum { kDLComplex = 5 };
 
 typedef struct {

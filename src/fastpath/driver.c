@@ -1,15 +1,9 @@
-// The driver's functions that a launch needs, by the addresses that Python bound.
+// The session, and the calls into the driver, by the addresses that Python bound.
 #include "fastpath.h"
 
-Session session;
+enum { kDeviceOrdinal = 9, kInvalidValue = 1 };  // CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CUDA_ERROR_INVALID_VALUE
 
-static struct {
-  int (*get_context)(void**);
-  int (*get_device)(int*);
-  int (*push_context)(void*);
-  int (*pop_context)(void**);
-  int (*launch)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**);
-} driver;
+Session session;
 
 static void replace(PyObject** slot, PyObject* object) {
   PyObject* old = *slot;
@@ -18,27 +12,27 @@ static void replace(PyObject** slot, PyObject* object) {
 }
 
 PyObject* start_session(PyObject* module, PyObject* arguments) {
-  unsigned long long get, device, push, pop, launch;
-  int host_is_device;
-  PyObject *emulate, *stream_of, *pointer_type;
-  if (!PyArg_ParseTuple(arguments, "(KKKKK)pOOO", &get, &device, &push, &pop, &launch, &host_is_device, &emulate,
-                        &stream_of, &pointer_type)) {
+  unsigned long long at[sizeof(Driver) / sizeof(void*)];
+  PyObject *functions, *place, *default_stream, *stream_handle, *pointer_type;
+  if (!PyArg_ParseTuple(arguments, "(KKKKKK)OOOOO", at, at + 1, at + 2, at + 3, at + 4, at + 5, &functions, &place,
+                        &default_stream, &stream_handle, &pointer_type)) {
     return NULL;
   }
-  driver.get_context = (void*)get;
-  driver.get_device = (void*)device;
-  driver.push_context = (void*)push;
-  driver.pop_context = (void*)pop;
-  driver.launch = (void*)launch;
-  session.host_is_device = host_is_device;
-  replace(&session.emulate, emulate);
-  replace(&session.stream_of, stream_of);
+  memcpy(&session.driver, at, sizeof at);
+  replace(&session.functions, functions);
+  replace(&session.place, place);
+  replace(&session.default_stream, default_stream);
+  replace(&session.stream_handle, stream_handle);
   replace(&session.pointer_type, pointer_type);
+  session.active = true;
   Py_RETURN_NONE;
 }
 
+PyObject* has_session(PyObject* module, PyObject* unused) { return PyBool_FromLong(session.active); }
+
 PyObject* end_session(PyObject* module, PyObject* unused) {
   session.generation++;
+  session.active = false;
   Py_RETURN_NONE;
 }
 
@@ -48,35 +42,54 @@ PyObject* tuple_of(PyObject* const* items, Py_ssize_t count) {
   return tuple;
 }
 
-// The device of a call whose first array is `first`, and its current stream.
-bool place(PyObject* owner, PyObject* const* arguments, Py_ssize_t count, const Array* first, int* device,
+// The device that holds the first address, or else the current one. A device's handle is its ordinal.
+static bool device_without_arrays(const Origin* origin, int* device) {
+  *device = -1;
+  const int code =
+      origin->has_address ? session.driver.get_pointer_attribute(device, kDeviceOrdinal, origin->address) : 0;
+  if (code == 0 && *device >= 0) return true;
+  void* context;
+  if ((code && code != kInvalidValue) || session.driver.get_context(&context)) return false;
+  *device = 0;
+  return !context || session.driver.get_device(device) == 0;
+}
+
+// The device of a call, and its current stream.
+bool place(PyObject* function, PyObject* const* arguments, Py_ssize_t count, const Origin* origin, int* device,
            void** stream) {
-  if (session.emulate == Py_None) {
-    *device = first->device;
-    return current_stream(first->library, first->device, stream);
+  if (session.place != Py_None) {
+    PyObject* found = PyObject_CallFunction(session.place, "ON", function, tuple_of(arguments, count));
+    unsigned long long handle = 0;
+    const bool placed = found && found != Py_None && PyArg_ParseTuple(found, "iK", device, &handle);
+    Py_XDECREF(found);
+    *stream = (void*)handle;
+    return placed;
   }
-  unsigned long long handle = 0;
-  PyObject* found = PyObject_CallFunction(session.emulate, "ON", owner, tuple_of(arguments, count));
-  const bool placed = found && found != Py_None && PyArg_ParseTuple(found, "iK", device, &handle);
-  Py_XDECREF(found);
+  if (origin->first.library) {
+    *device = origin->first.device;
+    return current_stream(origin->first.library, *device, stream);
+  }
+  if (!device_without_arrays(origin, device)) return false;
+  const int64_t handle = take_int(PyObject_CallFunction(session.default_stream, "i", *device));
   *stream = (void*)handle;
-  return placed;
+  return handle >= 0;
 }
 
 // Declines under a context that the caller made on the same device, since the kernel must be loaded there.
-Outcome launch(const Launch* what, void* stream, void** parameters, PyObject* function) {
-  void* current;
+Outcome launch(const Loaded* loaded, const LaunchConfig* config, char* data, PyObject* function) {
+  const Driver driver = session.driver;
+  void *current, *parameters[kMaxArguments];
   int device;
+  for (int i = 0; i < loaded->count; i++) parameters[i] = data + loaded->parameters[i].offset;
   if (driver.get_context(&current)) return kDeclined;
-  const bool away = current != what->context;
-  if (away && current && (driver.get_device(&device) || device == what->device)) return kDeclined;
-  if (away && driver.push_context(what->context)) return kDeclined;
-  const unsigned* n = what->sizes;
+  const bool away = current != loaded->context;
+  if (away && current && (driver.get_device(&device) || device == loaded->device)) return kDeclined;
+  if (away && driver.push_context(loaded->context)) return kDeclined;
   PyThreadState* thread = PyEval_SaveThread();  // a launch blocks when the GPU's queue is full
-  const int code = driver.launch(what->function, n[0], n[1], n[2], n[3], n[4], n[5], n[6], stream, parameters, NULL);
+  const int code = driver.launch(config, loaded->function, parameters, NULL);
   PyEval_RestoreThread(thread);
   if (away) driver.pop_context(&current);
   if (code == 0) return kDone;
-  Py_XDECREF(PyObject_CallMethod(function, "raise_refusal", "i", code));
+  Py_XDECREF(PyObject_CallMethod(function, "raise_launch_error", "i", code));
   return kRaised;
 }

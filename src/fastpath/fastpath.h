@@ -1,7 +1,7 @@
-// The fast path: repeat in C the launches that the Python launcher has already made once.
+// The C launcher: it makes launches like those that the Python launcher has already checked once.
 //
-// It words no error. Whatever it does not fully recognise, right or wrong, it hands to Python untouched.
-// src/jitcache/runtime/fast.py is its other half.
+// It words no error. Whatever it does not fully recognise, right or wrong, it leaves to Python.
+// src/jitcache/runtime/fastpath.py is its other half.
 #pragma once
 
 #define Py_LIMITED_API 0x030b0000
@@ -12,7 +12,7 @@
 
 enum { kMaxArguments = 64, kMaxBytes = 4096, kMaxRank = 8, kMaxDevices = 64 };
 
-// What a step came to. kDeclined leaves no exception set, and nothing launched.
+// The result of an attempt. kDeclined leaves no exception set, and nothing launched.
 typedef enum { kRaised = -1, kDeclined, kDone } Outcome;
 
 static inline Outcome decline(void) {
@@ -25,7 +25,7 @@ static inline PyObject* call1(PyObject* function, PyObject* argument) {
   return PyObject_CallFunctionObjArgs(function, argument, NULL);
 }
 
-// These two take over the reference, and pass on the failure that NULL stands for.
+// These two steal the reference. NULL, from a call that failed, gives -1 or false.
 static inline int64_t take_int(PyObject* object) {
   const int64_t value = object ? PyLong_AsLongLong(object) : -1;
   Py_XDECREF(object);
@@ -37,12 +37,13 @@ static inline bool take_is(PyObject* object, PyObject* expected) {
   return object == expected;
 }
 
-// arrays.c
+// values.c
 
-typedef enum { kNoArray, kTorch, kCupy } Library;  // also the bits of a mask
+// What Python has registered an exact type as. Each is a bit, so that the libraries in a call make a mask.
+typedef enum { kUnknown = 0, kTorch = 1, kCupy = 2, kNumpyInteger = 4, kNumpyFloat = 8, kNumpyBool = 16 } ValueType;
 
 typedef struct {
-  Library library;
+  ValueType library;
   int device;
   int dtype;  // DLPack's code << 8 | bits
   int rank;
@@ -51,40 +52,90 @@ typedef struct {
   int64_t shape[kMaxRank], strides[kMaxRank];  // in elements; of a CuPy array only if asked for
 } Array;
 
-bool arrays_init(void);
-Library library_of(PyObject* object);
-bool read_array(PyObject* object, Library library, bool with_layout, Array* array);
+typedef struct {
+  enum { kBool, kInt, kReal } type;
+  int64_t integer;  // unless it is kReal
+  double real;      // always
+} Number;
+
+static inline int itemsize_of(const Array* array) { return (array->dtype & 0xff) / 8; }
+
+bool values_init(void);
+ValueType type_of(PyObject* object);
+bool read_number(PyObject* object, Number* number);
+bool read_array(PyObject* object, bool with_layout, Array* array);
+PyObject* allocate_like(PyObject* object, const Array* like, Array* array);
 bool wants_gradient(PyObject* tensor);
 bool mark_written(PyObject* const* arguments, Py_ssize_t count, unsigned long written);
-bool current_stream(Library library, int ordinal, void** stream);
-bool is_current_in(unsigned mask, int ordinal, void* stream);
-PyObject* learn_torch(PyObject* module, PyObject* arguments);
-PyObject* learn_cupy(PyObject* module, PyObject* arguments);
+bool current_stream(ValueType library, int ordinal, void** stream);
+bool is_current_in(unsigned libraries, int ordinal, void* stream);
+PyObject* register_torch(PyObject* module, PyObject* arguments);
+PyObject* register_cupy(PyObject* module, PyObject* arguments);
+PyObject* register_scalar(PyObject* module, PyObject* arguments);
 
 // driver.c
 
 typedef struct {
-  long generation;      // what was learned in an earlier one is void
-  bool host_is_device;  // on the emulator, and against a stand-in driver
-  PyObject* emulate;    // (owner, arguments) -> (device, stream); None on hardware
-  PyObject* stream_of;  // an explicit stream -> its handle
+  int (*get_context)(void**);
+  int (*get_device)(int*);
+  int (*push_context)(void*);
+  int (*pop_context)(void**);
+  int (*get_pointer_attribute)(void*, int, uint64_t);
+  int (*launch)(const void*, void*, void**, void**);
+} Driver;
+
+// A session lasts until jitcache is configured anew, or the process forks.
+typedef struct {
+  long generation;  // what was registered in an earlier one is void
+  bool active;
+  Driver driver;
+  PyObject* functions;       // keeps the driver's alive
+  PyObject* place;           // the platform's; None where arrays tell their own device and stream
+  PyObject* default_stream;  // the platform's
+  PyObject* stream_handle;   // from a stream that the caller named
   PyObject* pointer_type;
 } Session;
 extern Session session;
 
+// CUlaunchConfig.
+typedef struct {
+  unsigned grid[3], block[3], shared_bytes;
+  void *stream, *attributes;
+  unsigned attribute_count;
+} LaunchConfig;
+
+typedef enum { kPointer, kInteger, kHalf, kBfloat16, kFloat, kDouble, kBytes } Kind;
+
+// These two are packed by fastpath.py.
+typedef struct {
+  int32_t kind, size, alignment, offset;
+  int32_t dtype, other_dtype;  // those that a pointer takes, or -1 for any
+  int64_t least, most;
+} Parameter;
+
 typedef struct {
   void *function, *context;
-  unsigned sizes[7];  // grid, block, shared bytes
-  int device;         // the driver's handle
-} Launch;
+  int32_t device;  // the driver's handle
+  int32_t max_threads, max_shared_bytes, count;
+  Parameter parameters[];
+} Loaded;
+
+// What a call's arguments tell of where it runs.
+typedef struct {
+  Array first;         // its library is kUnknown while there has been no array
+  unsigned libraries;  // of all the arrays
+  bool has_address;
+  uint64_t address;  // the first raw one
+} Origin;
 
 PyObject* start_session(PyObject* module, PyObject* arguments);
+PyObject* has_session(PyObject* module, PyObject* unused);
 PyObject* end_session(PyObject* module, PyObject* unused);
-bool place(PyObject* owner, PyObject* const* arguments, Py_ssize_t count, const Array* first, int* device,
+bool place(PyObject* function, PyObject* const* arguments, Py_ssize_t count, const Origin* origin, int* device,
            void** stream);
-Outcome launch(const Launch* what, void* stream, void** parameters, PyObject* function);
+Outcome launch(const Loaded* loaded, const LaunchConfig* config, char* data, PyObject* function);
 PyObject* tuple_of(PyObject* const* items, Py_ssize_t count);
 
-// kernel.c and memo.c
+// kernel.c and plans.c
 
-extern PyType_Spec kernel_spec, memo_spec;
+extern PyType_Spec kernel_spec, plans_spec;

@@ -3,35 +3,21 @@
 
 #include <math.h>
 
-typedef enum { kPointer, kInteger, kFloat, kDouble, kBytes, kOther } Kind;
-
-// These two are packed by fast.py.
-typedef struct {
-  int32_t kind, size, alignment, offset;
-  int32_t dtypes[2];  // for a pointer: those that it takes, or -1 for any
-  int64_t least, most;
-} Parameter;
-
-typedef struct {
-  void *function, *context;
-  int64_t device, max_threads, max_shared_bytes, count;
-  Parameter parameters[];
-} Loaded;
-
 typedef struct {
   PyObject_HEAD long generation;
   int last_device;
-  PyObject* loaded[kMaxDevices];     // bytes that hold a Loaded
-  PyObject* functions[kMaxDevices];  // the Python objects that word a refusal
+  PyObject* records[kMaxDevices];    // bytes that hold a Loaded
+  PyObject* functions[kMaxDevices];  // the Python objects that word the driver's errors
 } Kernel;
 
 static bool read_count(PyObject* object, int64_t least, int64_t most, unsigned* count) {
-  const int64_t value = PyLong_CheckExact(object) ? PyLong_AsLongLong(object) : -1;
-  *count = value;
-  return least <= value && value <= most;
+  Number number;
+  if (!read_number(object, &number) || number.type != kInt) return false;
+  *count = number.integer;
+  return least <= number.integer && number.integer <= most;
 }
 
-static bool read_sizes(PyObject* object, const int64_t limits[3], unsigned sizes[3]) {
+static bool read_dim3(PyObject* object, const int64_t limits[3], unsigned sizes[3]) {
   sizes[1] = sizes[2] = 1;
   if (!PyTuple_CheckExact(object)) return read_count(object, 1, limits[0], sizes);
   const Py_ssize_t rank = PyTuple_Size(object);
@@ -41,51 +27,87 @@ static bool read_sizes(PyObject* object, const int64_t limits[3], unsigned sizes
   return rank > 0;
 }
 
-static bool read_shape(PyObject* configuration, const Loaded* loaded, unsigned sizes[7]) {
+// From (grid, block, stream, shared_bytes), whose last two are optional. `config` has the current stream already.
+static bool read_config(PyObject* given, const Loaded* loaded, const Origin* origin, int device, LaunchConfig* config) {
   static const int64_t max_grid[] = {INT32_MAX, 65535, 65535}, max_block[] = {1024, 1024, 64};
-  const Py_ssize_t length = PyTuple_CheckExact(configuration) ? PyTuple_Size(configuration) : 0;
-  sizes[6] = 0;
-  return length >= 2 && length <= 4 && read_sizes(PyTuple_GetItem(configuration, 0), max_grid, sizes) &&
-         read_sizes(PyTuple_GetItem(configuration, 1), max_block, sizes + 3) &&
-         sizes[3] * sizes[4] * sizes[5] <= loaded->max_threads &&
-         (length < 4 || read_count(PyTuple_GetItem(configuration, 3), 0, loaded->max_shared_bytes, sizes + 6));
+  const Py_ssize_t length = PyTuple_CheckExact(given) ? PyTuple_Size(given) : 0;
+  if (length < 2 || length > 4 || !read_dim3(PyTuple_GetItem(given, 0), max_grid, config->grid) ||
+      !read_dim3(PyTuple_GetItem(given, 1), max_block, config->block) ||
+      config->block[0] * config->block[1] * config->block[2] > loaded->max_threads) {
+    return false;
+  }
+  if (length == 4 && !read_count(PyTuple_GetItem(given, 3), 0, loaded->max_shared_bytes, &config->shared_bytes)) {
+    return false;
+  }
+  // A launch that needs events is left to Python. In torch, whoever names a stream also orders it.
+  if (length == 2 || PyTuple_GetItem(given, 2) == Py_None) {
+    return is_current_in(origin->libraries & ~origin->first.library, device, config->stream);
+  }
+  const int64_t handle = take_int(call1(session.stream_handle, PyTuple_GetItem(given, 2)));
+  config->stream = (void*)handle;
+  return handle >= 0 && is_current_in(origin->libraries & kCupy, device, config->stream);
 }
 
-static bool pack_pointer(const Parameter* parameter, PyObject* value, Array* first, unsigned* libraries,
-                         uint64_t* address) {
+static bool pack_pointer(const Parameter* parameter, PyObject* value, Origin* origin, uint64_t* address) {
   *address = 0;
   if (value == Py_None) return true;
   const bool unchecked = (PyObject*)Py_TYPE(value) == session.pointer_type;
   if (unchecked && PyLong_CheckExact(value = PyTuple_GetItem(value, 0))) {
     *address = PyLong_AsUnsignedLongLong(value);
+    if (!origin->has_address) origin->address = *address;
+    origin->has_address = true;
     return !PyErr_Occurred();
   }
-  Array later, *array = first->library ? &later : first;
-  if (!read_array(value, library_of(value), false, array) || array->device != first->device) return false;
-  *libraries |= array->library;
+  Array later, *array = origin->first.library ? &later : &origin->first;
+  if (!read_array(value, false, array) || array->device != origin->first.device) return false;
+  origin->libraries |= array->library;
   *address = array->address;
-  const int32_t* dtypes = parameter->dtypes;
-  const bool fits = array->contiguous && (dtypes[0] < 0 || array->dtype == dtypes[0] || array->dtype == dtypes[1]);
-  return (fits || unchecked) && array->address % parameter->alignment == 0;
+  const bool is_taken =
+      parameter->dtype < 0 || array->dtype == parameter->dtype || array->dtype == parameter->other_dtype;
+  return (unchecked || (is_taken && array->contiguous)) && array->address % parameter->alignment == 0;
 }
 
-static bool pack_value(const Parameter* parameter, PyObject* value, char* out) {
-  const bool is_integer = PyLong_CheckExact(value) || PyBool_Check(value);
-  if (parameter->kind == kInteger && is_integer) {
-    int overflow;
-    const int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow);
-    memcpy(out, &number, sizeof number);  // little-endian, into a slot of 16 bytes
-    return !overflow && parameter->least <= number && number <= parameter->most;
+// These two round to the nearest even, and return whether a finite value stayed finite.
+static bool to_half(double value, uint16_t* bits) {
+  const double magnitude = fmin(fabs(value), 0x1p16);
+  const int exponent = magnitude < 0x1p-14 ? -14 : ilogb(magnitude);
+  const int rounded = ((exponent + 14) << 10) + (int)nearbyint(ldexp(magnitude, 10 - exponent));  // with the leading 1
+  *bits = (signbit(value) ? 0x8000 : 0) | rounded;
+  return rounded < 0x7c00 || isinf(value);
+}
+
+static bool to_bfloat16(double value, uint16_t* bits) {
+  const float single = value;
+  uint32_t word;
+  memcpy(&word, &single, sizeof word);
+  *bits = (word + 0x7fff + (word >> 16 & 1)) >> 16;
+  return (*bits & 0x7fff) < 0x7f80 || isinf(value);
+}
+
+static bool pack_number(const Parameter* parameter, PyObject* value, void* out) {
+  Number number;
+  if (!read_number(value, &number)) return false;
+  switch (parameter->kind) {
+    case kInteger:
+      *(int64_t*)out = number.integer;  // little-endian, into a slot of 16 bytes
+      return number.type != kReal && parameter->least <= number.integer && number.integer <= parameter->most;
+    case kHalf:
+      return !isnan(number.real) && to_half(number.real, out);
+    case kBfloat16:
+      return !isnan(number.real) && to_bfloat16(number.real, out);
+    case kFloat:
+      *(float*)out = number.real;
+      return isfinite(*(float*)out) || !isfinite(number.real);
+    default:
+      *(double*)out = number.real;
+      return true;
   }
-  if ((parameter->kind == kFloat || parameter->kind == kDouble) && (is_integer || PyFloat_Check(value))) {
-    const double wide = PyFloat_AsDouble(value);
-    const float narrow = wide;
-    parameter->kind == kFloat ? memcpy(out, &narrow, sizeof narrow) : memcpy(out, &wide, sizeof wide);
-    return !(wide == -1 && PyErr_Occurred()) && (parameter->kind == kDouble || isfinite(narrow) || !isfinite(wide));
-  }
-  // What has a length may be an array, which is never passed by value.
+}
+
+static bool pack_bytes(const Parameter* parameter, PyObject* value, void* out) {
   Py_buffer buffer;
-  if (parameter->kind != kBytes || (!PyBytes_CheckExact(value) && PySequence_Check(value))) return false;
+  // What has a length may be an array, which is never passed by value.
+  if (!PyBytes_CheckExact(value) && PySequence_Check(value)) return false;
   if (PyObject_GetBuffer(value, &buffer, PyBUF_SIMPLE)) return false;
   const bool fits = buffer.len == parameter->size;
   if (fits) memcpy(out, buffer.buf, buffer.len);
@@ -93,58 +115,54 @@ static bool pack_value(const Parameter* parameter, PyObject* value, char* out) {
   return fits;
 }
 
-// The device is not known until the arguments are read, so they are read for the likeliest one, `expected`.
-static Outcome launch_on(Kernel* self, int expected, PyObject* configuration, PyObject* const* arguments,
-                         Py_ssize_t count, int* device) {
-  PyObject *bytes = Py_NewRef(self->loaded[expected]), *function = Py_NewRef(self->functions[expected]);
-  const Loaded* loaded = (const Loaded*)PyBytes_AsString(bytes);
-  _Alignas(16) char data[kMaxBytes];
-  void *parameters[kMaxArguments], *stream;
-  Launch what = {loaded->function, loaded->context, .device = loaded->device};
-  Array first;
-  first.library = kNoArray;
-  unsigned libraries = 0;
-
-  bool fine = count == loaded->count;
-  for (Py_ssize_t i = 0; fine && i < count; i++) {
+static bool pack(const Loaded* loaded, PyObject* const* arguments, Py_ssize_t count, Origin* origin, char* data) {
+  if (count != loaded->count) return false;
+  for (Py_ssize_t i = 0; i < count; i++) {
     const Parameter* parameter = loaded->parameters + i;
-    parameters[i] = data + parameter->offset;
-    fine = parameter->kind == kPointer ? pack_pointer(parameter, arguments[i], &first, &libraries, parameters[i])
-                                       : pack_value(parameter, arguments[i], parameters[i]);
+    void* out = data + parameter->offset;
+    const bool packed = parameter->kind == kPointer ? pack_pointer(parameter, arguments[i], origin, out)
+                        : parameter->kind == kBytes ? pack_bytes(parameter, arguments[i], out)
+                                                    : pack_number(parameter, arguments[i], out);
+    if (!packed) return false;
   }
-  fine = fine && first.library && place(function, arguments, count, &first, device, &stream) && *device == expected &&
-         read_shape(configuration, loaded, what.sizes);
-  if (fine && PyTuple_Size(configuration) > 2 && PyTuple_GetItem(configuration, 2) != Py_None) {
-    const int64_t handle = take_int(call1(session.stream_of, PyTuple_GetItem(configuration, 2)));
-    stream = (void*)handle;
-    fine = handle >= 0 && is_current_in(libraries & kCupy, *device, stream);
-  } else {
-    fine = fine && is_current_in(libraries & ~first.library, *device, stream);
-  }
-  const Outcome outcome = fine ? launch(&what, stream, parameters, function) : decline();
-  Py_DECREF(bytes);
+  return true;
+}
+
+// The device is not known until the arguments are read, so they are read for the likeliest one, `expected`.
+static Outcome launch_on(Kernel* self, int expected, PyObject* given, PyObject* const* arguments, Py_ssize_t count,
+                         int* device) {
+  PyObject *record = Py_NewRef(self->records[expected]), *function = Py_NewRef(self->functions[expected]);
+  const Loaded* loaded = (const Loaded*)PyBytes_AsString(record);
+  _Alignas(16) char data[kMaxBytes];
+  LaunchConfig config = {0};
+  Origin origin = {0};
+  const bool fine = pack(loaded, arguments, count, &origin, data) &&
+                    place(function, arguments, count, &origin, device, &config.stream) && *device == expected &&
+                    read_config(given, loaded, &origin, *device, &config);
+  const Outcome outcome = fine ? launch(loaded, &config, data, function) : decline();
+  Py_DECREF(record);
   Py_DECREF(function);
   return outcome;
 }
 
-// `bound` is (kernel, configuration).
+// `bound` is (kernel, what was in the brackets).
 static PyObject* call_configured(PyObject* bound, PyObject* const* arguments, Py_ssize_t count) {
   Kernel* self = (Kernel*)PyTuple_GetItem(bound, 0);
-  PyObject* configuration = PyTuple_GetItem(bound, 1);
+  PyObject* given = PyTuple_GetItem(bound, 1);
   Outcome outcome = kDeclined;
   int device = self->last_device;
   for (int tried = -1, tries = 0; outcome == kDeclined && device != tried && tries < 2; tries++) {
-    if (self->generation != session.generation || device >= kMaxDevices || !self->loaded[device]) break;
+    if (self->generation != session.generation || device >= kMaxDevices || !self->records[device]) break;
     self->last_device = tried = device;
-    outcome = launch_on(self, tried, configuration, arguments, count, &device);
+    outcome = launch_on(self, tried, given, arguments, count, &device);
   }
   if (outcome != kDeclined) return outcome == kDone ? Py_NewRef(Py_None) : NULL;
-  return PyObject_CallMethod((PyObject*)self, "_launch_in_python", "ON", configuration, tuple_of(arguments, count));
+  return PyObject_CallMethod((PyObject*)self, "_launch_in_python", "ON", given, tuple_of(arguments, count));
 }
 
-static PyObject* configure(PyObject* self, PyObject* configuration) {
+static PyObject* configure(PyObject* self, PyObject* given) {
   static PyMethodDef method = {"launch", (PyCFunction)(void*)call_configured, METH_FASTCALL};
-  PyObject* bound = PyTuple_Pack(2, self, configuration);
+  PyObject* bound = PyTuple_Pack(2, self, given);
   PyObject* callable = bound ? PyCFunction_NewEx(&method, bound, NULL) : NULL;
   Py_XDECREF(bound);
   return callable;
@@ -152,19 +170,19 @@ static PyObject* configure(PyObject* self, PyObject* configuration) {
 
 static void forget(Kernel* self) {
   for (int device = 0; device < kMaxDevices; device++) {
-    Py_CLEAR(self->loaded[device]);
+    Py_CLEAR(self->records[device]);
     Py_CLEAR(self->functions[device]);
   }
 }
 
-static PyObject* learn(Kernel* self, PyObject* arguments) {
+static PyObject* register_function(Kernel* self, PyObject* arguments) {
   int device;
-  PyObject *loaded, *function;
-  if (!PyArg_ParseTuple(arguments, "iSO", &device, &loaded, &function)) return NULL;
+  PyObject *record, *function;
+  if (!PyArg_ParseTuple(arguments, "iSO", &device, &record, &function)) return NULL;
   if (self->generation != session.generation) forget(self);
   self->generation = session.generation;
-  if (0 <= device && device < kMaxDevices && !self->loaded[device]) {
-    self->loaded[device] = Py_NewRef(loaded);
+  if (0 <= device && device < kMaxDevices && !self->records[device]) {
+    self->records[device] = Py_NewRef(record);
     self->functions[device] = Py_NewRef(function);
     self->last_device = device;
   }
@@ -178,7 +196,7 @@ static void destroy(PyObject* self) {
   Py_DECREF(type);
 }
 
-static PyMethodDef methods[] = {{"_learn", (PyCFunction)learn, METH_VARARGS}, {NULL}};
+static PyMethodDef methods[] = {{"register_function", (PyCFunction)register_function, METH_VARARGS}, {NULL}};
 static PyType_Slot slots[] = {{Py_mp_subscript, configure}, {Py_tp_methods, methods}, {Py_tp_dealloc, destroy}, {0}};
 PyType_Spec kernel_spec = {"jitcache._fastpath.KernelBase", sizeof(Kernel), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
                            slots};

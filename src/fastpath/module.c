@@ -3,9 +3,11 @@
 
 static PyMethodDef functions[] = {
     {"start_session", start_session, METH_VARARGS},
+    {"has_session", has_session, METH_NOARGS},
     {"end_session", end_session, METH_NOARGS},
-    {"learn_torch", learn_torch, METH_VARARGS},
-    {"learn_cupy", learn_cupy, METH_VARARGS},
+    {"register_torch", register_torch, METH_VARARGS},
+    {"register_cupy", register_cupy, METH_VARARGS},
+    {"register_scalar", register_scalar, METH_VARARGS},
     {NULL},
 };
 
@@ -19,7 +21,7 @@ static bool add_type(PyObject* module, PyType_Spec* spec) {
 PyMODINIT_FUNC PyInit__fastpath(void) {
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "jitcache._fastpath", NULL, -1, functions};
   PyObject* module = PyModule_Create(&definition);
-  if (module && arrays_init() && add_type(module, &kernel_spec) && add_type(module, &memo_spec) &&
+  if (module && values_init() && add_type(module, &kernel_spec) && add_type(module, &plans_spec) &&
       !PyModule_AddIntConstant(module, "MAX_ARGUMENTS", kMaxArguments) &&
       !PyModule_AddIntConstant(module, "MAX_BYTES", kMaxBytes)) {
     return module;

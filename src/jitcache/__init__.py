@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from jitcache import ops
-from jitcache.api.lookup import from_source, get
+from jitcache.artifacts.artifact import Artifact
 from jitcache.counters import snapshot as stats
 from jitcache.errors import (
     ArgumentError,
@@ -17,24 +17,29 @@ from jitcache.errors import (
     ToolchainError,
     UnsupportedDeviceError,
 )
+from jitcache.lookup import from_source, get
+from jitcache.runtime.kernel import Kernel
 from jitcache.settings import configure, freeze
 
 if TYPE_CHECKING:
     from jitcache import compat as compat
     from jitcache import emulator as emulator
-    from jitcache.api.custom import custom_op
-    from jitcache.api.patching import patch
-    from jitcache.api.warming import warmup
+    from jitcache.aot.warmup import warmup
+    from jitcache.integrations import custom_op, patch
+    from jitcache.ops.framework.operator import Operator
     from jitcache.runtime.arrays import pointer
 
 __version__ = "0.1.0"
 __all__ = [
     "ArgumentError",
+    "Artifact",
     "CompileError",
     "JitCacheError",
+    "Kernel",
     "LaunchError",
     "NoDeviceError",
     "NotWarmedError",
+    "Operator",
     "TemplateError",
     "ToolchainError",
     "UnsupportedDeviceError",
@@ -53,9 +58,10 @@ __all__ = [
 
 # Imported on first use, since a warm start needs none of them.
 _LAZY = {
-    "custom_op": "api.custom",
-    "patch": "api.patching",
-    "warmup": "api.warming",
+    "Operator": "ops.framework.operator",
+    "custom_op": "integrations",
+    "patch": "integrations",
+    "warmup": "aot.warmup",
     "pointer": "runtime.arrays",
     "compat": "compat",
     "emulator": "emulator",

@@ -1,7 +1,6 @@
 """This process's named counters, as `jitcache.stats()` reports them."""
 
-import os
-import threading
+from jitcache.process import state
 
 NAMES = (
     "compiles",
@@ -17,28 +16,20 @@ NAMES = (
     "lock_waits",
     "lock_timeouts",
     "loads",
-    "python_launches",
 )
-
-_counts = dict.fromkeys(NAMES, 0)
-_lock = threading.Lock()
 
 
 def add(name: str, amount: int = 1) -> None:
-    with _lock:
-        _counts[name] += amount
+    with state.counter_lock:
+        state.counters[name] = state.counters.get(name, 0) + amount
 
 
 def snapshot() -> dict[str, int]:
-    """This process's counters, by name."""
-    with _lock:
-        return dict(_counts)
+    """Return this process's counters, by name."""
+    with state.counter_lock:
+        return {name: state.counters.get(name, 0) for name in NAMES}
 
 
-def reset() -> None:
-    global _lock
-    _lock = threading.Lock()
-    _counts.update(dict.fromkeys(NAMES, 0))
-
-
-os.register_at_fork(after_in_child=reset)
+def python_launches() -> int:
+    """The launches that C could not repeat. `stats()` leaves it out, since programs expect that to stand still."""
+    return state.counters.get("python_launches", 0)

@@ -1,11 +1,22 @@
 """The part of the CUDA driver's C interface that jitcache uses. A test checks it against `cuda.h`."""
 
-from ctypes import POINTER, c_char, c_char_p, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
+from ctypes import POINTER, Structure, c_char, c_char_p, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
 from enum import IntEnum
 from typing import Any
 
 Handle = c_void_p
 DevicePointer = c_ulonglong
+
+
+class CUlaunchConfig(Structure):
+    _fields_ = (
+        *((f"{what}Dim{axis}", c_uint) for what in ("grid", "block") for axis in "XYZ"),
+        ("sharedMemBytes", c_uint),
+        ("hStream", Handle),
+        ("attrs", c_void_p),
+        ("numAttrs", c_uint),
+    )
+
 
 # Each returns a CUresult, and each exists in CUDA 12.0. Names are the symbols that `cuda.h` selects.
 PROTOTYPES: dict[str, tuple[Any, ...]] = {
@@ -29,6 +40,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuFuncGetAttribute": (POINTER(c_int), c_int, Handle),
     "cuFuncSetAttribute": (Handle, c_int, c_int),
     "cuLaunchKernel": (Handle, *[c_uint] * 7, Handle, POINTER(c_void_p), POINTER(c_void_p)),
+    "cuLaunchKernelEx": (POINTER(CUlaunchConfig), Handle, POINTER(c_void_p), POINTER(c_void_p)),
     "cuPointerGetAttribute": (c_void_p, c_int, DevicePointer),
     "cuMemAlloc_v2": (POINTER(DevicePointer), c_size_t),
     "cuMemFree_v2": (DevicePointer,),

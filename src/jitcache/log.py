@@ -3,10 +3,10 @@
 import sys
 
 from jitcache import settings
+from jitcache.process import state
 from jitcache.wording import printable
 
 _INFO, _WARNING = 20, 30
-_said: set[object] = set()
 
 
 def info(message: str) -> None:
@@ -19,13 +19,9 @@ def warning(message: str) -> None:
 
 
 def warn_once(topic: object, message: str) -> None:
-    if topic not in _said:
-        _said.add(topic)
+    if topic not in state.warned:
+        state.warned.add(topic)
         warning(message)
-
-
-def reset() -> None:
-    _said.clear()
 
 
 def _emit(level: int, message: str) -> None:

@@ -2,11 +2,14 @@
 
 import functools
 import os
+import posix
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jitcache.errors import ArgumentError
+from jitcache.process import state
+from jitcache.tracing import untraced
 from jitcache.wording import suggest
 
 
@@ -25,6 +28,11 @@ class Settings(NamedTuple):
     emulate: str | None = None
     sync: bool = False
     log: str | None = None
+
+    @property
+    def platform(self) -> str | None:
+        """What decides which devices there are."""
+        return self.emulate
 
 
 def _path(text: str) -> str:
@@ -110,7 +118,6 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
 }
 
 _overrides: dict[str, str] = {}
-_listeners: list[Callable[[], None]] = []
 
 
 def variable(name: str) -> str:
@@ -134,8 +141,21 @@ def current() -> Settings:
     return _parse_all(tuple(_overrides.get(n, os.environ.get(variable(n), "")).strip() for n in _PARSERS))
 
 
+@untraced
+def template_path() -> tuple[str, ...]:
+    """`current().path`, without the cost of reading every other variable."""
+    # That is the dict behind os.environ, which itself takes a microsecond to find that a variable is unset.
+    if "path" not in _overrides and b"JITCACHE_PATH" not in posix.environ:
+        return ()
+    return tuple(_parse("path", _overrides.get("path", os.environ.get("JITCACHE_PATH", ""))))
+
+
 def configure(**values: object) -> None:
-    """Override `JITCACHE_NAME` with the keyword `name`, in this process. `None` drops an override."""
+    """Override `JITCACHE_NAME` with the keyword `name`, in this process.
+
+    Args:
+        values: each takes what its variable does, or a number, a path or a list. `None` drops an override.
+    """
     for name in values:
         if name not in _PARSERS:
             raise ArgumentError(f"configure() has no setting {name!r}.{suggest(name, _PARSERS)}")
@@ -146,12 +166,16 @@ def configure(**values: object) -> None:
     for name in values:
         _overrides.pop(name, None)
     _overrides.update(texts)
-    for listener in _listeners:
-        listener()
+    if state.host:
+        state.host.reconfigure()
 
 
 def freeze(mode: str = "error") -> None:
-    """From now on a compile raises NotWarmedError, or with "warn" logs why it was needed. "compile" thaws."""
+    """Forbid compiles from now on.
+
+    Args:
+        mode: with "error" a miss raises NotWarmedError; with "warn" it compiles and logs why; "compile" thaws.
+    """
     configure(on_miss=str(mode))
 
 
@@ -159,8 +183,3 @@ def _as_text(name: str, value: object) -> str:
     if isinstance(value, list | tuple):
         return ("," if name == "emulate" else ":").join(_as_text(name, item) for item in value)
     return (os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)).strip()
-
-
-def on_configure(listener: Callable[[], None]) -> None:
-    """Call `listener` after each `configure`; for state that a hot path keeps instead of asking."""
-    _listeners.append(listener)

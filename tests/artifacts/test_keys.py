@@ -60,7 +60,7 @@ def test_each_thing_that_a_caller_can_change_reaches_the_key(write):
 
 @pytest.mark.parametrize(("text", "matter"), [(FILL, False), ("#include <cuda_fp16.h>\n" + FILL, True)])
 def test_the_toolkits_headers_matter_only_to_a_source_that_includes_them(monkeypatch, text, matter):
-    source, (first, second, *_) = jitcache.from_source(text)._source, discovery.survey().toolchains
+    source, (first, second, *_) = jitcache.from_source(text).source, discovery.survey().toolchains
     before = keys.toolchains(source, first)
     assert keys.toolchains(source, second) != before
     monkeypatch.setattr(headers, "of", lambda toolchain: headers.Headers((), "upgraded", "upgraded"))

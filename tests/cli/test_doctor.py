@@ -59,7 +59,7 @@ def test_the_environment_includes_other_libraries_jit_caches_and_is_judged_for_i
 
 def test_where_torch_lacks_the_gpu_it_says_which_build_would(tmp_path):
     path = library(tmp_path / "torch/lib/libtorch_cuda.so", "75 80 90")
-    assert "cannot mend that. Install its cu126" in " ".join(
+    assert "cannot fix that. Install its cu126" in " ".join(
         cli("doctor", path, "--arch", "P100", status=1).stdout.split()
     )
 

@@ -57,8 +57,7 @@ def test_install_reaches_earlier_imports_spawned_workers_and_compiled_code_and_s
         if __name__ == "__main__":
             import multiprocessing
             jitcache.compat.install()
-            from jitcache.runtime import devices
-            untouched = devices._host is None
+            untouched = jitcache.process.state.host is None
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 compiled = torch.compile(lambda x, w: flashinfer.rmsnorm(x, w), fullgraph=True, backend="eager")
                 print(json.dumps([untouched, ask(0, compiled), ask(0, imported_earlier), pool.apply(ask)]))

@@ -10,7 +10,7 @@ from support.samples import SAMPLES
 
 import jitcache
 from jitcache.compat import dropout_layer_norm, flashinfer, vllm
-from jitcache.runtime import devices, function
+from jitcache.runtime import devices
 
 pytestmark = pytest.mark.usefixtures("lasting_cache")
 
@@ -21,7 +21,7 @@ def fails_first(gpu, driver, built_for):
     for sm in built_for:
         why = rf"(?s)NO_BINARY_FOR_GPU.*built for sm_{sm}, which does not run on sm_{machine.sms[0]}"
         with devices.host().device().entered() as context, pytest.raises(jitcache.LaunchError, match=why):
-            function.load(numbered(1).compile(sm), context, 0)
+            context.load(numbered(1).compile(sm), 0)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 from support import ROOT, pinned_nvrtc
-from support.devices import on
+from support.devices import Emulated, on
 from support.kernels import per_thread
 
 import jitcache
@@ -114,3 +114,9 @@ def test_the_toolkits_libraries_run(device, before, body, reference):
 def test_cuda_13s_libraries_run_too(device, before, body, reference):
     jitcache.configure(nvrtc=discovery.survey().toolchains[-1].library)
     assert per_thread(device, body, before, threads=32) == [reference(t) for t in range(32)]
+
+
+@each_library
+def test_the_newest_releases_libraries_run_too(lasting_cache, before, body, reference):
+    jitcache.configure(nvrtc=pinned_nvrtc("13.5"))
+    assert per_thread(Emulated(90), body, before, threads=32) == [reference(t) for t in range(32)]

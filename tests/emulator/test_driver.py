@@ -21,7 +21,7 @@ def refusal(call, *arguments):
 
 def load(target, text=EMPTY):
     host, artifact = devices.host(), jitcache.from_source(text).compile(target)
-    host.machine.ptx_by_cubin[artifact.cubin] = artifact.ptx
+    host.platform.machine.ptx_by_cubin[artifact.cubin] = artifact.ptx
     with host.device().entered():
         return host.driver.query("cuModuleGetFunction", host.driver.query("cuModuleLoadData", artifact.cubin), b"k")
 

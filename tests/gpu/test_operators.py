@@ -6,6 +6,7 @@ import torch
 from support import spy
 from support.devices import on
 from support.launchers import only_in_c
+from support.numerics import normal
 from support.samples import SAMPLES
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -87,3 +88,15 @@ def test_a_cupy_graphs_workspace_is_not_given_to_the_next_array(device, name):
         stream.synchronize()
         assert not any(each.get().any() for each in later)
     assert_same(actual, expected)
+
+
+@on()
+def test_a_result_that_c_allocates_is_dense_and_its_own(device):
+    x, weight = device.put(normal(6, 5, 64)), device.put(normal(64))
+    for view in (x, x[:, 1:], x.transpose(0, 1)):
+        first = jitcache.ops.rmsnorm(view, weight)
+        with only_in_c():
+            second, third = (jitcache.ops.rmsnorm(view, weight) for _ in range(2))
+        assert second.is_contiguous()
+        assert second.data_ptr() != third.data_ptr()
+        assert_same([second, third], [first, first])

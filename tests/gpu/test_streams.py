@@ -92,6 +92,18 @@ def test_a_named_stream_is_ordered_with_cupys_current_one_but_left_to_the_caller
 
 
 @on()
+def test_raw_addresses_go_to_their_own_device_on_torchs_current_stream(device):
+    kernel, last = jitcache.from_source(COPY), torch.cuda.device_count() - 1
+    tensors, side = arrays(last), torch.cuda.Stream(last)
+    torch.cuda.synchronize(last)
+    with spy.launches(run=False) as launched, side:
+        for _ in range(3):
+            kernel[1, 8](*(jitcache.pointer(each.data_ptr()) for each in tensors))
+    assert [(each.device, each.stream) for each in launched] == [(last, side.cuda_stream)] * 3
+    assert python_launches() == 1
+
+
+@on()
 def test_a_cupy_array_does_not_spoil_torchs_capture(device, copy):
     x, out = arrays()
     copy(x, same := cupy.asarray(out))

@@ -4,17 +4,16 @@ import itertools
 
 import pytest
 import torch
-from support import cli, cli_json
+from support import cli, cli_json, pinned_nvrtc
 from support.devices import emulate
 
 import jitcache
 from jitcache import ops
-from jitcache.api import warming
-from jitcache.artifacts.artifact import entry_of
+from jitcache.aot import warmup
+from jitcache.artifacts.artifact import metadata_of
 from jitcache.compiler import gpus, toolchain
-from jitcache.ops import dispatch
-from jitcache.ops.variants import Facts
-from jitcache.runtime import buffers, devices
+from jitcache.compiler.capabilities import DeviceCaps
+from jitcache.runtime import devices, launcher
 
 KNOWN_SMS = sorted(sm for sm in toolchain.listed_sms((12, 9)) | toolchain.listed_sms((13, 5)) if sm >= 60)
 DTYPE = torch.bfloat16
@@ -52,37 +51,36 @@ def sweep():
 
 @pytest.mark.parametrize("sm", KNOWN_SMS)
 def test_each_choice_compiles_fits_and_is_warmed(sm, monkeypatch, lasting_cache):
+    if sm not in toolchain.listed_sms((12, 9)) | toolchain.listed_sms((13, 0)):
+        jitcache.configure(nvrtc=pinned_nvrtc("13.5"))
     emulate(sm)
     planned, names = [], set()
-    monkeypatch.setattr(dispatch, "_launch", lambda launch, *rest: planned.append(launch))
-    monkeypatch.setattr("jitcache.runtime.fast.available", False)
-    monkeypatch.setattr("jitcache.runtime.fast._prepare", lambda launched: False)
-    monkeypatch.setattr(buffers, "_place_beside", lambda *arguments: None)
+    monkeypatch.setattr(launcher, "prepare", lambda launches, device, stream: planned.extend(launches) or [])
+    monkeypatch.setattr(devices.host().platform, "on_allocate", lambda result, like: None)
     for name, arguments, keywords in sweep():
         jitcache.get(name)(*arguments, **keywords)
         names.add(name)
     assert names == set(ops.__all__)
 
     device = devices.host().device()
-    warmed = {job.kernel for job in warming.plan(warming.families([], {"dtype": DTYPE}), [device.destination])}
-    chosen = {launch.variant.kernel for launch in planned}
+    warmed = {job.kernel for job in warmup.plan(warmup.selections([], {"dtype": DTYPE}), [device.destination])}
+    chosen = {launch.kernel for launch in planned}
     assert chosen <= warmed
     with device.entered() as context:
         for launch in planned:
-            function = launch.variant.kernel._load(context, 0)
-            function.check(dispatch.launcher.shape_of(launch.grid, launch.block, launch.variant.shared_bytes))
+            function = launch.kernel.load(context, 0)
+            function.check(launch.config)
             assert function.artifact.target.sm == sm
-            assert entry_of(function.artifact).metadata["resources"][
-                "shared_bytes"
-            ] + launch.variant.shared_bytes <= gpus.shared_memory_limit(sm)
+            static = metadata_of(function.artifact).resources["shared_bytes"]
+            assert static + launch.config.shared_bytes <= gpus.shared_memory_limit(sm)
 
 
 @pytest.mark.parametrize("name", ops.__all__)
-def test_every_ladder_ends_in_a_variant_that_needs_nothing(name):
+def test_every_list_of_candidates_ends_in_a_variant_that_needs_nothing(name):
     operator = jitcache.get(name)
-    for settings in operator._combinations({}):
-        for ladder in operator._ladders(**settings):
-            assert (ladder[-1].when, ladder[-1].obstacle(Facts.of(60))) == ((), None)
+    for settings in operator.combinations({}):
+        for candidates in operator.candidates(**settings):
+            assert (candidates[-1].when, candidates[-1].unsupported_reason(DeviceCaps.of(60))) == ((), None)
 
 
 def test_on_an_l4_the_hopper_variant_is_passed_over_with_its_reason_and_refused_outright(lasting_cache):
@@ -100,7 +98,7 @@ def test_on_an_l4_the_hopper_variant_is_passed_over_with_its_reason_and_refused_
         "16-bit tensor cores": "",
     }
     assert verdicts("H100")["Hopper's deep pipeline"] is None
-    assert "passed over  experts_product  Hopper's deep pipeline" in cli("list", "--arch", "L4").stdout
+    assert "passed over  grouped_gemm  Hopper's deep pipeline" in cli("list", "--arch", "L4").stdout
     assert len(jitcache.warmup("fused_experts", arch="H100", variant="hopper", dtype=DTYPE, fp8=True)) == 2
     with pytest.raises(
         jitcache.UnsupportedDeviceError, match=r"Hopper's deep pipeline.*needs sm_90, so it cannot run on sm_89"

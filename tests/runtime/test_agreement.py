@@ -1,8 +1,9 @@
-"""Once C has learned a launch, it accepts, refuses and delivers just what Python does."""
+"""Once C, or the shortcut that stands in for it, has a launch registered, it accepts, refuses and delivers just what Python does."""
 
 import ctypes
 import math
 import types
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,17 +16,42 @@ from support.launchers import only_in_c, python_launches
 
 import jitcache
 from jitcache import pointer
-from jitcache.runtime import fast
+from jitcache.runtime import fastpath
+from jitcache.runtime.kernel import PythonKernelBase
 
-pytestmark = pytest.mark.skipif(not fast.available, reason="the C extension was not built")
+pytestmark = pytest.mark.skipif(not fastpath.available, reason="the C extension was not built")
 
 EVERY_KIND = """
+    #include <cuda_bf16.h>
+    #include <cuda_fp16.h>
     struct Pair { int a, b; };
     __global__ void __launch_bounds__(256) k(float* out, const float4* packs, const char* bytes, bool flag,
-        signed char i8, unsigned short u16, int i32, unsigned u32, long long i64, size_t u64, float f, double d, Pair pair) {}
+        signed char i8, unsigned short u16, int i32, unsigned u32, long long i64, size_t u64, float f, double d, __half h, __nv_bfloat16 b, Pair pair) {}
 """
 INTEGERS = [sign * 2**bits + step for bits in (0, 7, 8, 15, 16, 31, 32, 63, 64) for sign in (1, -1) for step in (-1, 0)]
 FLOATS = [-0.0, -1.0, 0.1, 1e-46, 3.4028235e38, 3.4028236e38, 1e39, math.inf, math.nan, 10**40, 10**400]
+FLOATS += [
+    65504.0,
+    65519.99,
+    65520.0,
+    2.0**-24,
+    2.0**-25,
+    1.5 * 2**-24,
+    2.0**-14 - 2**-26,
+    1 + 2**-11,
+    1 + 2**-8,
+    3.39e38,
+    3.4e38,
+]
+INTEGERS += [
+    np.int8(-1),
+    np.uint64(2**63),
+    np.int64(2**31),
+    np.True_,
+    np.float16(2),
+    np.float32(0.1),
+    np.timedelta64(1),
+]
 OTHERS = [None, True, "1", 1j, np.int32(5), np.float32(0.5), np.float64(0.5), np.True_, [1], bytes(8), bytes(7)]
 OTHERS += [bytearray(8), ctypes.c_int64(3), (ctypes.c_int * 2)(1, 2), np.zeros((), "i4,i4"), np.zeros((), "i4,i4")[()]]
 OTHERS += [pointer(0), pointer(3)]
@@ -78,7 +104,7 @@ def outcome(launch):
 
 def agree(prime, launch):
     """Returns whether C made the launch."""
-    with spy.launches(run=False) as by_python:
+    with spy.launches(run=False) as by_python, mock.patch.object(fastpath, "available", False):
         expected = outcome(launch), by_python
     with spy.launches(run=False) as by_c:
         prime()
@@ -105,14 +131,22 @@ def changes(data, arguments, x):
     return changed
 
 
-def users_kernel(device):
-    kernel, x = jitcache.from_source(EVERY_KIND), device.put(torch.zeros(8, 8))
-    return kernel, x, [x, x, x.view(torch.int8), True, *[1] * 6, 0.5, 0.5, bytes(8)]
+@pytest.fixture(params=["C", "the shortcut"])
+def users_kernel(request, device, monkeypatch):
+    """A kernel, an array, and right arguments. Without C, the shortcut serves only kernels with no struct or half."""
+    x = device.put(torch.zeros(8, 8))
+    right = [x, x, x.view(torch.int8), True, *[1] * 6, *[0.5] * 4, bytes(8)]
+    if request.param == "C":
+        return jitcache.from_source(EVERY_KIND), x, right
+    monkeypatch.setattr(fastpath, "available", False)
+    monkeypatch.setattr(jitcache.Kernel, "__getitem__", PythonKernelBase.__getitem__, raising=False)
+    plain = EVERY_KIND.replace("__half", "float").replace("__nv_bfloat16", "float").replace("Pair pair", "void* raw")
+    return jitcache.from_source(plain), x, [*right[:-1], None]
 
 
 @on(STANDIN)
-def test_on_a_kernels_arguments(device):
-    (kernel, x, right), in_c = users_kernel(device), []
+def test_on_a_kernels_arguments(device, users_kernel):
+    (kernel, x, right), in_c = users_kernel, []
 
     @settings(max_examples=600)
     @given(st.data())
@@ -125,17 +159,30 @@ def test_on_a_kernels_arguments(device):
 
 
 @on(STANDIN)
-@pytest.mark.parametrize("position", range(3, 12))
-def test_on_every_boundary_of_a_scalar(device, position):
-    kernel, _, right = users_kernel(device)
+@pytest.mark.parametrize("position", range(3, 14))
+def test_on_every_boundary_of_a_scalar(device, users_kernel, position):
+    kernel, _, right = users_kernel
     for value in INTEGERS + FLOATS:
         arguments = [*right[:position], value, *right[position + 1 :]]
         agree(lambda: kernel[1, 1](*right), lambda arguments=arguments: kernel[1, 1](*arguments))
 
 
 @on(STANDIN)
-def test_on_a_kernels_configuration(device):
-    (kernel, _, right), in_c = users_kernel(device), []
+def test_on_the_rounding_of_16_bit_floats(device, users_kernel):
+    kernel, _, right = users_kernel
+
+    @settings(max_examples=300)
+    @given(st.integers(-(2**12), 2**12), st.integers(-38, 3), st.sampled_from([0, 2**-30, -(2**-30)]))
+    def check(significand, exponent, nudge):
+        value = math.ldexp(significand + nudge, exponent)
+        assert agree(lambda: kernel[1, 1](*right), lambda: kernel[1, 1](*right[:12], value, value, right[14]))
+
+    check()
+
+
+@on(STANDIN)
+def test_on_a_kernels_configuration(device, users_kernel):
+    (kernel, _, right), in_c = users_kernel, []
     parts = [DIMENSIONS, DIMENSIONS, st.sampled_from(STREAMS), st.sampled_from(SHARED_BYTES)]
 
     @settings(max_examples=400)

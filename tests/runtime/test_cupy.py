@@ -8,8 +8,8 @@ from support import SCALE, python
 PRELUDE = f"""
 sys.modules["torch"] = None
 import ctypes, numpy, standin
-from jitcache.runtime import fast
-fast.available &= os.environ["LAUNCHER"] == "c"
+from jitcache.runtime import fastpath
+fastpath.available &= os.environ["LAUNCHER"] == "c"
 cupy = standin.import_cupy()
 scale = jitcache.from_source({SCALE!r})
 

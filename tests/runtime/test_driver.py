@@ -8,6 +8,7 @@ from support import FILL, python
 
 import jitcache
 from jitcache.driver_api import Error
+from jitcache.runtime import platform
 
 PRELUDE = f"""
 import standin
@@ -51,7 +52,7 @@ def test_an_interfaces_stream_is_used_or_else_waited_for(run):
 
 
 def test_with_no_driver_the_error_says_so_and_names_the_ways_out(monkeypatch):
-    monkeypatch.setattr("jitcache.runtime.driver.LIBRARY", "libcuda-absent.so.1")
+    monkeypatch.setattr(platform.Platform.__init__, "__defaults__", ("libcuda-absent.so.1",))
     with pytest.raises(jitcache.NoDeviceError, match=r"(?s)no NVIDIA driver.*warmup --arch.*JITCACHE_EMULATE"):
         jitcache.from_source(FILL).compile()
 
@@ -69,7 +70,7 @@ def test_with_no_driver_the_error_says_so_and_names_the_ways_out(monkeypatch):
         (
             "load",
             Error.NO_BINARY_FOR_GPU,
-            ["LaunchError: cannot load fill on cuda:0 (stand-in, sm_89, driver CUDA 12.9)", "--arch sm_89"],
+            ["LaunchError: cannot load fill on cuda:0 (stand-in, sm_89, driver CUDA 13.0)", "--arch sm_89"],
         ),
         ("load", Error.INVALID_IMAGE, ["NVRTC 12.9"]),
         ("load", Error.OUT_OF_MEMORY, ["jitcache.warmup()"]),
@@ -86,7 +87,7 @@ def test_a_driver_error_is_explained(run, call, code, parts):
 def test_with_sync_a_fault_names_its_kernel(run):
     code = "state.synchronize_result = 700; print(failure() or 'null')"
     assert run(code) is None
-    assert "fill on cuda:0 (stand-in, sm_89, driver CUDA 12.9) faulted" in run(code, JITCACHE_SYNC=1)
+    assert "fill on cuda:0 (stand-in, sm_89, driver CUDA 13.0) faulted" in run(code, JITCACHE_SYNC=1)
 
 
 @pytest.mark.parametrize("by", ["kernel.compile()", "state.init_result = 3"], ids=["jitcache", "another library"])

@@ -11,8 +11,7 @@ from pathlib import Path
 import pytest
 
 import jitcache
-from jitcache import counters, log
-from jitcache.artifacts import stores
+from jitcache.process import state
 
 ROOT = Path(__file__).parents[2]
 CARRIED = ROOT / ".downloads/kit"  # by `make gpu-kit`
@@ -35,9 +34,8 @@ FILL = "__global__ void fill(int* out, int value) { out[blockIdx.x * blockDim.x 
 
 def as_a_new_process():
     """Forget the memory tier, the counters and which warnings were given."""
-    stores.reset()
-    counters.reset()
-    log.reset()
+    for each in (state.stores, state.counters, state.warned):
+        each.clear()
 
 
 def start(*arguments, **variables):

@@ -8,12 +8,13 @@ import sys
 import tempfile
 
 import pytest
+import standin
 import torch
 
 import jitcache
 from jitcache.artifacts.artifact import Artifact
 from jitcache.emulator import machine
-from jitcache.runtime import devices, driver
+from jitcache.runtime import devices
 from support import CARRIED
 
 SMS = (60, 61, 75, 80, 89, 90, 120)
@@ -86,10 +87,8 @@ class Prebuilt(Real):
 class StandIn:
     """A driver that runs nothing. Unlike on the emulator, the C launcher must judge each array for itself."""
 
-    def __init__(self, library, monkeypatch):
-        monkeypatch.setattr(driver, "LIBRARY", str(library))
-        monkeypatch.setattr(driver, "_initialised_in", None)
-        devices.host().memory_is_the_hosts = True
+    def __init__(self, library):
+        standin.use_host_memory(str(library))
 
     def put(self, tensor):
         return tensor.clone(memory_format=torch.contiguous_format)
@@ -128,9 +127,9 @@ def capturing():
     with host.device().entered():
         graph = Graph(host.device(), host.driver.query("cuStreamCreate", 0))
         host.driver.call("cuStreamBeginCapture_v2", graph.stream, 0)
-        host.machine.thread.stream = graph.stream
+        host.platform.machine.thread.stream = graph.stream
         try:
             yield graph
         finally:
-            host.machine.thread.stream = 0
+            host.platform.machine.thread.stream = 0
         host.driver.call("cuStreamEndCapture", graph.stream, ctypes.byref(graph.handle))

@@ -3,36 +3,36 @@
 import contextlib
 import threading
 
-import jitcache
+from jitcache import counters
 from jitcache.runtime.function import Function
 from jitcache.runtime.kernel import Kernel
 
 
 def leave_launching_to_c(monkeypatch):
-    """Python only teaches, and then C is asked again. What C declines even so, Python launches."""
+    """Python only registers, and then C is asked again. What C declines even so, Python launches."""
     in_python, launch, state = Kernel._launch_in_python, Function.launch, threading.local()
 
-    def teach_then_retry(kernel, configuration, arguments):
+    def register_then_retry(kernel, configuration, arguments):
         if getattr(state, "phase", None) == "retrying":
             return in_python(kernel, configuration, arguments)
         try:
-            state.phase = "teaching"
+            state.phase = "registering"
             in_python(kernel, configuration, arguments)
             state.phase = "retrying"
             return kernel[configuration](*arguments)
         finally:
             state.phase = None
 
-    def launch_unless_teaching(*arguments):
-        if getattr(state, "phase", None) != "teaching":
+    def launch_unless_registering(*arguments):
+        if getattr(state, "phase", None) != "registering":
             launch(*arguments)
 
-    monkeypatch.setattr(Kernel, "_launch_in_python", teach_then_retry)
-    monkeypatch.setattr(Function, "launch", launch_unless_teaching)
+    monkeypatch.setattr(Kernel, "_launch_in_python", register_then_retry)
+    monkeypatch.setattr(Function, "launch", launch_unless_registering)
 
 
 def python_launches():
-    return jitcache.stats()["python_launches"]
+    return counters.python_launches()
 
 
 @contextlib.contextmanager

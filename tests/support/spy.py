@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 from typing import NamedTuple
 
-from jitcache.runtime import devices, fast, function
+from jitcache.runtime import devices
 
 
 class Launch(NamedTuple):
@@ -17,28 +17,29 @@ class Launch(NamedTuple):
 
 @contextlib.contextmanager
 def replacing(name, spy):
-    """`spy` gets the driver's own function, and then the call's arguments. C has to learn each launch anew."""
-    functions = devices.host().driver.functions
-    real = functions[name]
-    functions[name] = type(real)(lambda *arguments: spy(real, *arguments))
-    fast._forget()
+    """`spy` gets the driver's own function, and then the call's arguments. C forgets every launch that it knew."""
+    host = devices.host()
+    real = host.driver.functions[name]
+    host.driver.functions[name] = type(real)(lambda *arguments: spy(real, *arguments))
+    host.close()
     try:
         yield
     finally:
-        functions[name] = real
-        fast._forget()
+        host.driver.functions[name] = real
+        host.close()
 
 
 @contextlib.contextmanager
 def launches(run=True):
-    def spy(real, handle, *configuration):
-        *sizes, stream, parameters, _ = configuration
-        loaded = next(each for each in reversed(function._loaded.values()) if each.handle == handle)
-        arguments = [ctypes.string_at(parameters[i], each.size) for i, each in enumerate(loaded.signature)]
-        seen.append(Launch(loaded.name, loaded.device.ordinal, tuple(sizes), stream or 0, arguments))
-        return real(handle, *configuration) if run else 0
+    def spy(real, pointer, handle, parameters, extra):
+        config, functions = pointer[0], devices.host().device().primary.functions.values()  # its context is current
+        function = next(each for each in reversed(functions) if each.handle == handle)
+        sizes = tuple(getattr(config, name) for name, _ in config._fields_[:7])
+        arguments = [ctypes.string_at(parameters[i], each.size) for i, each in enumerate(function.signature)]
+        seen.append(Launch(function.name, function.device.ordinal, sizes, config.hStream or 0, arguments))
+        return real(pointer, handle, parameters, extra) if run else 0
 
-    with replacing("cuLaunchKernel", spy):
+    with replacing("cuLaunchKernelEx", spy):
         yield (seen := [])
 
 

@@ -8,7 +8,7 @@ from jitcache import TemplateError
 
 
 def entry_of(text, **keywords):
-    return jitcache.from_source(text, **keywords)._source.entry
+    return jitcache.from_source(text, **keywords).source.entry
 
 
 def test_the_first_listed_value_is_the_default():

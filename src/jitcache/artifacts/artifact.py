@@ -2,28 +2,44 @@
 
 import json
 import zlib
+from typing import Any, NamedTuple
 
 from jitcache.cache.entry import MAX_BYTES, DamagedError, Entry
 from jitcache.compiler.signature import Parameter, Signature
 from jitcache.compiler.target import Target
 
-_FIELDS: dict[str, type] = {
-    "name": str,
-    "entry": str,
-    "params": dict,
-    "options": list,
-    "wanted": str,
-    "target": str,
-    "nvrtc": list,
-    "symbol": str,
-    "signature": list,
-    "resources": dict,
-}
 _PARAMETER_TYPES = (str, str, bool, bool, int, int)
 
 
+class Metadata(NamedTuple):
+    """What an entry says of its kernel. It is stored as a JSON object with these keys."""
+
+    name: str
+    entry: str
+    params: dict[str, Any]
+    options: list[str]
+    wanted: str  # the target that was asked for
+    target: str  # the one that was built, which differs after a fall-back
+    nvrtc: list[int]
+    symbol: str
+    signature: list[list[Any]]  # the fields of each `Parameter`
+    resources: dict[str, int]  # registers, shared_bytes and local_bytes; empty without a cubin
+
+    @classmethod
+    def of(cls, entry: Entry) -> "Metadata":
+        return cls(*(entry.metadata[name] for name in cls._fields))
+
+    @property
+    def release(self) -> tuple[int, int]:
+        return self.nvrtc[0], self.nvrtc[1]
+
+    @property
+    def compiler(self) -> str:
+        return "NVRTC {}.{}".format(*self.nvrtc)
+
+
 class Artifact:
-    """One kernel built for one target."""
+    """One kernel built for one target, as `Kernel.compile` and `warmup` return it."""
 
     __slots__ = ("_entry", "_origin")
 
@@ -42,7 +58,7 @@ class Artifact:
 
     @property
     def target(self) -> Target:
-        return Target.parse(self._entry.metadata["target"])
+        return Target.parse(metadata_of(self).target)
 
     @property
     def cubin(self) -> bytes:
@@ -55,14 +71,18 @@ class Artifact:
 
     @property
     def signature(self) -> Signature:
-        return Signature(Parameter(*row) for row in self._entry.metadata["signature"])
+        return Signature(Parameter(*row) for row in metadata_of(self).signature)
 
     def __repr__(self) -> str:
-        return f"<Artifact {self._entry.metadata['entry']} for {self.target}, {self.origin}>"
+        return f"<Artifact {metadata_of(self).entry} for {self.target}, {self.origin}>"
 
 
 def entry_of(artifact: Artifact) -> Entry:
     return artifact._entry
+
+
+def metadata_of(artifact: Artifact) -> Metadata:
+    return Metadata.of(artifact._entry)
 
 
 def sources(entry: Entry) -> dict[str, str]:
@@ -71,16 +91,17 @@ def sources(entry: Entry) -> dict[str, str]:
 
 
 def validate(entry: Entry) -> None:
-    """The checksum vouches for the bytes; this vouches that they describe a kernel."""
-    metadata = entry.metadata
+    """Raise DamagedError unless the entry describes a kernel. Its checksum has only shown that it is intact."""
     try:
-        Target.parse(metadata["target"]), Target.parse(metadata["wanted"])
+        metadata = Metadata.of(entry)
+        Target.parse(metadata.target), Target.parse(metadata.wanted)
+        kinds = [getattr(kind, "__origin__", kind) for kind in Metadata.__annotations__.values()]
         whole = (
             len(entry.blobs) >= 3
-            and all(type(metadata[name]) is kind for name, kind in _FIELDS.items())
-            and all(tuple(map(type, row)) == _PARAMETER_TYPES for row in metadata["signature"])
-            and list(map(type, metadata["nvrtc"])) == [int, int]
-            and all(type(option) is str for option in metadata["options"])
+            and list(map(type, metadata)) == kinds
+            and all(tuple(map(type, row)) == _PARAMETER_TYPES for row in metadata.signature)
+            and list(map(type, metadata.nvrtc)) == [int, int]
+            and all(type(option) is str for option in metadata.options)
         )
     except (KeyError, TypeError, ValueError):
         whole = False

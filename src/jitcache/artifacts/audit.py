@@ -4,7 +4,7 @@ import struct
 import zlib
 
 from jitcache.artifacts import keys
-from jitcache.artifacts.artifact import Artifact, sources, validate
+from jitcache.artifacts.artifact import Artifact, Metadata, sources, validate
 from jitcache.cache.entry import DamagedError, Entry, unpack
 from jitcache.cache.key import Key
 from jitcache.compiler import cubin
@@ -14,15 +14,15 @@ from jitcache.compiler.target import Target
 def audit(data: bytes, key: Key | None = None) -> Entry:
     entry = unpack(data, key)
     validate(entry)
-    artifact, metadata = Artifact(entry, ""), entry.metadata
+    artifact, metadata = Artifact(entry, ""), Metadata.of(entry)
     try:
-        wanted = Target.parse(metadata["wanted"])
-        if keys.request_of(sources(entry), metadata["entry"], metadata["options"], wanted) != entry.key.request:
+        wanted = Target.parse(metadata.wanted)
+        if keys.request_of(sources(entry), metadata.entry, metadata.options, wanted) != entry.key.request:
             raise DamagedError("its key is not that of its source")
-        if metadata["symbol"] not in artifact.ptx or not artifact.target.ptx_runs_on(wanted.sm):
+        if metadata.symbol not in artifact.ptx or not artifact.target.ptx_runs_on(wanted.sm):
             raise DamagedError("its PTX is not that of its kernel")
         if artifact.cubin:
-            info = cubin.kernel_info(artifact.cubin, metadata["symbol"])
+            info = cubin.kernel_info(artifact.cubin, metadata.symbol)
             if not info or not cubin.target_of(artifact.cubin).runs_on(wanted.sm):
                 raise DamagedError("its cubin is not that of its kernel and target")
             if [size for _, size in info.parameters] != [parameter.size for parameter in artifact.signature]:

@@ -3,9 +3,9 @@
 import json
 import time
 import zlib
-from typing import Any
 
 from jitcache import counters, log
+from jitcache.artifacts.artifact import Metadata
 from jitcache.cache.entry import Entry
 from jitcache.cache.key import Key
 from jitcache.compiler import cubin, nvrtc
@@ -36,17 +36,17 @@ def _to_entry(key: Key, source: Source, wanted: Target, choice: Choice, compiled
             "shared_bytes": info.shared_bytes,
             "local_bytes": info.local_bytes,
         }
-    metadata: dict[str, Any] = {
-        "name": source.name,
-        "entry": source.entry,
-        "params": dict(source.call.params),
-        "options": list(source.options),
-        "wanted": str(wanted),
-        "target": str(choice.target),
-        "nvrtc": list(choice.toolchain.release),
-        "symbol": compiled.symbol,
-        "signature": [list(parameter) for parameter in compiled.signature],
-        "resources": resources,
-    }
+    metadata = Metadata(
+        name=source.name,
+        entry=source.entry,
+        params=dict(source.call.params),
+        options=list(source.options),
+        wanted=str(wanted),
+        target=str(choice.target),
+        nvrtc=list(choice.toolchain.release),
+        symbol=compiled.symbol,
+        signature=[list(parameter) for parameter in compiled.signature],
+        resources=resources,
+    )
     texts = json.dumps(list(source.unit.files.items()))
-    return Entry(key, metadata, (compiled.cubin, zlib.compress(compiled.ptx), zlib.compress(texts.encode())))
+    return Entry(key, metadata._asdict(), (compiled.cubin, zlib.compress(compiled.ptx), zlib.compress(texts.encode())))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jitcache import log, settings
 from jitcache.artifacts import keys, stores
-from jitcache.artifacts.artifact import Artifact
+from jitcache.artifacts.artifact import Artifact, Metadata
 from jitcache.cache.entry import Entry
 from jitcache.cache.key import Key
 from jitcache.cache.store import Query
@@ -32,10 +32,10 @@ def fetch(source: Source, destination: Destination) -> Artifact:
     subject = f"{source.name} for {destination}"
     # Code built for sm_90a serves an H100 as well as code for sm_90 does.
     targets = [wanted, wanted._replace(suffix="a"), wanted._replace(suffix="f")]
-    requests = tuple(keys.request(source, each) for each in targets[: 3 if _has_twins(wanted, destination) else 1])
+    requests = tuple(keys.request(source, each) for each in targets[: 3 if _takes_suffixed(wanted, destination) else 1])
 
     def usable(entry: Entry) -> bool:
-        return choosing.loadable(tuple(entry.metadata["nvrtc"]), not entry.blobs[0], destination.driver)
+        return choosing.loadable(Metadata.of(entry).release, not entry.blobs[0], destination.driver)
 
     store, on_miss = stores.current(), settings.current().on_miss
     # A build host and a node rarely have the same NVRTC. Where compiling is not an option, any will do.
@@ -80,15 +80,12 @@ def _wanted(source: Source, destination: Destination) -> Target:
     return target
 
 
-def _has_twins(wanted: Target, destination: Destination) -> bool:
+def _takes_suffixed(wanted: Target, destination: Destination) -> bool:
     return destination.device is not None and wanted.sm >= 90 and not wanted.suffix
 
 
 def _explain_miss(source: Source, wanted: Target, subject: str, request: str) -> str:
     from jitcache.artifacts import misses
 
-    return (
-        f"{subject} was not warmed: {source.entry} is not in the cache.\n"
-        f"  {misses.explain(stores.current(), source, wanted, request)}\n"
-        f"  Record a run with JITCACHE_RECORD=FILE, then: jitcache warmup --manifest FILE --arch {wanted}"
-    )
+    why = misses.explain(stores.current(), source, wanted, request)
+    return f"{subject} was not warmed: {source.entry} is not in the cache.\n  {why}"

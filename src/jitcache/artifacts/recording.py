@@ -10,15 +10,15 @@ from jitcache.artifacts.manifest import Table
 from jitcache.cache import files
 from jitcache.cache.key import digest
 from jitcache.errors import JitCacheError
+from jitcache.process import state
 from jitcache.templates import text
 from jitcache.templates.template import Source
 
 _LOCK_SECONDS = 10
-_noted: set[tuple[str, str]] = set()
 
 
 def note_operator(path: str, name: str, settings: Mapping[str, object]) -> None:
-    """Not its variants, which would be others on another GPU."""
+    """Record the operator and its settings. Variants are not recorded, because each GPU selects its own."""
     _note(path, {"operator": name, **settings}, {})
 
 
@@ -41,7 +41,7 @@ def note_source(path: str, source: Source) -> None:
 
 def _note(path: str, table: Table, copied: Mapping[str, str]) -> None:
     addition = manifest.format_kernel(table)
-    if (path, addition) in _noted:
+    if (path, addition) in state.recorded:
         return
     try:
         files.make_directories(os.path.dirname(path))
@@ -59,7 +59,7 @@ def _note(path: str, table: Table, copied: Mapping[str, str]) -> None:
                 _append(file.fileno(), text.encode(start + more), len(before))
     except (OSError, JitCacheError) as error:
         log.warn_once(("record", path), f"cannot record to {path}: {error}")
-    _noted.add((path, addition))
+    state.recorded.add((path, addition))
 
 
 def _append(descriptor: int, data: bytes, size_before: int) -> None:

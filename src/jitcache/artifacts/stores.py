@@ -1,7 +1,6 @@
 """The store that the settings describe."""
 
 import os
-import threading
 
 from jitcache import log, settings
 from jitcache.artifacts.artifact import validate
@@ -10,38 +9,26 @@ from jitcache.cache.directory import Directory
 from jitcache.cache.store import Store
 from jitcache.cache.tier import Tier
 from jitcache.errors import JitCacheError
-
-_stores: dict[object, Store] = {}
-_lock = threading.Lock()
+from jitcache.process import state
 
 
 def current() -> Store:
     chosen = settings.current()
     home = chosen.dir or location.home_directory()
     identity = home, chosen.local_dir, chosen.prebuilt, chosen.remote, chosen.max_size
-    with _lock:
-        if identity not in _stores:
-            _stores.clear()
-            _stores[identity] = Store(_tiers(chosen, home), validate)
-        return _stores[identity]
+    with state.lock:
+        if identity not in state.stores:
+            state.stores.clear()
+            state.stores[identity] = Store(_tiers(chosen, home), validate)
+        return state.stores[identity]
 
 
 def shared() -> Directory:
-    """The directory that the upkeep commands work on."""
+    """The directory that the maintenance commands work on."""
     for tier in current().tiers:
         if isinstance(tier, Directory) and tier.writable:
             return tier
     raise JitCacheError("there is no cache directory. Set JITCACHE_DIR.")
-
-
-def reset() -> None:
-    """Forget the memory tier. A forked child must, since it may have inherited locks that are held."""
-    global _lock
-    _lock = threading.Lock()
-    _stores.clear()
-
-
-os.register_at_fork(after_in_child=reset)
 
 
 def _tiers(chosen: settings.Settings, directory: str | None) -> list[Tier]:

@@ -7,7 +7,7 @@ import re
 import time
 
 from jitcache import counters
-from jitcache.cache import entry, files, upkeep
+from jitcache.cache import entry, eviction, files
 from jitcache.cache.key import PATTERN, Key
 from jitcache.cache.tier import Lock
 from jitcache.wording import byte_size
@@ -29,7 +29,7 @@ class Directory:
         self.writable = max_size > 0
         self.name = "shared" if self.writable else "prebuilt"
         self.root = os.path.join(where, SUBDIRECTORY)
-        self.ledger = upkeep.Ledger(self.root)
+        self.ledger = eviction.Ledger(self.root)
 
     def path(self, key: Key, suffix: str = SUFFIX) -> str:
         return os.path.join(self.root, key.request[:2], f"{key}{suffix}")
@@ -59,7 +59,7 @@ class Directory:
         self._write(self.path(key), data)
         if self.ledger.charge(len(data), self.max_size):
             with contextlib.suppress(OSError):  # the entry is stored, whatever the state of the others
-                counters.add("evictions", upkeep.trim(self.shards(), self.ledger, self.max_size))
+                counters.add("evictions", eviction.trim(self.shards(), self.ledger, self.max_size))
 
     def remove(self, key: Key) -> bool:
         return files.remove(self.path(key))

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import diskcache
 
 from jitcache.cache import files, location
+from jitcache.cache.circuit_breaker import CircuitBreaker
 from jitcache.cache.entry import FORMAT_VERSION
-from jitcache.cache.guard import Guard
 from jitcache.cache.key import PATTERN, Key
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ class Local:
         self.where = where
         self._root = os.path.join(where, f"jitcache-local-v{FORMAT_VERSION}")
         self._max_size = max_size
-        self._guard = Guard(TIMEOUT_SECONDS)  # diskcache waits a minute for a writer that was stopped
+        self._breaker = CircuitBreaker(TIMEOUT_SECONDS)  # diskcache waits a minute for a writer that was stopped
         self._cache: Any = None
 
     def get(self, key: Key, use: bool) -> bytes | None:
@@ -86,7 +86,7 @@ class Local:
                 files.remove(os.path.join(self._root, diskcache.core.DBNAME + suffix))
             return attempt()
 
-        return self._guard.run(attempt_or_start_again)
+        return self._breaker.run(attempt_or_start_again)
 
     def _open(self) -> Any:
         if kind := location.network_file_system(self.where):

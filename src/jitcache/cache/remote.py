@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from jitcache.cache.circuit_breaker import CircuitBreaker, RefusedError
 from jitcache.cache.entry import FORMAT_VERSION, MAX_BYTES
-from jitcache.cache.guard import Guard, RefusedError
 from jitcache.cache.key import PATTERN, Key
 from jitcache.cache.tier import Lock, this_process
 
@@ -33,7 +33,7 @@ class Remote:
         match = _URL.fullmatch(url)
         # In a malformed URL there is no telling which part is the password.
         self.where = "".join(filter(None, match.groups())) if match else "JITCACHE_REMOTE"
-        self._guard = Guard(TIMEOUT_SECONDS)
+        self._breaker = CircuitBreaker(TIMEOUT_SECONDS)
         self._client: Any = None
 
     def get(self, key: Key, use: bool) -> bytes | None:
@@ -88,7 +88,7 @@ class Remote:
             except Exception as error:
                 raise OSError(f"it is not Redis, or the URL has a wrong option ({type(error).__name__})") from None
 
-        return self._guard.run(attempt)
+        return self._breaker.run(attempt)
 
 
 class _Lease:

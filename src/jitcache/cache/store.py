@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from jitcache import counters, log
-from jitcache.cache import flight
+from jitcache.cache import single_flight
 from jitcache.cache.entry import MAX_BYTES, DamagedError, Entry, unpack
 from jitcache.cache.key import Key
 from jitcache.cache.tier import Tier
@@ -59,7 +59,7 @@ class Store:
         writable = [tier for tier in self.tiers if tier.writable]
         with (
             self._building.setdefault(key, threading.Lock()),
-            flight.turn(writable, key, what, timeout, arrived),
+            single_flight.acquire(writable, key, what, timeout, arrived),
         ):
             if not arrived():
                 hit = Hit(build(), "compiled")

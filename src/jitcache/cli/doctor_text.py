@@ -64,7 +64,7 @@ def _remedies(report: Report, missing: list[Report]) -> list[str]:
         build = (
             "cu128 or cu130" if newest >= _BLACKWELL else "cu126 (sm_50 to sm_90)" if oldest < 75 else "cu126 or cu128"
         )
-        remedies.append(f"torch itself cannot run here, and jitcache cannot mend that. Install its {build} build.")
+        remedies.append(f"torch itself cannot run here, and jitcache cannot fix that. Install its {build} build.")
     if any(each["replaced"] for each in missing):
         remedies.append("Start the server as `jitcache run -- COMMAND`, which replaces the kernels named below.")
     if caches := [package for package in packages if package.endswith("JIT cache")]:

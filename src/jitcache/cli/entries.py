@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jitcache.artifacts import stores
-from jitcache.artifacts.artifact import Artifact, entry_of
+from jitcache.artifacts.artifact import Artifact, metadata_of
 
 SHORT_KEY = 12
 
@@ -14,15 +14,15 @@ def stored() -> Iterator[Artifact]:
 
 
 def summary(artifact: Artifact) -> dict[str, Any]:
-    metadata = entry_of(artifact).metadata
+    metadata = metadata_of(artifact)
     return {
         "key": artifact.key,
-        **{name: metadata[name] for name in ("name", "entry", "params", "options", "target")},
-        "compiler": "NVRTC {}.{}".format(*metadata["nvrtc"]),
+        **{name: getattr(metadata, name) for name in ("name", "entry", "params", "options", "target")},
+        "compiler": metadata.compiler,
         "origin": artifact.origin,
         "signature": [str(parameter) for parameter in artifact.signature],
         "cubin_bytes": len(artifact.cubin),
-        **{name: metadata["resources"].get(name) for name in ("registers", "shared_bytes", "local_bytes")},
+        **{name: metadata.resources.get(name) for name in ("registers", "shared_bytes", "local_bytes")},
     }
 
 

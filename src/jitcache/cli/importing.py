@@ -7,7 +7,7 @@ import click
 from jitcache import settings
 from jitcache.artifacts import stores
 from jitcache.artifacts.audit import audit
-from jitcache.cache import bundle, files, upkeep
+from jitcache.cache import bundle, eviction, files
 from jitcache.cache.entry import DamagedError
 from jitcache.cli.output import json_option, print_json, say
 from jitcache.errors import ArgumentError, JitCacheError
@@ -26,7 +26,7 @@ def command(path: str, as_json: bool) -> None:
     with open(path, "rb", opener=files.open_regular) as file:
         try:
             sizes = {audit(data).key: len(data) for data in bundle.read(file)}
-            if sum(sizes.values()) > limit * upkeep.LOW_WATER:
+            if sum(sizes.values()) > limit * eviction.LOW_WATER:
                 raise JitCacheError(
                     f"{path} holds {byte_size(sum(sizes.values()))}, which would evict part of itself. "
                     f"Raise JITCACHE_MAX_SIZE from {byte_size(limit)}."

@@ -4,13 +4,14 @@ from typing import Any
 
 import click
 
-from jitcache.api import lookup
+from jitcache import lookup
 from jitcache.cli import entries
 from jitcache.cli.output import json_option, print_json, say, table
+from jitcache.compiler.capabilities import DeviceCaps
 from jitcache.compiler.target import parse_list
 from jitcache.errors import UnsupportedDeviceError
-from jitcache.ops.call import FIRST_SM
-from jitcache.ops.variants import Facts, why_not
+from jitcache.ops.framework.operator import FIRST_SM
+from jitcache.ops.framework.variants import why_never_selected
 from jitcache.templates import search
 
 
@@ -49,18 +50,18 @@ def _choices(sm: int) -> list[dict[str, Any]]:
             "kernel": variant.template,
             "variant": variant.label,
             "when": list(variant.when),
-            "passed_over": why_not(variant, ladder, Facts.of(sm)),
+            "passed_over": why_never_selected(variant, candidates, DeviceCaps.of(sm)),
         }
         for name, operator in lookup.builtins().items()
-        for settings in operator._combinations({})
-        for ladder in operator._ladders(**settings)
-        for variant in ladder
+        for settings in operator.combinations({})
+        for candidates in operator.candidates(**settings)
+        for variant in candidates
     ]
 
 
 def _print_choices(choices: list[dict[str, Any]]) -> None:
     """Settings that choose alike are shown once."""
-    ladders: dict[tuple[str, str], dict[str, list[tuple[str, ...]]]] = {}
+    by_operator: dict[tuple[str, str], dict[str, list[tuple[str, ...]]]] = {}
     for each in choices:
         chosen = f"for calls that are {' and '.join(each['when'])}" if each["when"] else "for any other call"
         line = (
@@ -70,8 +71,8 @@ def _print_choices(choices: list[dict[str, Any]]) -> None:
             each["passed_over"] or chosen,
         )
         settings = " ".join(f"{name}={value}" for name, value in each["settings"].items() if name != "dtype")
-        ladders.setdefault((each["operator"], each["target"]), {}).setdefault(settings, []).append(line)
-    for (name, target), by_settings in ladders.items():
+        by_operator.setdefault((each["operator"], each["target"]), {}).setdefault(settings, []).append(line)
+    for (name, target), by_settings in by_operator.items():
         alike = len({tuple(lines) for lines in by_settings.values()}) == 1
         for settings, lines in list(by_settings.items())[: 1 if alike else None]:
             say(f"{name} on {target}" + ("" if alike else f", {settings}"))

@@ -9,7 +9,7 @@ import click
 
 from jitcache import settings
 from jitcache.artifacts import stores
-from jitcache.cache import upkeep
+from jitcache.cache import eviction
 from jitcache.cli.output import complain, json_option, print_json, say
 from jitcache.wording import byte_size, plural
 
@@ -41,10 +41,10 @@ def command(max_size: int | None, older_than: float | None, dry_run: bool, as_js
     """Shrink JITCACHE_DIR. The least recently used entries go first, and so does what killed processes left."""
     shared = stores.shared()
     length = shared.ledger.length()
-    entries, litter = upkeep.take_inventory(shared.shards())
+    entries, stale_files = eviction.take_inventory(shared.shards())
     limit = settings.current().max_size if max_size is None else max_size
     cutoff = 0 if older_than is None else time.time() - older_than
-    gone, swept = upkeep.evict(entries, limit, cutoff, dry_run), upkeep.sweep(litter, math.inf, dry_run)
+    gone, swept = eviction.evict(entries, limit, cutoff, dry_run), eviction.sweep(stale_files, math.inf, dry_run)
     kept = set(entries) - set(gone)
     if not dry_run:
         shared.ledger.settle(kept, length)

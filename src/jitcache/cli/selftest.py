@@ -2,8 +2,7 @@
 
 import click
 
-from jitcache import counters, selftest, settings
-from jitcache.api import lookup
+from jitcache import counters, lookup, selftest, settings
 from jitcache.cli.output import json_option, print_json, progress, say
 from jitcache.errors import ArgumentError, NoDeviceError
 from jitcache.runtime import devices
@@ -37,7 +36,9 @@ def command(names: tuple[str, ...], as_json: bool) -> None:
     failures, compiles = sum(bool(each.problem) for each in outcomes), counters.snapshot()["compiles"]
     if as_json:
         checks = [each._asdict() for each in outcomes]
-        print_json({"ok": not failures, "emulated": bool(host.machine), "compiles": compiles, "checks": checks})
+        print_json(
+            {"ok": not failures, "emulated": bool(host.settings.emulate), "compiles": compiles, "checks": checks}
+        )
     else:
         _print(outcomes)
         compiled = plural(compiles, "compile")

@@ -2,7 +2,7 @@
 
 import click
 
-from jitcache.artifacts.artifact import Artifact, entry_of, sources
+from jitcache.artifacts.artifact import Artifact, entry_of, metadata_of, sources
 from jitcache.cli import entries
 from jitcache.cli.output import json_option, print_json, say, table
 from jitcache.compiler.target import parse_list
@@ -39,9 +39,9 @@ def command(wanted: str, arch: tuple[str, ...], source: bool, ptx: bool, as_json
 def _matching(wanted: str, sms: list[int]) -> list[Artifact]:
     found, names = [], set()
     for artifact in entries.stored():
-        metadata = entry_of(artifact).metadata
-        names.add(metadata["name"])
-        named = wanted in (metadata["name"], metadata["entry"]) or artifact.key.startswith(wanted.lower())
+        metadata = metadata_of(artifact)
+        names.add(metadata.name)
+        named = wanted in (metadata.name, metadata.entry) or artifact.key.startswith(wanted.lower())
         if named and (not sms or artifact.target.sm in sms):
             found.append(artifact)
     if not found:

@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from jitcache.artifacts import stores
-from jitcache.artifacts.artifact import entry_of
-from jitcache.cache import upkeep
+from jitcache.artifacts.artifact import metadata_of
+from jitcache.cache import eviction
 from jitcache.cache.directory import Directory
 from jitcache.cache.local import Local
 from jitcache.cache.tier import Tier
@@ -22,8 +22,10 @@ def command(as_json: bool) -> None:
     """Say where the cache is, and how much it holds."""
     shared = stores.shared()
     tiers = [_measure(tier) for tier in stores.current().tiers]
-    stored = [entry_of(artifact).metadata for artifact in entries.stored()]
-    counts = {field: dict(sorted(Counter(each[field] for each in stored).items())) for field in ("name", "target")}
+    stored = [metadata_of(artifact) for artifact in entries.stored()]
+    counts = {
+        field: dict(sorted(Counter(getattr(each, field) for each in stored).items())) for field in ("name", "target")
+    }
     if as_json:
         (own,) = (tier for tier in tiers if tier["tier"] == shared.name)
         totals = {"dir": shared.where, "entries": own["entries"], "bytes": own["bytes"], "max_bytes": shared.max_size}
@@ -41,7 +43,7 @@ def _measure(tier: Tier) -> dict[str, Any]:
     report: dict[str, Any] = {"tier": tier.name, "where": tier.where, "entries": None, "bytes": None, "problem": None}
     try:
         if isinstance(tier, Directory):
-            found = upkeep.take_inventory(tier.shards()).entries
+            found = eviction.take_inventory(tier.shards()).entries
             report |= {"entries": len(found), "bytes": sum(entry.size for entry in found)}
         elif isinstance(tier, Local):
             report |= {"entries": len(tier.keys()), "bytes": tier.size()}

@@ -6,11 +6,12 @@ from typing import Any
 
 import click
 
-from jitcache import ops, settings
-from jitcache.api import lookup, models, replay, warming
-from jitcache.api.warming import Job
+from jitcache import lookup, ops, settings
+from jitcache.aot import models, replay, upgrade, warmup
+from jitcache.aot.warmup import Job
 from jitcache.artifacts import stores
 from jitcache.artifacts.artifact import Artifact, entry_of
+from jitcache.artifacts.fetch import Destination
 from jitcache.cli import entries
 from jitcache.cli.output import as_usage, complain, json_option, print_json, progress, say, table
 from jitcache.errors import JitCacheError
@@ -24,6 +25,7 @@ from jitcache.wording import plural
 @click.option("--set", "pairs", multiple=True, metavar="KEY=VALUE", help="Fix dtype, or a template's parameter.")
 @click.option("--manifest", "manifests", multiple=True, metavar="FILE", help="Build what JITCACHE_RECORD captured.")
 @click.option("--model", metavar="DIR_OR_CONFIG", help="Build what a Hugging Face model needs.")
+@click.option("--upgrade", "upgrading", is_flag=True, help="Build what replaces an earlier release's built-in kernels.")
 @click.option("--check", is_flag=True, help="Compile nothing, and exit with 1 if anything is missing.")
 @click.option("-j", "--jobs", "workers", type=click.IntRange(1), help="Compiles at once. Default: one for each core.")
 @json_option
@@ -33,6 +35,7 @@ def command(
     pairs: tuple[str, ...],
     manifests: tuple[str, ...],
     model: str | None,
+    upgrading: bool,
     check: bool,
     workers: int | None,
     as_json: bool,
@@ -40,28 +43,27 @@ def command(
     """Build kernels ahead of time.
 
     NAME is an operator, a template on JITCACHE_PATH, or a file; the default is every operator.
-    With --arch, no GPU is needed.
+    With --arch, no GPU is needed. Nor is one for --upgrade, which keeps each kernel's target.
     """
     started = time.monotonic()
     # This command is how a frozen cache gets filled, so JITCACHE_ON_MISS does not hold it back.
     settings.configure(on_miss="error" if check else "compile")
-    given = parse_settings(pairs)
-    if (manifests or model) and not names and set(given) - ({"dtype"} if model else set()):
+    given, has_other_source = parse_settings(pairs), bool(manifests or model or upgrading)
+    if has_other_source and not names and set(given) - ({"dtype"} if model else set()):
         raise click.UsageError("--set applies to NAME, and --set dtype to --model.")
     with as_usage():
-        families = warming.families(names, given) if names or not (manifests or model) else []
-    families += [family for path in manifests for family in replay.families(path)]
+        selections = warmup.selections(names, given) if names or not has_other_source else []
+    selections += [selection for path in manifests for selection in replay.selections(path)]
     if model:
         needs = models.needs(model, given.get("dtype"))
-        families += [warming.of_operator(getattr(ops, name), own) for name, own in needs.items()]
-    if arch:
-        destinations = warming.destinations(arch)
-    else:
-        destinations = list({device.sm: device.destination for device in devices.host().devices}.values())
-    jobs = warming.plan(families, destinations)
+        selections += [warmup.of_operator(getattr(ops, name), own) for name, own in needs.items()]
+    jobs = warmup.plan(selections, _destinations(arch)) if selections else []
+    if upgrading:
+        sms = {each.target.sm for each in warmup.destinations(arch)} if arch else None
+        jobs = warmup.distinct([*jobs, *(job for job in upgrade.jobs() if not sms or job.destination.target.sm in sms)])
     results = {}
     with progress("warming", len(jobs)) as advance:
-        for job, result in warming.run(jobs, Job.fetch if check else _build, workers):
+        for job, result in warmup.run(jobs, Job.fetch if check else _build, workers):
             results[job] = result
             advance()
     built = [entries.summary(result) for job in jobs if isinstance(result := results[job], Artifact)]
@@ -82,6 +84,12 @@ def command(
         )
         say(f"{plural(len(jobs), 'kernel')}: {counts} in {time.monotonic() - started:.1f} s")
     raise SystemExit(1 if failed else 0)
+
+
+def _destinations(arch: tuple[str, ...]) -> list[Destination]:
+    if arch:
+        return warmup.destinations(arch)
+    return list({device.sm: device.destination for device in devices.host().devices}.values())
 
 
 def _build(job: Job) -> Artifact:

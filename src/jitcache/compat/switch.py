@@ -7,10 +7,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from jitcache import log, settings
+from jitcache import log
 from jitcache.compat.catalogue import Redirect
 from jitcache.doctor import binaries, verdicts
-from jitcache.runtime import arrays, devices
+from jitcache.runtime import devices, platform
 from jitcache.tracing import untraced
 
 _deciders: dict[str, Callable[[int], bool]] = {}
@@ -50,8 +50,8 @@ def _is_swapped(label: str, ordinal: int) -> bool:
 
 
 @untraced
-def _is_emulated() -> bool:
-    return bool(settings.current().emulate)
+def _host_memory_is_device_memory() -> bool:
+    return platform.choose().uses_host_memory
 
 
 def _swaps(label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
@@ -60,12 +60,11 @@ def _swaps(label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> 
     tensors = [each for each in (*arguments, *keywords.values()) if isinstance(each, torch.Tensor)]
     if tensors and tensors[0].is_cuda:
         return _is_swapped(label, tensors[0].device.index)
-    if not tensors or tensors[0].is_meta or not _is_emulated():
+    if not tensors or tensors[0].is_meta or not _host_memory_is_device_memory():
         return False
-    ordinal = (
-        None if torch.compiler.is_dynamo_compiling() else arrays.device_holding(tensors[0].data_ptr(), devices.host())
-    )
-    return _is_swapped(label, ordinal or 0)
+    if torch.compiler.is_dynamo_compiling():
+        return _is_swapped(label, 0)
+    return _is_swapped(label, devices.host().driver.device_holding(tensors[0].data_ptr()) or 0)
 
 
 def _replace(module: ModuleType, name: str, label: str, ours: Callable[..., Any]) -> None:

@@ -14,15 +14,15 @@ from typing import Any
 from jitcache import settings
 from jitcache.compiler.toolchain import Toolchain
 from jitcache.errors import CompileError, ToolchainError
+from jitcache.process import state
 from jitcache.wording import byte_size
 
 MEMORY_LIMIT = 8 << 30
 
 _SCRIPT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "worker.py")
-_idle: dict[Toolchain, list["_Worker"]] = {}
 
 
-class _Worker:
+class Worker:
     def __init__(self, toolchain: Toolchain) -> None:
         arguments = [toolchain.library, toolchain.builtins, str(os.getpid()), str(MEMORY_LIMIT)]
         # A socket, because writing to a dead worker's pipe would kill a host that does not ignore SIGPIPE.
@@ -67,6 +67,11 @@ class _Worker:
         self.process.kill()
         return self.process.wait()
 
+    def disown(self) -> None:
+        """A forked child must not share its parent's workers, nor stop them when it exits."""
+        self.channel.close()
+        self.process.returncode = 0
+
 
 def ask(toolchain: Toolchain, request: tuple[Any, ...], doing: str) -> Any:
     """Call a method of `worker.Nvrtc`. A worker that dies is replaced once: it may only have been signalled."""
@@ -87,7 +92,7 @@ def ask(toolchain: Toolchain, request: tuple[Any, ...], doing: str) -> Any:
             status = worker.stop()
             if last_try:
                 raise CompileError(_explain_death(toolchain, doing, status)) from None
-            worker = _Worker(toolchain)
+            worker = Worker(toolchain)
         except BaseException:
             worker.stop()
             raise
@@ -99,21 +104,21 @@ def ask(toolchain: Toolchain, request: tuple[Any, ...], doing: str) -> Any:
     if isinstance(result, dict) and "failure" in result:
         worker.stop()  # a failed compile may leave NVRTC out of memory or half unwound
     else:
-        _idle.setdefault(toolchain, []).append(worker)
+        state.idle_workers.setdefault(toolchain, []).append(worker)
     return result
 
 
 def prepare(toolchain: Toolchain) -> None:
     """Have a worker loading NVRTC while the caller takes its lock."""
-    _idle.setdefault(toolchain, []).append(_take(toolchain))
+    state.idle_workers.setdefault(toolchain, []).append(_take(toolchain))
 
 
-def _take(toolchain: Toolchain) -> _Worker:
+def _take(toolchain: Toolchain) -> Worker:
     while True:
         try:
-            worker = _idle.get(toolchain, []).pop()
+            worker = state.idle_workers.get(toolchain, []).pop()
         except IndexError:
-            return _Worker(toolchain)
+            return Worker(toolchain)
         if worker.process.poll() is None:
             return worker
         worker.stop()
@@ -129,18 +134,6 @@ def _explain_death(toolchain: Toolchain, doing: str, status: int) -> str:
 
 @atexit.register
 def stop_idle() -> None:
-    while _idle:
-        for worker in _idle.popitem()[1]:
+    while state.idle_workers:
+        for worker in state.idle_workers.popitem()[1]:
             worker.stop()
-
-
-def _disown() -> None:
-    """A forked child must not share its parent's workers, nor stop them when it exits."""
-    for workers in _idle.values():
-        for worker in workers:
-            worker.channel.close()
-            worker.process.returncode = 0
-    _idle.clear()
-
-
-os.register_at_fork(after_in_child=_disown)

@@ -6,7 +6,7 @@ from typing import Any
 
 from jitcache.artifacts import stores
 from jitcache.artifacts.fetch import Destination
-from jitcache.cache import location, upkeep
+from jitcache.cache import eviction, location
 from jitcache.compiler import choice, nvrtc
 from jitcache.compiler.toolchain import Release
 from jitcache.errors import ArgumentError, JitCacheError
@@ -65,7 +65,7 @@ def cache_health() -> dict[str, Any]:
     existing = shared.root
     while not os.path.exists(existing):
         existing = os.path.dirname(existing)
-    entries = upkeep.take_inventory(shared.shards()).entries
+    entries = eviction.take_inventory(shared.shards()).entries
     recent = {entry.path for entry in entries[-_AUDITED:]}
     damaged = sum(not store.read(shared, key, use=False) for key in store.keys(shared) if shared.path(key) in recent)
     disk = os.statvfs(existing)

@@ -221,9 +221,16 @@ class EmulatedDriver:
         _require(0 <= value <= limit - kernel.info.shared_bytes, Error.INVALID_VALUE)
         kernel.opted_in_bytes = value
 
+    def cuLaunchKernelEx(self, pointer: Any, function: int, parameters: Any, extra: Any) -> None:
+        config = pointer[0]
+        if config.numAttrs:
+            raise UnsupportedError("launch attributes")
+        sizes = [getattr(config, f"{what}Dim{axis}") for what in ("grid", "block") for axis in "XYZ"]
+        self.cuLaunchKernel(function, *sizes, config.sharedMemBytes, config.hStream, parameters, extra)
+
     def cuLaunchKernel(self, function: int, *configuration: Any) -> None:
         *sizes, shared_bytes, handle, parameters, _ = configuration
-        lent = self.machine.thread.lent
+        extents = self.machine.thread.extents
         kernel, stream, device = self._get(function, Kernel), self._stream(handle), self._device()
         geometry = Geometry(tuple(sizes[:3]), tuple(sizes[3:]), shared_bytes)
         _require(kernel.context == self._context() == stream.context, Error.INVALID_HANDLE)
@@ -239,7 +246,7 @@ class EmulatedDriver:
                 kernel.run(
                     geometry,
                     arguments,
-                    [*(extent for extent, _ in lent), *self.machine.placements.on(device)],
+                    [*(extent for extent, _ in extents), *self.machine.placements.on(device)],
                     self.machine.seed,
                     profile,
                 )
@@ -247,7 +254,7 @@ class EmulatedDriver:
         if stream.capture:
             _require(not stream.capture.spoiled, Error.STREAM_CAPTURE_INVALIDATED)
             stream.capture.launches.append(run)
-            stream.capture.arrays += self.machine.thread.lent_arrays()
+            stream.capture.arrays += self.machine.thread.registered_arrays()
         else:
             run()
 

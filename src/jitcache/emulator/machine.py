@@ -17,15 +17,15 @@ class _ThisThread(threading.local):
     def __init__(self) -> None:
         self.contexts: list[int] = []
         self.stream = 0  # what a framework would call the current stream
-        self.lent: list[tuple[Extent, Callable[[], object]]] = []  # the call in hand's arrays, weakly held
+        self.extents: list[tuple[Extent, Callable[[], object]]] = []  # of the current launch's arrays, weakly held
         self.fault: str | None = None
         self.interruption: BaseException | None = None
 
-    def lend(self, extents: Iterable[Extent]) -> None:
-        self.lent = [(extent._replace(owner=None), _weakly(extent.owner)) for extent in extents]
+    def register_extents(self, extents: Iterable[Extent]) -> None:
+        self.extents = [(extent._replace(owner=None), _weakly(extent.owner)) for extent in extents]
 
-    def lent_arrays(self) -> list[object]:
-        return [reference() for _, reference in self.lent]
+    def registered_arrays(self) -> list[object]:
+        return [reference() for _, reference in self.extents]
 
 
 def _weakly(owner: object) -> Callable[[], object]:

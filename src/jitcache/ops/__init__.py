@@ -4,28 +4,53 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from jitcache.ops.operator import Operator
+    from jitcache.ops.activation import gelu_and_mul, gelu_tanh_and_mul, silu_and_mul
+    from jitcache.ops.attention import flash_attn_varlen_func
+    from jitcache.ops.experts import fused_experts
+    from jitcache.ops.kv_cache import reshape_and_cache_flash
+    from jitcache.ops.norm import (
+        fused_add_rmsnorm,
+        gemma_fused_add_rmsnorm,
+        gemma_rmsnorm,
+        layernorm,
+        residual_norm,
+        rmsnorm,
+    )
+    from jitcache.ops.rotary import rotary_embedding
 
+__all__ = [  # noqa: RUF022  # in the order that commands list them
+    "rmsnorm",
+    "gemma_rmsnorm",
+    "fused_add_rmsnorm",
+    "gemma_fused_add_rmsnorm",
+    "layernorm",
+    "silu_and_mul",
+    "gelu_and_mul",
+    "gelu_tanh_and_mul",
+    "residual_norm",
+    "rotary_embedding",
+    "reshape_and_cache_flash",
+    "flash_attn_varlen_func",
+    "fused_experts",
+]
 _MODULES = {
-    **dict.fromkeys(("rmsnorm", "gemma_rmsnorm", "fused_add_rmsnorm", "gemma_fused_add_rmsnorm", "layernorm"), "norm"),
-    **dict.fromkeys(("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"), "activation"),
-    "residual_norm": "norm",
+    **{name: "norm" for name in __all__ if name.endswith("norm")},
+    **{name: "activation" for name in __all__ if name.endswith("_and_mul")},
     "rotary_embedding": "rotary",
     "reshape_and_cache_flash": "kv_cache",
     "flash_attn_varlen_func": "attention",
     "fused_experts": "experts",
 }
-__all__ = list(_MODULES)
 
+if not TYPE_CHECKING:  # or a type checker would accept any name
 
-def __getattr__(name: str) -> "Operator":
-    if name not in _MODULES:
-        from jitcache.wording import suggest
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            from jitcache.wording import suggest
 
-        raise AttributeError(f"there is no built-in operator {name!r}.{suggest(name, _MODULES)}")
-    operator: Operator = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
-    globals()[name] = operator
-    return operator
+            raise AttributeError(f"there is no built-in operator {name!r}.{suggest(name, _MODULES)}")
+        module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
+        return globals().setdefault(name, getattr(module, name))
 
 
 def __dir__() -> list[str]:

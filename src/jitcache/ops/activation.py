@@ -2,44 +2,67 @@
 
 from typing import Any
 
-from jitcache.ops import rows
-from jitcache.ops.call import Call, Launch, shape_of
-from jitcache.ops.dispatch import launches
-from jitcache.ops.operator import FLOATS, Axis, Operator
-from jitcache.ops.variants import Ladder, by_alignment
-from jitcache.runtime.arrays import Array
+from jitcache.ops.framework import rows
+from jitcache.ops.framework.operator import FLOATS, Axis, Spec, operator
+from jitcache.ops.framework.plan import Launch, Operand, Planner, shape_of
+from jitcache.ops.framework.variants import Candidates, by_alignment
 from jitcache.runtime.buffers import empty
 
 
-def _gated(name: str, activation: str, formula: str) -> Operator:
-    def ladders(dtype: str) -> list[Ladder]:
+def _plan(planner: Planner, input: Operand, out: Operand) -> list[Launch]:
+    planner.array("input", input, FLOATS)
+    planner.require(input.shape[-1] % 2 == 0, "input", f"must have an even last dimension, not {input.shape[-1]}")
+    planner.output("out", out, [input.dtype], (*input.shape[:-1], input.shape[-1] // 2))
+    if input.size == 0:
+        return []
+    vectorized = rows.aligned(input, out)
+    variant = planner.select(planner.candidates(dtype=input.dtype)[0], aligned=vectorized)
+    arguments = (out, input, rows.describe(planner, "input", input, out), out.shape[-1])
+    return [Launch.of(variant, *rows.spread(rows.count(out), rows.packs(out, vectorized)), arguments)]
+
+
+def _spec(activation: str) -> Spec:
+    def candidates(dtype: str) -> list[Candidates]:
         return [by_alignment("act_and_mul", T=dtype, Activation=f"jitcache::{activation}")]
 
-    def plan(call: Call, input: Array, out: Array) -> list[Launch]:
-        call.array("input", input, FLOATS)
-        call.require(input.shape[-1] % 2 == 0, "input", f"must have an even last dimension, not {input.shape[-1]}")
-        call.output("out", out, [input.dtype], (*input.shape[:-1], input.shape[-1] // 2))
-        if input.size == 0:
-            return []
-        wide = rows.aligned(input, out)
-        variant = call.select(call.ladders(ladders, dtype=input.dtype)[0], aligned=wide)
-        arguments = (out, input, rows.describe(call, "input", input, out), out.shape[-1])
-        return [Launch(variant, *rows.spread(rows.count(out), rows.packs(out, wide)), arguments)]
-
-    launch, label = launches(name, plan, mutates=["out"]), f"{name}: input"
-
-    def function(input: Any, out: Any = None) -> Any:
-        if out is None:
-            shape = shape_of(input, label)
-            out = empty(input, label, (*shape[:-1], shape[-1] // 2))
-        launch(input, out)
-        return out
-
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"{formula} of the first half of the last dimension, times its second half."
-    return Operator(function, {"dtype": Axis(FLOATS)}, ladders)
+    return Spec(_plan, ["out"], candidates, {"dtype": Axis(FLOATS)})
 
 
-silu_and_mul = _gated("silu_and_mul", "Silu", "SiLU")
-gelu_and_mul = _gated("gelu_and_mul", "Gelu", "GELU")
-gelu_tanh_and_mul = _gated("gelu_tanh_and_mul", "GeluTanh", "GELU's tanh form")
+def _half_as_wide(input: Any, label: str) -> Any:
+    shape = shape_of(input, label)
+    return empty(input, label, (*shape[:-1], shape[-1] // 2))
+
+
+@operator(_spec("Silu"))
+def silu_and_mul(input: Any, out: Any = None) -> Any:
+    """SiLU of the first half of the last dimension, times its second half.
+
+    Args:
+        input: (..., 2 * width).
+        out: (..., width), to write the result to instead of a new array.
+    """
+    out = _half_as_wide(input, "silu_and_mul: input") if out is None else out
+    silu_and_mul.run(input, out)
+    return out
+
+
+@operator(_spec("Gelu"))
+def gelu_and_mul(input: Any, out: Any = None) -> Any:
+    """GELU of the first half of the last dimension, times its second half.
+
+    It takes the arguments of `silu_and_mul`.
+    """
+    out = _half_as_wide(input, "gelu_and_mul: input") if out is None else out
+    gelu_and_mul.run(input, out)
+    return out
+
+
+@operator(_spec("GeluTanh"))
+def gelu_tanh_and_mul(input: Any, out: Any = None) -> Any:
+    """GELU's tanh form of the first half of the last dimension, times its second half.
+
+    It takes the arguments of `silu_and_mul`.
+    """
+    out = _half_as_wide(input, "gelu_tanh_and_mul: input") if out is None else out
+    gelu_tanh_and_mul.run(input, out)
+    return out

@@ -1,147 +1,201 @@
 """Flash attention over a batch of sequences of any lengths."""
 
-import struct
-from typing import Any
+from typing import Any, NamedTuple
 
+from jitcache import structs
+from jitcache.compiler.capabilities import MMA, Feature
 from jitcache.errors import ArgumentError
-from jitcache.ops import rows
-from jitcache.ops.call import Call, Launch, shape_of
-from jitcache.ops.dispatch import launches
-from jitcache.ops.operator import HALVES, Axis, operator
-from jitcache.ops.rows import WARP, ceil_div
-from jitcache.ops.variants import Ladder, Variant, by_alignment
-from jitcache.runtime.arrays import Array
+from jitcache.ops.framework import rows
+from jitcache.ops.framework.operator import HALVES, Axis, Spec, operator
+from jitcache.ops.framework.plan import Launch, Operand, Planner, shape_of
+from jitcache.ops.framework.rows import WARP, ceil_div
+from jitcache.ops.framework.variants import Candidates, Variant, by_alignment
 from jitcache.runtime.buffers import empty, workspace
+from jitcache.structs import f32, i32, i64
+from jitcache.templates.builtin import constant
 
 _NAME = "flash_attn_varlen_func"
 _HEAD_SIZES = range(8, 257, 8)
-_WARP_ROWS = 16
-_PAGE_UNIT = 16
+_MMA_M = constant("include/warp_mma.cuh", "kMmaM")
+_PAGE_UNIT = constant("attention.cu", "kPageUnit")
 _UNBOUNDED = 1 << 30
 
 # Decoding splits its keys until there are enough blocks to fill a large GPU, or the splits get short.
 _ENOUGH_BLOCKS, _SHORTEST_SPLIT, _MOST_SPLITS = 1024, 256, 64
 
 
-def _ladders(dtype: str, head_size: int) -> list[Ladder]:
+class Strides(NamedTuple):
+    page: i64
+    token: i64
+    head: i64
+
+
+class AttentionLayout(NamedTuple):
+    """As in kernels_src/include/attention_layout.cuh."""
+
+    q: Strides
+    k: Strides
+    v: Strides
+    out: Strides
+    table_stride: i64
+    slopes_stride: i64
+    tokens: i64
+    sequences: i32
+    kv_heads: i32
+    group: i32
+    head_size: i32
+    page_size: i32
+    row_blocks: i32
+    splits: i32
+    left: i32
+    right: i32
+    scale: f32
+    softcap: f32
+
+
+def _candidates(dtype: str, head_size: int) -> list[Candidates]:
     size = ceil_div(head_size, 64) * 64
 
-    def variant(warps: int, keys: int, *when: str, min_sm: int = 0) -> Variant:
-        params = {"T": dtype, "D": size, "Warps": warps, "Keys": keys, "Wide": "aligned" in when}
-        shared_bytes = (warps * _WARP_ROWS + 2 * keys) * (2 * size + rows.VECTOR_BYTES)
-        label = f"{warps * _WARP_ROWS} rows by {keys} keys" + ("" if "aligned" in when else ", single elements")
-        return Variant(label, "attention", params, when, min_sm, shared_bytes=shared_bytes)  # type: ignore[arg-type]
+    def variant(warps: int, block_n: int, *when: str, needs: tuple[Feature, ...] = ()) -> Variant:
+        block_m, vectorized = warps * _MMA_M, "aligned" in when
+        params: dict[str, Any] = {"T": dtype, "D": size, "Warps": warps, "BlockN": block_n, "Vectorized": vectorized}
+        shared_bytes = (block_m + 2 * block_n) * (2 * size + rows.VECTOR_BYTES)  # padded rows of Q, K and V
+        label = f"{block_m} rows by {block_n} keys" + ("" if vectorized else ", single elements")
+        return Variant(label, "attention", params, when, needs, shared_bytes)
 
     # Long tiles pay only on tensor cores, and leave too few registers for a large head.
-    tiles = [(64, 80), (32, 0)] if size <= 128 else [(32, 80), (16, 0)]
-    ladder = [variant(1, keys, "aligned", "decode", min_sm=sm) for keys, sm in tiles]
-    ladder += [variant(4, keys, "aligned", min_sm=sm) for keys, sm in tiles]
-    ladder += [variant(2, 16, "aligned"), variant(2, 16)]
-    return [ladder, by_alignment("attention_merge", T=dtype)]
+    long, short = (64, 32) if size <= 128 else (32, 16)
+    attention = [
+        variant(1, long, "aligned", "decode", needs=(MMA,)),
+        variant(1, short, "aligned", "decode"),
+        variant(4, long, "aligned", needs=(MMA,)),
+        variant(4, short, "aligned"),
+        variant(2, 16, "aligned"),
+        variant(2, 16),
+    ]
+    return [attention, by_alignment("attention_merge", T=dtype)]
+
+
+def _strides(array: Operand) -> Strides:
+    """Only a paged cache has a stride between pages."""
+    return Strides(*(0, *array.strides)[-4:-1])
 
 
 def _check_keys(
-    call: Call,
-    q: Array,
-    k: Array,
-    v: Array,
+    planner: Planner,
+    q: Operand,
+    k: Operand,
+    v: Operand,
     sequences: int,
-    cu_seqlens_k: Array | None,
-    seqused_k: Array | None,
-    block_table: Array | None,
+    cu_seqlens_k: Operand | None,
+    seqused_k: Operand | None,
+    block_table: Operand | None,
 ) -> None:
     paged = block_table is not None
-    call.array("k", k, [q.dtype], (*[None] * (3 if paged else 2), q.shape[2]))
-    call.array("v", v, [q.dtype], k.shape)
-    call.require(
+    planner.array("k", k, [q.dtype], (*[None] * (3 if paged else 2), q.shape[2]))
+    planner.array("v", v, [q.dtype], k.shape)
+    planner.require(
         k.shape[-2] and q.shape[1] % k.shape[-2] == 0,
         "k",
         f"has {k.shape[-2]} heads, which do not divide q's {q.shape[1]}",
     )
     if paged:
-        call.array("block_table", block_table, ["int32"], (sequences, None))
-        call.require(
+        planner.array("block_table", block_table, ["int32"], (sequences, None))
+        planner.require(
             k.shape[1] and k.shape[1] % _PAGE_UNIT == 0,
             "k",
             f"has pages of {k.shape[1]} tokens, not a multiple of {_PAGE_UNIT}",
         )
-        call.require(cu_seqlens_k is None, "cu_seqlens_k", "does not go with block_table: pass seqused_k")
+        planner.require(cu_seqlens_k is None, "cu_seqlens_k", "does not go with block_table: pass seqused_k")
     else:
-        call.array("cu_seqlens_k", cu_seqlens_k, ["int32"], (sequences + 1,))
+        planner.array("cu_seqlens_k", cu_seqlens_k, ["int32"], (sequences + 1,))
     if paged or seqused_k is not None:
-        call.array("seqused_k", seqused_k, ["int32"], (sequences,))
+        planner.array("seqused_k", seqused_k, ["int32"], (sequences,))
 
 
 def _plan(
-    call: Call,
-    q: Array,
-    k: Array,
-    v: Array,
+    planner: Planner,
+    q: Operand,
+    k: Operand,
+    v: Operand,
     max_seqlen_q: int,
-    cu_seqlens_q: Array,
-    cu_seqlens_k: Array | None,
-    seqused_k: Array | None,
-    block_table: Array | None,
-    alibi_slopes: Array | None,
+    cu_seqlens_q: Operand,
+    cu_seqlens_k: Operand | None,
+    seqused_k: Operand | None,
+    block_table: Operand | None,
+    alibi_slopes: Operand | None,
     softmax_scale: float,
     softcap: float,
     left: int,
     right: int,
-    out: Array,
-    lse: Array | None,
-    partial_out: Array | None,
-    partial_lse: Array | None,
+    out: Operand,
+    lse: Operand | None,
+    partial_out: Operand | None,
+    partial_lse: Operand | None,
 ) -> list[Launch]:
-    tokens, heads, head_size = call.array("q", q, HALVES, (None, None, None)).shape
-    call.require(head_size in _HEAD_SIZES, "q", f"has a head size of {head_size}, not a multiple of 8 up to 256")
-    sequences = call.array("cu_seqlens_q", cu_seqlens_q, ["int32"], (None,)).shape[0] - 1
-    _check_keys(call, q, k, v, sequences, cu_seqlens_k, seqused_k, block_table)
-    call.output("out", out, [q.dtype], q.shape)
+    tokens, heads, head_size = planner.array("q", q, HALVES, (None, None, None)).shape
+    planner.require(head_size in _HEAD_SIZES, "q", f"has a head size of {head_size}, not a multiple of 8 up to 256")
+    sequences = planner.array("cu_seqlens_q", cu_seqlens_q, ["int32"], (None,)).shape[0] - 1
+    _check_keys(planner, q, k, v, sequences, cu_seqlens_k, seqused_k, block_table)
+    planner.output("out", out, [q.dtype], q.shape)
     slopes_stride = 0
     if alibi_slopes is not None:
-        per_sequence = len(call.array("alibi_slopes", alibi_slopes, ["float32"]).shape) > 1
-        call.array("alibi_slopes", alibi_slopes, ["float32"], (sequences, heads) if per_sequence else (heads,))
+        per_sequence = len(planner.array("alibi_slopes", alibi_slopes, ["float32"]).shape) > 1
+        planner.array("alibi_slopes", alibi_slopes, ["float32"], (sequences, heads) if per_sequence else (heads,))
         slopes_stride = alibi_slopes.strides[0] * per_sequence
-    scales = call.number("softmax_scale", softmax_scale), call.number("softcap", softcap, least=0)
-    sides = [call.integer("window_size", side, least=-1) for side in (left, right)]
-    longest = min(call.integer("max_seqlen_q", max_seqlen_q, least=min(tokens, 1)), tokens)
+    scale, softcap = planner.number("softmax_scale", softmax_scale), planner.number("softcap", softcap, least=0)
+    left, right = (planner.integer("window_size", side, least=-1) for side in (left, right))
+    longest = min(planner.integer("max_seqlen_q", max_seqlen_q, least=min(tokens, 1)), tokens)
     if q.size == 0 or sequences < 1:
         return []
 
-    kv_heads, wide = k.shape[-2], rows.aligned(q, k, v, out)
+    kv_heads, vectorized = k.shape[-2], rows.aligned(q, k, v, out)
     group, splits = heads // kv_heads, partial_out.shape[0] if partial_out else 1
-    ladder, merges = call.ladders(_ladders, dtype=q.dtype, head_size=head_size)
-    variant = call.select(ladder, aligned=wide, decode=longest * group <= _WARP_ROWS)
+    candidates, merges = planner.candidates(dtype=q.dtype, head_size=head_size)
+    variant = planner.select(candidates, aligned=vectorized, decode=longest * group <= _MMA_M)
     warps = int(variant.params["Warps"])
-    row_blocks = ceil_div(longest * group, warps * _WARP_ROWS)
-    layout = struct.pack(
-        "<15q9i2f4x",  # AttentionLayout
-        *(stride for array in (q, k, v, out) for stride in (0, *array.strides)[-4:-1]),
-        *(block_table.strides[0] if block_table else 0, slopes_stride, tokens),
-        *(sequences, kv_heads, group, head_size, k.shape[1] if block_table else 0, row_blocks, splits),
-        *(_UNBOUNDED if side < 0 else min(side, _UNBOUNDED) for side in sides),
-        *scales,
+    row_blocks = ceil_div(longest * group, warps * _MMA_M)
+    fields = AttentionLayout(
+        q=_strides(q),
+        k=_strides(k),
+        v=_strides(v),
+        out=_strides(out),
+        table_stride=block_table.strides[0] if block_table else 0,
+        slopes_stride=slopes_stride,
+        tokens=tokens,
+        sequences=sequences,
+        kv_heads=kv_heads,
+        group=group,
+        head_size=head_size,
+        page_size=k.shape[1] if block_table else 0,
+        row_blocks=row_blocks,
+        splits=splits,
+        left=_UNBOUNDED if left < 0 else min(left, _UNBOUNDED),
+        right=_UNBOUNDED if right < 0 else min(right, _UNBOUNDED),
+        scale=scale,
+        softcap=softcap,
     )
+    layout = structs.pack(fields)
     results = (out, lse, partial_out, partial_lse)
     arguments = (*results, q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_k, block_table, alibi_slopes, layout)
-    planned = [Launch(variant, row_blocks * kv_heads * splits * sequences, warps * WARP, arguments)]
+    planned = [Launch.of(variant, row_blocks * kv_heads * splits * sequences, warps * WARP, arguments)]
     if partial_out:
-        shape = rows.spread(tokens * heads, rows.packs(out, wide))
-        planned.append(Launch(call.select(merges, aligned=wide), *shape, (*results, cu_seqlens_q, layout)))
+        shape = rows.spread(tokens * heads, rows.packs(out, vectorized))
+        planned.append(Launch.of(planner.select(merges, aligned=vectorized), *shape, (*results, cu_seqlens_q, layout)))
     return planned
 
 
-_launch = launches(_NAME, _plan, mutates=["out", "lse", "partial_out", "partial_lse"])
-
-
 def _splits(q_shape: tuple[int, ...], kv_heads: int, sequences: int, max_seqlen_q: int, max_seqlen_k: int) -> int:
-    if max_seqlen_q * q_shape[1] > _WARP_ROWS * kv_heads:
+    if max_seqlen_q * q_shape[1] > _MMA_M * kv_heads:
         return 1
     to_fill = ceil_div(_ENOUGH_BLOCKS, max(sequences * kv_heads, 1))
     return min(to_fill, ceil_div(max_seqlen_k, _SHORTEST_SPLIT), _MOST_SPLITS)
 
 
-@operator(_ladders, dtype=Axis(HALVES), head_size=Axis(_HEAD_SIZES, usual=(64, 128, 192, 256)))
+_AXES = {"dtype": Axis(HALVES), "head_size": Axis(_HEAD_SIZES, usual=(64, 128, 192, 256))}
+
+
+@operator(Spec(_plan, ["out", "lse", "partial_out", "partial_lse"], _candidates, _AXES))
 def flash_attn_varlen_func(
     q: Any,
     k: Any,
@@ -161,7 +215,23 @@ def flash_attn_varlen_func(
     return_softmax_lse: bool = False,
     out: Any = None,
 ) -> Any:
-    """Attention for prefill and decode together, over packed or paged keys and values."""
+    """Attention for prefill and decode together, over packed or paged keys and values.
+
+    Args:
+        q: (tokens, heads, head_size), the queries of all sequences one after another.
+        k, v: (keys, kv_heads, head_size), or with `block_table` (pages, page_size, kv_heads, head_size).
+        max_seqlen_q, max_seqlen_k: upper bounds on a sequence's queries and keys, as integers on the host.
+        cu_seqlens_q, cu_seqlens_k: int32, where each sequence starts, and then where the last one ends.
+        seqused_k: int32, each sequence's number of keys. A paged cache needs it.
+        softmax_scale: by default, head_size ** -0.5.
+        causal: a sequence's last query lines up with its last key, and sees none after that.
+        window_size: how many keys to the left and to the right a query sees; -1 for all.
+        softcap: if not 0, scores become softcap * tanh(score / softcap).
+        alibi_slopes: float32, (heads,) or (sequences, heads).
+        block_table: int32, (sequences, most pages).
+        return_softmax_lse: also return the log-sum-exp, as (heads, tokens).
+        out: where to write the result instead of a new array.
+    """
     label = f"{_NAME}: q"
     shape = shape_of(q, label, 3)
     if window_size is not None and not (isinstance(window_size, (tuple, list)) and len(window_size) == 2):
@@ -176,7 +246,7 @@ def flash_attn_varlen_func(
         partial_out = workspace(q, label, (splits, *shape), "float32")
         partial_lse = workspace(q, label, (splits, *shape[:2]), "float32")
     scale = max(shape[2], 1) ** -0.5 if softmax_scale is None else softmax_scale
-    _launch(
+    flash_attn_varlen_func.run(
         q,
         k,
         v,
@@ -199,7 +269,7 @@ def flash_attn_varlen_func(
 
 
 def _on_host(length: Any) -> Any:
-    """NumPy's integers and CPU tensors will do. Reading a GPU's would synchronise."""
+    """Accept a length as an int, a NumPy integer or a CPU tensor. Reading one from a GPU would synchronise."""
     if isinstance(length, int) or type(length).__name__ == "SymInt":
         return length
     if getattr(length, "ndim", 0):

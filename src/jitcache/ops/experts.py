@@ -1,179 +1,246 @@
-"""A mixture-of-experts layer: group the tokens, two grouped products, and a weighted sum."""
+"""A mixture-of-experts layer: group the tokens, two grouped GEMMs, and a weighted sum."""
 
-import struct
 from typing import Any, NamedTuple
 
+from jitcache import structs
+from jitcache.compiler.capabilities import FP8_MMA, HOPPER, MMA, Feature
 from jitcache.errors import ArgumentError
-from jitcache.ops import rows
-from jitcache.ops.call import Call, Launch, shape_of
-from jitcache.ops.dispatch import launches
-from jitcache.ops.operator import HALVES, Axis, operator
-from jitcache.ops.rows import WARP, ceil_div
-from jitcache.ops.variants import Ladder, Variant, by_alignment
-from jitcache.runtime.arrays import Array
+from jitcache.ops.framework import rows
+from jitcache.ops.framework.operator import HALVES, Axis, Spec, operator
+from jitcache.ops.framework.plan import Launch, Operand, Planner, shape_of
+from jitcache.ops.framework.rows import WARP, ceil_div
+from jitcache.ops.framework.variants import Candidates, Variant, by_alignment
 from jitcache.runtime.buffers import empty, workspace
+from jitcache.structs import i32, i64
+from jitcache.templates.builtin import constant
 
 _NAME = "fused_experts"
 _FP8 = "float8_e4m3fn"
 _BLOCK = 128  # of a block scale, both ways
-_NATIVE_FP8 = (89, 120, 121)  # on sm_90 and sm_100, FP8 `mma.sync` is only conversions and a 16-bit one
 
-# As in kernels_src/experts_product.cu.
-_TILE_ROWS, _WEIGHT_ROWS, _ROW_BYTES, _PRODUCT_THREADS = 16, 64, 144, 128
+_MMA_M = constant("include/warp_mma.cuh", "kMmaM")
+_WARPS = constant("grouped_gemm.cu", "kGemmWarps")
+_BLOCK_K_BYTES = constant("grouped_gemm.cu", "kBlockKBytes")
+_BLOCK_N = _WARPS * _MMA_M
 
 
-def _product_ladder(dtype: str, fp8: bool, gated: bool) -> Ladder:
-    def variant(label: str, tiles: int, stages: int, *when: str, native: bool = False, **needs: Any) -> Variant:
+class GemmLayout(NamedTuple):
+    """As in kernels_src/grouped_gemm.cu."""
+
+    input_stride: i64
+    expert_stride: i64
+    weight_stride: i64
+    scale_expert_stride: i64
+    scale_row_stride: i64
+    experts: i32
+    n: i32
+    k: i32
+    pairs_per_input: i32
+    gate_row: i32
+    up_row: i32
+    scale_row_shift: i32
+    is_blockwise: i32
+
+
+class Routing(NamedTuple):
+    """As in kernels_src/include/routing.cuh."""
+
+    ids_stride: i64
+    weights_stride: i64
+    tokens: i32
+    top_k: i32
+    experts: i32
+    map_size: i32
+    id_words: i32
+    weights_are_f32: i32
+
+
+def _gemm_candidates(dtype: str, fp8: bool, gated: bool) -> Candidates:
+    def variant(label: str, tiles_m: int, stages: int, *when: str, needs: tuple[Feature, ...] = ()) -> Variant:
         params: dict[str, Any] = {
             "T": dtype,
             "Fp8": fp8,
-            "Native": native,
+            "Native": FP8_MMA in needs,
             "Gated": gated,
-            "Tiles": tiles,
+            "TilesM": tiles_m,
             "Stages": stages,
+            "Vectorized": "aligned" in when,
         }
-        shared_bytes = stages * (tiles * _TILE_ROWS + _WEIGHT_ROWS) * _ROW_BYTES
-        label = f"{label}, {tiles * _TILE_ROWS} tokens"
-        return Variant(
-            label, "experts_product", params | {"Wide": "aligned" in when}, when, shared_bytes=shared_bytes, **needs
-        )
+        block_m = tiles_m * _MMA_M
+        shared_bytes = stages * (block_m + _BLOCK_N) * (_BLOCK_K_BYTES + rows.VECTOR_BYTES)  # rows are padded
+        return Variant(f"{label}, {block_m} tokens", "grouped_gemm", params, when, needs, shared_bytes)
 
     # Two blocks of the first fill an H100's shared memory; one would not fit in an L4's.
-    ladder = [variant("Hopper's deep pipeline", 1, 9, "aligned", "few", only_sms=(90,))]
-    for tiles, stages, when in ((1, 4, ("aligned", "few")), (4, 3, ("aligned",))):
+    candidates = [variant("Hopper's deep pipeline", 1, 9, "aligned", "few", needs=(HOPPER,))]
+    for tiles_m, stages, when in ((1, 4, ("aligned", "few")), (4, 3, ("aligned",))):
         if fp8:
-            ladder.append(variant("FP8 tensor cores", tiles, stages, *when, native=True, only_sms=_NATIVE_FP8))
-        ladder.append(variant("16-bit tensor cores", tiles, stages, *when, min_sm=80))
-    return [*ladder, variant("CUDA cores", 2, 2, "aligned"), variant("single elements", 2, 2)]
+            candidates.append(variant("FP8 tensor cores", tiles_m, stages, *when, needs=(FP8_MMA,)))
+        candidates.append(variant("16-bit tensor cores", tiles_m, stages, *when, needs=(MMA,)))
+    return [*candidates, variant("CUDA cores", 2, 2, "aligned"), variant("single elements", 2, 2)]
 
 
-def _ladders(dtype: str, fp8: bool) -> list[Ladder]:
-    products = [_product_ladder(dtype, fp8, gated) for gated in (True, False)]
-    rest = [[Variant("the only one", "experts_group", {})], by_alignment("experts_sum", T=dtype)]
-    return [*products, *rest, *[by_alignment("quantize", T=dtype)] * fp8]
+def _candidates(dtype: str, fp8: bool) -> list[Candidates]:
+    gemms = [_gemm_candidates(dtype, fp8, gated) for gated in (True, False)]
+    grouping, summing = [Variant("the only one", "experts_group", {})], by_alignment("experts_sum", T=dtype)
+    quantising = [by_alignment("quantize", T=dtype)] if fp8 else []
+    return [*gemms, grouping, summing, *quantising]
 
 
-class _Product(NamedTuple):
+class _Gemm(NamedTuple):
     number: int  # as in the arguments' names
-    input: Array
-    weights: Array
-    weight_scale: Array | None
-    input_scale: Array | None
-    quantised: Array | None  # the input, and its scales
-    scales: Array | None
-    out: Array
+    input: Operand
+    weights: Operand
+    weight_scale: Operand | None
+    input_scale: Operand | None
+    quantised: Operand | None  # the input, and its scales
+    scales: Operand | None
+    out: Operand
 
 
-def _weight_scale_layout(call: Call, product: _Product, blockwise: bool) -> tuple[int, int, int]:
+def _weight_scale_layout(planner: Planner, gemm: _Gemm, blockwise: bool) -> tuple[int, int, int]:
     """The strides between experts and between rows of scales, and log2 of the weight rows that share one."""
-    name, (experts, count, depth) = f"w{product.number}_scale", product.weights.shape
-    scale = call.array(name, product.weight_scale, ["float32"])
+    name, (experts, count, k) = f"w{gemm.number}_scale", gemm.weights.shape
+    scale = planner.array(name, gemm.weight_scale, ["float32"])
     if blockwise:
-        call.array(name, scale, ["float32"], (experts, ceil_div(count, _BLOCK), ceil_div(depth, _BLOCK)))
+        planner.array(name, scale, ["float32"], (experts, ceil_div(count, _BLOCK), ceil_div(k, _BLOCK)))
         return scale.strides[0], scale.strides[1], _BLOCK.bit_length() - 1
     if scale.shape[0] == scale.size == experts:
         return scale.strides[0], 0, 0
     per_channel = scale.shape in ((experts, count), (experts, count, 1))
-    call.require(
+    planner.require(
         per_channel, name, f"must be ({experts},) or ({experts}, {count}) without block_shape, not {scale.shape}"
     )
     return scale.strides[0], scale.strides[1], 0
 
 
-def _quantise(call: Call, ladder: Ladder, product: _Product, blockwise: bool) -> Launch:
-    input, fixed, name = product.input, product.input_scale, f"a{product.number}_scale"
+def _quantise(planner: Planner, candidates: Candidates, gemm: _Gemm, blockwise: bool) -> Launch:
+    input, fixed, name = gemm.input, gemm.input_scale, f"a{gemm.number}_scale"
     if fixed is not None:
-        call.require(isinstance(fixed, Array) and fixed.size == 1, name, "must be an array of one element")
-        call.array(name, fixed._replace(shape=(1,), strides=(1,)), ["float32"])
+        planner.require(isinstance(fixed, Operand) and fixed.size == 1, name, "must be an array of one element")
+        planner.array(name, fixed.view((1,), (1,)), ["float32"])
     count, width = input.shape
     group, warps = _BLOCK if blockwise else width, rows.THREADS // WARP
-    arguments = (product.quantised, product.scales, input, fixed, count, input.strides[0], width, group)
+    arguments = (gemm.quantised, gemm.scales, input, fixed, count, input.strides[0], width, group)
     grid = ceil_div(count * ceil_div(width, group), warps)
-    return Launch(call.select(ladder, aligned=rows.aligned(input)), grid, (WARP, warps), arguments)
+    return Launch.of(planner.select(candidates, aligned=rows.aligned(input)), grid, (WARP, warps), arguments)
 
 
-def _multiply(
-    call: Call, ladder: Ladder, product: _Product, groups: Array, tokens: int, gate_first: bool, blockwise: bool
+def _grouped_gemm(
+    planner: Planner,
+    candidates: Candidates,
+    gemm: _Gemm,
+    groups: Operand,
+    tokens: int,
+    gate_first: bool,
+    blockwise: bool,
 ) -> Launch:
-    input, weights, (pairs, columns) = product.quantised or product.input, product.weights, product.out.shape
-    (experts, _, depth), gated = weights.shape, product.number == 1
-    few = tokens <= _TILE_ROWS or pairs <= experts * _TILE_ROWS // 2
-    variant = call.select(ladder, aligned=rows.aligned(input, weights), few=few)
-    *scale_strides, shift = _weight_scale_layout(call, product, blockwise) if product.quantised else (0, 0, 0)
-    halves = (0, 0) if not gated else (0, columns) if gate_first else (columns, 0)
-    sizes = (experts, columns, depth, pairs // input.shape[0], *halves, shift, blockwise)
-    layout = struct.pack("<5q8i", input.strides[0], *weights.strides[:2], *scale_strides, *sizes)  # ProductLayout
+    input, weights, gated = gemm.quantised or gemm.input, gemm.weights, gemm.number == 1
+    (pairs, n), (experts, _, k) = gemm.out.shape, weights.shape
+    few = tokens <= _MMA_M or pairs <= experts * _MMA_M // 2
+    variant = planner.select(candidates, aligned=rows.aligned(input, weights), few=few)
+    scale_layout = _weight_scale_layout(planner, gemm, blockwise) if gemm.quantised else (0, 0, 0)
+    layout = GemmLayout(
+        input_stride=input.strides[0],
+        expert_stride=weights.strides[0],
+        weight_stride=weights.strides[1],
+        scale_expert_stride=scale_layout[0],
+        scale_row_stride=scale_layout[1],
+        experts=experts,
+        n=n,
+        k=k,
+        pairs_per_input=pairs // input.shape[0],
+        gate_row=n if gated and not gate_first else 0,
+        up_row=n if gated and gate_first else 0,
+        scale_row_shift=scale_layout[2],
+        is_blockwise=blockwise,
+    )
     # The most row tiles that any routing needs: each active expert may leave one part full.
-    row_tiles = min(pairs // (int(variant.params["Tiles"]) * _TILE_ROWS) + experts, pairs)
-    grid = row_tiles * ceil_div(columns, _WEIGHT_ROWS // 2 if gated else _WEIGHT_ROWS)
-    arguments = (product.out, input, weights, product.scales, product.weight_scale, groups, layout)
-    return Launch(variant, grid, _PRODUCT_THREADS, arguments)
+    row_tiles = min(pairs // (int(variant.params["TilesM"]) * _MMA_M) + experts, pairs)
+    grid = row_tiles * ceil_div(n, _BLOCK_N // 2 if gated else _BLOCK_N)
+    arguments = (gemm.out, input, weights, gemm.scales, gemm.weight_scale, groups, structs.pack(layout))
+    return Launch.of(variant, grid, _WARPS * WARP, arguments)
 
 
 def _plan(
-    call: Call,
-    hidden_states: Array,
-    w1: Array,
-    w2: Array,
-    topk_weights: Array,
-    topk_ids: Array,
-    w1_scale: Array | None,
-    w2_scale: Array | None,
-    a1_scale: Array | None,
-    a2_scale: Array | None,
-    expert_map: Array | None,
+    planner: Planner,
+    hidden_states: Operand,
+    w1: Operand,
+    w2: Operand,
+    topk_weights: Operand,
+    topk_ids: Operand,
+    w1_scale: Operand | None,
+    w2_scale: Operand | None,
+    a1_scale: Operand | None,
+    a2_scale: Operand | None,
+    expert_map: Operand | None,
     blockwise: bool,
     gate_first: bool,
-    out: Array,
-    groups: Array,
-    middle: Array,
-    results: Array,
-    input_fp8: Array | None,
-    input_scales: Array | None,
-    middle_fp8: Array | None,
-    middle_scales: Array | None,
+    out: Operand,
+    groups: Operand,
+    middle: Operand,
+    results: Operand,
+    input_fp8: Operand | None,
+    input_scales: Operand | None,
+    middle_fp8: Operand | None,
+    middle_scales: Operand | None,
 ) -> list[Launch]:
-    dtype, (tokens, width) = hidden_states.dtype, call.array("hidden_states", hidden_states, HALVES, (None, None)).shape
-    experts, twice, _ = call.array("w1", w1, [dtype, _FP8], (None, None, width)).shape
-    call.require(twice % 2 == 0 and w1.size, "w1", f"must have gate and up halves, and not be empty; it is {w1.shape}")
-    call.array("w2", w2, [w1.dtype], (experts, width, twice // 2))
-    _, top_k = call.array("topk_ids", topk_ids, ["int32", "int64"], (tokens, None)).shape
-    call.require(top_k and tokens * top_k < 1 << 30, "topk_ids", f"cannot have the shape {topk_ids.shape}")
-    call.array("topk_weights", topk_weights, ["float32", dtype], topk_ids.shape)
-    map_size = 0 if expert_map is None else call.array("expert_map", expert_map, ["int32"], (None,)).size
-    call.require(expert_map is None or map_size, "expert_map", "is empty")
-    call.output("out", out, [dtype], hidden_states.shape)
+    dtype, (tokens, width) = (
+        hidden_states.dtype,
+        planner.array("hidden_states", hidden_states, HALVES, (None, None)).shape,
+    )
+    experts, twice, _ = planner.array("w1", w1, [dtype, _FP8], (None, None, width)).shape
+    planner.require(
+        twice % 2 == 0 and w1.size, "w1", f"must have gate and up halves, and not be empty; it is {w1.shape}"
+    )
+    planner.array("w2", w2, [w1.dtype], (experts, width, twice // 2))
+    _, top_k = planner.array("topk_ids", topk_ids, ["int32", "int64"], (tokens, None)).shape
+    planner.require(top_k and tokens * top_k < 1 << 30, "topk_ids", f"cannot have the shape {topk_ids.shape}")
+    planner.array("topk_weights", topk_weights, ["float32", dtype], topk_ids.shape)
+    map_size = 0 if expert_map is None else planner.array("expert_map", expert_map, ["int32"], (None,)).size
+    planner.require(expert_map is None or map_size, "expert_map", "is empty")
+    planner.output("out", out, [dtype], hidden_states.shape)
     fp8 = w1.dtype == _FP8
     given = {"w1_scale": w1_scale, "w2_scale": w2_scale, "a1_scale": a1_scale, "a2_scale": a2_scale}
     for name, value in (given | {"block_shape": blockwise or None}).items():
-        call.require(fp8 or value is None, name, f"goes with {_FP8} weights, not {w1.dtype}")
+        planner.require(fp8 or value is None, name, f"goes with {_FP8} weights, not {w1.dtype}")
     if tokens == 0:
         return []
 
-    first, second, grouping, summing, *quantising = call.ladders(_ladders, dtype=dtype, fp8=fp8)
-    sizes = (tokens, top_k, experts, map_size, topk_ids.itemsize // 4, topk_weights.dtype == "float32")
-    routing = struct.pack("<2q6i", topk_ids.strides[0], topk_weights.strides[0], *sizes)  # Routing
+    first, second, grouping, summing, *quantising = planner.candidates(dtype=dtype, fp8=fp8)
+    fields = Routing(
+        ids_stride=topk_ids.strides[0],
+        weights_stride=topk_weights.strides[0],
+        tokens=tokens,
+        top_k=top_k,
+        experts=experts,
+        map_size=map_size,
+        id_words=topk_ids.itemsize // 4,
+        weights_are_f32=topk_weights.dtype == "float32",
+    )
+    routing = structs.pack(fields)
     warps = min(ceil_div(tokens * top_k, 4 * WARP), WARP)
-    planned = [Launch(call.select(grouping), experts, warps * WARP, (groups, topk_ids, expert_map, routing))]
-    for ladder, product in (
-        (first, _Product(1, hidden_states, w1, w1_scale, a1_scale, input_fp8, input_scales, middle)),
-        (second, _Product(2, middle, w2, w2_scale, a2_scale, middle_fp8, middle_scales, results)),
+    planned = [Launch.of(planner.select(grouping), experts, warps * WARP, (groups, topk_ids, expert_map, routing))]
+    for candidates, gemm in (
+        (first, _Gemm(1, hidden_states, w1, w1_scale, a1_scale, input_fp8, input_scales, middle)),
+        (second, _Gemm(2, middle, w2, w2_scale, a2_scale, middle_fp8, middle_scales, results)),
     ):
-        planned += [_quantise(call, each, product, blockwise) for each in quantising]
-        planned.append(_multiply(call, ladder, product, groups, tokens, gate_first, blockwise))
-    wide = rows.aligned(out)
+        planned += [_quantise(planner, each, gemm, blockwise) for each in quantising]
+        planned.append(_grouped_gemm(planner, candidates, gemm, groups, tokens, gate_first, blockwise))
+    vectorized = rows.aligned(out)
     arguments = (out, results, topk_weights, topk_ids, expert_map, routing, out.strides[0], width)
     return [
         *planned,
-        Launch(call.select(summing, aligned=wide), *rows.spread(tokens, rows.packs(out, wide)), arguments),
+        Launch.of(
+            planner.select(summing, aligned=vectorized), *rows.spread(tokens, rows.packs(out, vectorized)), arguments
+        ),
     ]
 
 
 _WORKSPACES = ["groups", "middle", "results", "input_fp8", "input_scales", "middle_fp8", "middle_scales"]
-_launch = launches(_NAME, _plan, mutates=["out", *_WORKSPACES], in_place=("out", "hidden_states"))
+_AXES = {"dtype": Axis(HALVES), "fp8": Axis((False, True))}
 
 
-@operator(_ladders, dtype=Axis(HALVES), fp8=Axis((False, True)))
+@operator(Spec(_plan, ["out", *_WORKSPACES], _candidates, _AXES, in_place=("out", "hidden_states")))
 def fused_experts(
     hidden_states: Any,
     w1: Any,
@@ -190,7 +257,19 @@ def fused_experts(
     gate_first: bool = True,
     out: Any = None,
 ) -> Any:
-    """Each token through its chosen experts' gated MLPs, with FP8 or 16-bit weights, summed by the router's weights."""
+    """Each token through its chosen experts' gated MLPs, with FP8 or 16-bit weights, summed by the router's weights.
+
+    Args:
+        hidden_states: (tokens, width).
+        w1, w2: (experts, 2 * middle, width) and (experts, width, middle).
+        topk_weights, topk_ids: (tokens, top_k), from the router.
+        w1_scale, w2_scale: float32, for FP8 weights: one for each expert, output channel or block.
+        a1_scale, a2_scale: a fixed scale for each GEMM's input. By default it is computed for each row or block.
+        block_shape: [128, 128], for block scales.
+        expert_map: int32, from a global expert's id to its local one, or to -1.
+        gate_first: whether the first half of w1 is the gate.
+        out: where to write the result instead of a new array. It may be `hidden_states`.
+    """
     like, label = hidden_states, f"{_NAME}: hidden_states"
     if block_shape is not None and block_shape not in ([_BLOCK, _BLOCK], (_BLOCK, _BLOCK)):
         raise ArgumentError(f"{_NAME}: block_shape must be [{_BLOCK}, {_BLOCK}], not {block_shape!r}.")
@@ -203,14 +282,14 @@ def fused_experts(
         workspace(like, label, (pairs, twice // 2)),
         workspace(like, label, (pairs, width), "float32"),
     ]
-    for count, depth in ((tokens, width), (pairs, twice // 2)):
+    for count, k in ((tokens, width), (pairs, twice // 2)):
         if w1.dtype == like.dtype:
             workspaces += [None, None]
         else:
-            scales = (count, ceil_div(depth, _BLOCK) if block_shape else 1)
-            workspaces += [workspace(like, label, (count, depth), "uint8"), workspace(like, label, scales, "float32")]
+            scales = (count, ceil_div(k, _BLOCK) if block_shape else 1)
+            workspaces += [workspace(like, label, (count, k), "uint8"), workspace(like, label, scales, "float32")]
     scales_given = (w1_scale, w2_scale, a1_scale, a2_scale)
-    _launch(
+    fused_experts.run(
         like, w1, w2, topk_weights, topk_ids, *scales_given, expert_map, bool(block_shape), gate_first, out, *workspaces
     )
     return out

@@ -1,43 +1,72 @@
 """Writing to a paged KV cache."""
 
-import struct
-from typing import Any
+from typing import Any, NamedTuple
 
-from jitcache.ops import rows
-from jitcache.ops.call import Call, Launch
-from jitcache.ops.dispatch import launches
-from jitcache.ops.operator import HALVES, Axis, operator
-from jitcache.ops.variants import Ladder, by_alignment
-from jitcache.runtime.arrays import Array
+from jitcache import structs
+from jitcache.ops.framework import rows
+from jitcache.ops.framework.operator import HALVES, Axis, Spec, operator
+from jitcache.ops.framework.plan import Launch, Operand, Planner
+from jitcache.ops.framework.variants import Candidates, by_alignment
+from jitcache.structs import i32, i64
 
 
-def _ladders(dtype: str) -> list[Ladder]:
+class CacheStrides(NamedTuple):
+    token: i64
+    head: i64
+    cache_page: i64
+    cache_token: i64
+    cache_head: i64
+
+
+class CacheLayout(NamedTuple):
+    """As in kernels_src/reshape_and_cache.cu."""
+
+    key: CacheStrides
+    value: CacheStrides
+    tokens: i64
+    slots: i64
+    page_size: i64
+    heads: i32
+    head_size: i32
+
+
+def _candidates(dtype: str) -> list[Candidates]:
     return [by_alignment("reshape_and_cache")]
 
 
 def _plan(
-    call: Call, key: Array, value: Array, key_cache: Array, value_cache: Array, slot_mapping: Array
+    planner: Planner, key: Operand, value: Operand, key_cache: Operand, value_cache: Operand, slot_mapping: Operand
 ) -> list[Launch]:
-    _, heads, head_size = call.array("key", key, HALVES, (None, None, None)).shape
-    call.array("value", value, [key.dtype], key.shape)
-    pages, page_size, _, _ = call.output("key_cache", key_cache, [key.dtype], (None, None, heads, head_size)).shape
-    call.output("value_cache", value_cache, [key.dtype], key_cache.shape)
-    (tokens,) = call.array("slot_mapping", slot_mapping, ["int64"], (None,)).shape
-    call.require(tokens <= key.shape[0], "slot_mapping", f"has {tokens} slots, but key has {key.shape[0]} tokens")
+    _, heads, head_size = planner.array("key", key, HALVES, (None, None, None)).shape
+    planner.array("value", value, [key.dtype], key.shape)
+    pages, page_size, _, _ = planner.output("key_cache", key_cache, [key.dtype], (None, None, heads, head_size)).shape
+    planner.output("value_cache", value_cache, [key.dtype], key_cache.shape)
+    (tokens,) = planner.array("slot_mapping", slot_mapping, ["int64"], (None,)).shape
+    planner.require(tokens <= key.shape[0], "slot_mapping", f"has {tokens} slots, but key has {key.shape[0]} tokens")
     if tokens * key_cache.size == 0:
         return []
-    wide = rows.aligned(key, value, key_cache, value_cache)
-    variant = call.select(call.ladders(_ladders, dtype=key.dtype)[0], aligned=wide)
-    strides = [stride for array in (key, key_cache, value, value_cache) for stride in array.strides[:-1]]
-    layout = struct.pack("<13q2i", *strides, tokens, pages * page_size, page_size, heads, head_size)
-    arguments = (key, value, key_cache, value_cache, slot_mapping, layout)
-    return [Launch(variant, *rows.spread(tokens, heads * rows.packs(key, wide)), arguments)]
+    vectorized = rows.aligned(key, value, key_cache, value_cache)
+    variant = planner.select(planner.candidates(dtype=key.dtype)[0], aligned=vectorized)
+    layout = CacheLayout(
+        key=CacheStrides(*key.strides[:-1], *key_cache.strides[:-1]),
+        value=CacheStrides(*value.strides[:-1], *value_cache.strides[:-1]),
+        tokens=tokens,
+        slots=pages * page_size,
+        page_size=page_size,
+        heads=heads,
+        head_size=head_size,
+    )
+    arguments = (key, value, key_cache, value_cache, slot_mapping, structs.pack(layout))
+    return [Launch.of(variant, *rows.spread(tokens, heads * rows.packs(key, vectorized)), arguments)]
 
 
-_launch = launches("reshape_and_cache_flash", _plan, mutates=["key_cache", "value_cache"])
-
-
-@operator(_ladders, dtype=Axis(HALVES))
+@operator(Spec(_plan, ["key_cache", "value_cache"], _candidates, {"dtype": Axis(HALVES)}))
 def reshape_and_cache_flash(key: Any, value: Any, key_cache: Any, value_cache: Any, slot_mapping: Any) -> None:
-    """Copy each token's key and value into its slot of a paged cache."""
-    _launch(key, value, key_cache, value_cache, slot_mapping)
+    """Copy each token's key and value into its slot of a paged cache.
+
+    Args:
+        key, value: (tokens, heads, head_size).
+        key_cache, value_cache: (pages, page_size, heads, head_size).
+        slot_mapping: int64, page * page_size + offset for each token. A negative slot is skipped.
+    """
+    reshape_and_cache_flash.run(key, value, key_cache, value_cache, slot_mapping)

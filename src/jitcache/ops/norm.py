@@ -1,183 +1,210 @@
 """Normalisation over the last dimension."""
 
-import functools
+from functools import partial
 from typing import Any
 
-from jitcache.ops import rows
-from jitcache.ops.call import Call, Launch, shape_of
-from jitcache.ops.dispatch import launches
-from jitcache.ops.operator import FLOATS, Axis, operator
-from jitcache.ops.rows import WARP, ceil_div
-from jitcache.ops.variants import Ladder, by_alignment
-from jitcache.runtime.arrays import Array
+from jitcache.driver_api import MAX_THREADS
+from jitcache.ops.framework import rows
+from jitcache.ops.framework.operator import FLOATS, Axis, Spec, operator
+from jitcache.ops.framework.plan import Launch, Operand, Planner, shape_of
+from jitcache.ops.framework.rows import WARP, ceil_div
+from jitcache.ops.framework.variants import Candidates, by_alignment
 from jitcache.runtime.buffers import empty
+from jitcache.templates.builtin import constant
 
-# As in kernels_src/include/norm.cuh.
-_MAX_THREADS = 1024
-_HELD = {True: 2, False: 8}  # the packs that a thread keeps in registers, on the wide and the narrow path
+_HELD_VECTORS, _HELD_SCALARS = (constant("include/norm.cuh", name) for name in ("kHeldVectors", "kHeldScalars"))
 
-_FLOAT32_WEIGHT = Axis((False, True), usual=(False,))
-
-
-def _rms_ladders(dtype: str, float32_weight: bool = False) -> list[Ladder]:
-    if float32_weight and dtype != "float32":
-        return [by_alignment("mixed_rmsnorm", T=dtype, Fused=False)]
-    return [by_alignment("rmsnorm", T=dtype)]
+_WEIGHT_DTYPES = {dtype: tuple(dict.fromkeys([dtype, "float32"])) for dtype in FLOATS}
+_RMS_AXES = {"dtype": Axis(FLOATS), "float32_weight": Axis((False, True), usual=(False,))}
+_AFFINE_AXES = {"dtype": Axis(FLOATS), "float32_weight": Axis((False, True))}
 
 
-def _fused_ladders(dtype: str, float32_weight: bool = False) -> list[Ladder]:
-    if float32_weight and dtype != "float32":
-        return [by_alignment("mixed_rmsnorm", T=dtype, Fused=True)]
-    return [by_alignment("fused_add_rmsnorm", T=dtype)]
+def _rms_candidates(template: str, dtype: str, float32_weight: bool = False) -> list[Candidates]:
+    return [by_alignment(template, T=dtype, Float32Weight=float32_weight and dtype != "float32")]
 
 
-def _layer_ladders(dtype: str, float32_weight: bool) -> list[Ladder]:
-    return [by_alignment("layernorm", T=dtype, W="float32" if float32_weight else dtype)]
-
-
-def _residual_ladders(dtype: str, float32_weight: bool) -> list[Ladder]:
-    return [by_alignment("residual_norm", T=dtype, W="float32" if float32_weight else dtype)]
+def _affine_candidates(template: str, dtype: str, float32_weight: bool) -> list[Candidates]:
+    return [by_alignment(template, T=dtype, W="float32" if float32_weight else dtype)]
 
 
 def _launch(
-    call: Call, ladder: Ladder, arrays: tuple[Array | None, ...], strided: tuple[Array, Array], *rest: object
+    planner: Planner,
+    candidates: Candidates,
+    arrays: tuple[Operand | None, ...],
+    strided: tuple[Operand, Operand],
+    *rest: object,
 ) -> list[Launch]:
-    """A row gets enough threads to stay in their registers; short rows share a block."""
-    input, wide = strided[0], rows.aligned(*arrays)
-    packs = rows.packs(input, wide)
+    """A row gets enough threads to stay in their registers, and short rows share a block."""
+    input, vectorized = strided[0], rows.aligned(*arrays)
+    packs = rows.packs(input, vectorized)
     if packs <= WARP:
         threads = 1 << (packs - 1).bit_length()
     else:
-        wanted = max(ceil_div(packs, _HELD[wide]), min(packs, rows.THREADS))
-        threads = min(ceil_div(wanted, WARP) * WARP, _MAX_THREADS)
-    per_block = max(rows.THREADS // threads, 1)
-    arguments = (*arrays, rows.describe(call, "input", *strided), input.shape[-1], *rest)
-    return [
-        Launch(
-            call.select(ladder, aligned=wide), ceil_div(rows.count(input), per_block), (threads, per_block), arguments
-        )
-    ]
+        wanted = max(ceil_div(packs, _HELD_VECTORS if vectorized else _HELD_SCALARS), min(packs, rows.THREADS))
+        threads = min(ceil_div(wanted, WARP) * WARP, MAX_THREADS)
+    rows_per_block = max(rows.THREADS // threads, 1)
+    grid, block = ceil_div(rows.count(input), rows_per_block), (threads, rows_per_block)
+    arguments = (*arrays, rows.describe(planner, "input", *strided), input.shape[-1], *rest)
+    return [Launch.of(planner.select(candidates, aligned=vectorized), grid, block, arguments)]
 
 
-def _rms_settings(input: Array, weight: Array) -> dict[str, object]:
+def _rms_settings(input: Operand, weight: Operand) -> dict[str, object]:
     """The usual weight goes unmentioned, so that the manifest stays readable to releases without that setting."""
-    return {"dtype": input.dtype} | ({} if weight.dtype == input.dtype else {"float32_weight": True})
+    return {"dtype": input.dtype} if weight.dtype == input.dtype else {"dtype": input.dtype, "float32_weight": True}
 
 
-def _plan_rms(shift: float, call: Call, input: Array, weight: Array, eps: float, out: Array) -> list[Launch]:
-    _check_affine(call, input, weight, None)
-    call.output("out", out, [input.dtype], input.shape)
-    eps = call.number("eps", eps, least=0)
+def _plan_rms(
+    shift: float, planner: Planner, input: Operand, weight: Operand, eps: float, out: Operand
+) -> list[Launch]:
+    _check_affine(planner, input, weight, None)
+    planner.output("out", out, [input.dtype], input.shape)
+    eps = planner.number("eps", eps, least=0)
     if input.size == 0:
         return []
-    (ladder,) = call.ladders(_rms_ladders, **_rms_settings(input, weight))
-    return _launch(call, ladder, (out, input, weight), (input, out), eps, shift)
+    (candidates,) = planner.candidates(**_rms_settings(input, weight))
+    return _launch(planner, candidates, (out, input, weight), (input, out), eps, shift)
 
 
-def _plan_fused(shift: float, call: Call, input: Array, residual: Array, weight: Array, eps: float) -> list[Launch]:
-    _check_affine(call, input, weight, None)
-    call.output("input", input, [input.dtype], input.shape)
-    call.output("residual", residual, [input.dtype], input.shape)
-    eps = call.number("eps", eps, least=0)
+def _plan_fused(
+    shift: float, planner: Planner, input: Operand, residual: Operand, weight: Operand, eps: float
+) -> list[Launch]:
+    _check_affine(planner, input, weight, None)
+    planner.output("input", input, [input.dtype], input.shape)
+    planner.output("residual", residual, [input.dtype], input.shape)
+    eps = planner.number("eps", eps, least=0)
     if input.size == 0:
         return []
-    (ladder,) = call.ladders(_fused_ladders, **_rms_settings(input, weight))
-    return _launch(call, ladder, (input, residual, weight), (input, residual), eps, shift)
+    (candidates,) = planner.candidates(**_rms_settings(input, weight))
+    return _launch(planner, candidates, (input, residual, weight), (input, residual), eps, shift)
 
 
-def _check_affine(call: Call, input: Array, weight: Array, bias: Array | None) -> None:
-    call.array("input", input, FLOATS)
-    call.array("weight", weight, dict.fromkeys([input.dtype, "float32"]), input.shape[-1:])
+def _check_affine(planner: Planner, input: Operand, weight: Operand, bias: Operand | None) -> None:
+    planner.array("input", input, FLOATS)
+    planner.array("weight", weight, _WEIGHT_DTYPES[input.dtype], input.shape[-1:])
     if bias is not None:
-        call.array("bias", bias, [weight.dtype], weight.shape)
+        planner.array("bias", bias, [weight.dtype], weight.shape)
 
 
-def _plan_layer(call: Call, input: Array, weight: Array, bias: Array | None, eps: float, out: Array) -> list[Launch]:
-    _check_affine(call, input, weight, bias)
-    call.output("out", out, [input.dtype], input.shape)
-    eps = call.number("eps", eps, least=0)
+def _plan_layer(
+    planner: Planner, input: Operand, weight: Operand, bias: Operand | None, eps: float, out: Operand
+) -> list[Launch]:
+    _check_affine(planner, input, weight, bias)
+    planner.output("out", out, [input.dtype], input.shape)
+    eps = planner.number("eps", eps, least=0)
     if input.size == 0:
         return []
-    (ladder,) = call.ladders(_layer_ladders, dtype=input.dtype, float32_weight=weight.dtype != input.dtype)
-    return _launch(call, ladder, (out, input, weight, bias), (input, out), eps)
+    (candidates,) = planner.candidates(dtype=input.dtype, float32_weight=weight.dtype != input.dtype)
+    return _launch(planner, candidates, (out, input, weight, bias), (input, out), eps)
 
 
 def _plan_residual(
-    call: Call,
-    input: Array,
-    residual: Array | None,
-    weight: Array,
-    bias: Array | None,
+    planner: Planner,
+    input: Operand,
+    residual: Operand | None,
+    weight: Operand,
+    bias: Operand | None,
     eps: float,
     is_rms: bool,
-    out: Array,
-    total: Array | None,
-    means: Array,
-    scales: Array,
+    out: Operand,
+    total: Operand | None,
+    means: Operand,
+    scales: Operand,
 ) -> list[Launch]:
-    _check_affine(call, input, weight, bias)
+    _check_affine(planner, input, weight, bias)
     if residual is not None:
-        call.array("residual", residual, [input.dtype], input.shape)
-    eps = call.number("eps", eps, least=0)
+        planner.array("residual", residual, [input.dtype], input.shape)
+    eps = planner.number("eps", eps, least=0)
     if input.size == 0:
         return []
-    (ladder,) = call.ladders(_residual_ladders, dtype=input.dtype, float32_weight=weight.dtype != input.dtype)
+    (candidates,) = planner.candidates(dtype=input.dtype, float32_weight=weight.dtype != input.dtype)
     arrays = (out, total, input, residual, weight, bias)
-    return _launch(call, ladder, arrays, (input, residual or input), means, scales, eps, bool(is_rms))
+    return _launch(planner, candidates, arrays, (input, residual or input), means, scales, eps, bool(is_rms))
 
 
-_residual = launches("residual_norm", _plan_residual, mutates=["out", "total", "means", "scales"])
-_rms = launches("rmsnorm", functools.partial(_plan_rms, 0.0), mutates=["out"], in_place=("out", "input"))
-_gemma = launches("gemma_rmsnorm", functools.partial(_plan_rms, 1.0), mutates=["out"], in_place=("out", "input"))
-_fused = launches("fused_add_rmsnorm", functools.partial(_plan_fused, 0.0), mutates=["input", "residual"])
-_gemma_fused = launches("gemma_fused_add_rmsnorm", functools.partial(_plan_fused, 1.0), mutates=["input", "residual"])
-_layer = launches("layernorm", _plan_layer, mutates=["out"], in_place=("out", "input"))
+def _rms_spec(shift: float) -> Spec:
+    candidates = partial(_rms_candidates, "rmsnorm")
+    return Spec(partial(_plan_rms, shift), ["out"], candidates, _RMS_AXES, in_place=("out", "input"))
 
 
-@operator(_rms_ladders, dtype=Axis(FLOATS), float32_weight=_FLOAT32_WEIGHT)
+def _fused_spec(shift: float) -> Spec:
+    candidates = partial(_rms_candidates, "fused_add_rmsnorm")
+    return Spec(partial(_plan_fused, shift), ["input", "residual"], candidates, _RMS_AXES)
+
+
+@operator(_rms_spec(0.0))
 def rmsnorm(input: Any, weight: Any, eps: float = 1e-6, out: Any = None) -> Any:
-    """input / sqrt(mean(input ** 2) + eps) * weight, over the last dimension."""
-    out = empty(input, "rmsnorm: input") if out is None else out
-    _rms(input, weight, eps, out)
+    """input / sqrt(mean(input ** 2) + eps) * weight, over the last dimension.
+
+    Args:
+        input: (..., width), of float16, bfloat16 or float32.
+        weight: (width,), of the same dtype or float32.
+        out: where to write the result instead of a new array. It may be `input`.
+    """
+    if out is None:
+        return rmsnorm.run_into_new(input, weight, eps)
+    rmsnorm.run(input, weight, eps, out)
     return out
 
 
-@operator(_rms_ladders, dtype=Axis(FLOATS), float32_weight=_FLOAT32_WEIGHT)
+@operator(_rms_spec(1.0))
 def gemma_rmsnorm(input: Any, weight: Any, eps: float = 1e-6, out: Any = None) -> Any:
     """rmsnorm with 1 + weight."""
-    out = empty(input, "gemma_rmsnorm: input") if out is None else out
-    _gemma(input, weight, eps, out)
+    if out is None:
+        return gemma_rmsnorm.run_into_new(input, weight, eps)
+    gemma_rmsnorm.run(input, weight, eps, out)
     return out
 
 
-@operator(_fused_ladders, dtype=Axis(FLOATS), float32_weight=_FLOAT32_WEIGHT)
+@operator(_fused_spec(0.0))
 def fused_add_rmsnorm(input: Any, residual: Any, weight: Any, eps: float = 1e-6) -> None:
-    """Write input + residual to residual, and the rmsnorm of that sum to input."""
-    _fused(input, residual, weight, eps)
+    """Write input + residual to residual, and the rmsnorm of that sum to input.
+
+    Args:
+        input, residual: (..., width), of one dtype.
+        weight: (width,), of that dtype or float32.
+    """
+    fused_add_rmsnorm.run(input, residual, weight, eps)
 
 
-@operator(_fused_ladders, dtype=Axis(FLOATS), float32_weight=_FLOAT32_WEIGHT)
+@operator(_fused_spec(1.0))
 def gemma_fused_add_rmsnorm(input: Any, residual: Any, weight: Any, eps: float = 1e-6) -> None:
     """fused_add_rmsnorm with 1 + weight."""
-    _gemma_fused(input, residual, weight, eps)
+    gemma_fused_add_rmsnorm.run(input, residual, weight, eps)
 
 
-@operator(_layer_ladders, dtype=Axis(FLOATS), float32_weight=Axis((False, True)))
+@operator(Spec(_plan_layer, ["out"], partial(_affine_candidates, "layernorm"), _AFFINE_AXES, ("out", "input")))
 def layernorm(input: Any, weight: Any, bias: Any = None, eps: float = 1e-6, out: Any = None) -> Any:
-    """(input - mean) / sqrt(variance + eps) * weight + bias, over the last dimension."""
-    out = empty(input, "layernorm: input") if out is None else out
-    _layer(input, weight, bias, eps, out)
+    """(input - mean) / sqrt(variance + eps) * weight + bias, over the last dimension.
+
+    Args:
+        input: (..., width).
+        weight, bias: (width,), both of the input's dtype or both float32.
+        out: where to write the result instead of a new array. It may be `input`.
+    """
+    if out is None:
+        return layernorm.run_into_new(input, weight, bias, eps)
+    layernorm.run(input, weight, bias, eps, out)
     return out
 
 
-@operator(_residual_ladders, dtype=Axis(FLOATS), float32_weight=Axis((False, True)))
+@operator(
+    Spec(
+        _plan_residual, ["out", "total", "means", "scales"], partial(_affine_candidates, "residual_norm"), _AFFINE_AXES
+    )
+)
 def residual_norm(
     input: Any, residual: Any, weight: Any, bias: Any = None, eps: float = 1e-6, is_rms: bool = False
 ) -> tuple[Any, Any, Any, Any]:
-    """The layer or RMS norm of input + residual, that sum, and each row's mean and 1 / sigma."""
+    """The layer or RMS norm of input + residual, that sum, and each row's mean and 1 / sigma.
+
+    Args:
+        input, residual: (..., width). If `residual` is None, so is the sum.
+        weight, bias: as for `layernorm`.
+        is_rms: do not subtract the mean.
+    """
     label = "residual_norm: input"
     leading = shape_of(input, label)[:-1]
     out, total = empty(input, label), None if residual is None else empty(input, label)
     means, scales = empty(input, label, leading, "float32"), empty(input, label, leading, "float32")
-    _residual(input, residual, weight, bias, eps, is_rms, out, total, means, scales)
+    residual_norm.run(input, residual, weight, bias, eps, is_rms, out, total, means, scales)
     return out, total, means, scales

@@ -1,48 +1,118 @@
-"""Check a launch's arguments against the kernel's signature, and turn each into its bytes."""
+"""Check a launch's arguments against the kernel's signature, and turn them into bytes."""
 
+import functools
+import itertools
 import math
 import operator
 import struct
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from jitcache import dtypes
 from jitcache.compiler.signature import Parameter, Signature
 from jitcache.errors import ArgumentError
 from jitcache.runtime.arrays import Array, Pointer
-from jitcache.runtime.devices import Device
 from jitcache.wording import plural
 
+if TYPE_CHECKING:
+    from jitcache.runtime.devices import Device
+
 _FLOAT_CODES = {"float16": "<e", "bfloat16": "<f", "float32": "<f", "float64": "<d"}
+_FIELD_CODES = {"pointer": "Q", "float16": "e", "bfloat16": "H", "float32": "f", "float64": "d"}
+_INTEGER_CODES = {1: "b", 2: "h", 4: "i", 8: "q"}
+_SLOT = 16  # each argument starts at a multiple of this, which suits any type
 
 
 class Mismatch(Exception):
     """Completes the sentence "argument 1 (float* out) ..."."""
 
 
-def pack(kernel: str, signature: Signature, values: Sequence[object], device: Device) -> list[bytes]:
-    if len(values) != len(signature):
-        raise ArgumentError(f"{kernel}{signature} takes {plural(len(signature), 'argument')}, but got {len(values)}.")
-    packed = []
-    for position, (parameter, value) in enumerate(zip(signature, values, strict=True), 1):
+class Packer:
+    """Lays one kernel's arguments out in a buffer."""
+
+    def __init__(self, kernel: str, signature: Signature) -> None:
+        self._kernel, self._signature = kernel, signature
+        slots = [-(-parameter.size // _SLOT) * _SLOT for parameter in signature]
+        *self.offsets, self.size = itertools.accumulate(slots, initial=0)
+        codes = (f"{_code(each)}{slot - each.size}x" for each, slot in zip(signature, slots, strict=True))
+        self.layout = struct.Struct("<" + "".join(codes))
+        self._converters = [_converter(parameter) for parameter in signature]
+
+    def convert(self, values: Sequence[object], device: "Device") -> list[Any]:
+        """Check described values against the signature, and return the fields for `layout`."""
+        if len(values) != len(self._signature):
+            takes = plural(len(self._signature), "argument")
+            raise ArgumentError(f"{self._kernel}{self._signature} takes {takes}, but got {len(values)}.")
+        fields: list[Any] = []
         try:
-            if parameter.pointer:
-                packed.append(_address(parameter, value, device).to_bytes(8, "little"))
-            else:
-                packed.append(_by_value(parameter, value))
+            for index, convert in enumerate(self._converters):
+                fields.append(convert(values[index], device))
         except Mismatch as mismatch:
-            raise ArgumentError(f"{kernel}: argument {position} ({parameter}) {mismatch}.") from None
-    return packed
+            self._refuse(len(fields), mismatch)
+        return fields
+
+    def convert_relative(self, values: Sequence[Any]) -> tuple[list[Any], list[tuple[int, int]]]:
+        """For a plan, where a pointer is None or has an operand's `position` and an `offset`, which is its field.
+
+        Also returns the index of each such field, with that position.
+        """
+        fields: list[Any] = []
+        references = []
+        try:
+            for index, parameter in enumerate(self._signature):
+                value = values[index]
+                if parameter.pointer and value is not None:
+                    references.append((index, value.position))
+                    fields.append(value.offset % 2**64)
+                else:
+                    fields.append(self._converters[index](value, None))
+        except Mismatch as mismatch:
+            self._refuse(len(fields), mismatch)
+        return fields, references
+
+    def _refuse(self, index: int, mismatch: Mismatch) -> NoReturn:
+        raise ArgumentError(f"{self._kernel}: argument {index + 1} ({self._signature[index]}) {mismatch}.") from None
 
 
-def check_placement(array: Array, device: Device) -> None:
-    if array.flaw:
-        raise Mismatch(array.flaw)
-    if array.size and array.device is None:
-        move = "Place it with jitcache.emulator.on_device" if device.driver.machine else "Move it to the GPU"
-        raise Mismatch(f"is in host memory, and the kernel runs on {device}. {move}")
-    if array.size and array.device != device.ordinal:
-        raise Mismatch(f"is on cuda:{array.device}, but an earlier argument is on cuda:{device.ordinal}")
+def kind_of(parameter: Parameter) -> str:
+    """How its argument is converted: as a "pointer", an "integer", "bytes", or the float dtype of this name."""
+    if parameter.pointer:
+        return "pointer"
+    if parameter.kind in _FLOAT_CODES:
+        return parameter.kind
+    return "bytes" if parameter.kind == "struct" or parameter.kind.startswith("float8") else "integer"
+
+
+def _code(parameter: Parameter) -> str:
+    """The format character for what its converter returns."""
+    if (kind := kind_of(parameter)) != "integer":
+        return _FIELD_CODES.get(kind, f"{parameter.size}s")
+    code = _INTEGER_CODES[parameter.size]
+    return code if integer_range(parameter).start else code.upper()
+
+
+def _converter(parameter: Parameter) -> Callable[[Any, Any], object]:
+    kind = kind_of(parameter)
+    if kind == "pointer":
+        return functools.partial(_address, parameter, accepted_dtypes(parameter))
+    if kind == "integer":
+        return functools.partial(_integer, parameter, integer_range(parameter))
+    return functools.partial(_struct if kind == "bytes" else _float, parameter)
+
+
+def check_placement(array: Array, device: "Device") -> None:
+    if array.invalid_reason:
+        raise Mismatch(array.invalid_reason)
+    if array.device == device.ordinal or not array.size:
+        return
+    if array.device is None:
+        raise Mismatch(f"is in host memory, and the kernel runs on {device}. {device.host.platform.host_memory_advice}")
+    raise Mismatch(f"is on cuda:{array.device}, but an earlier argument is on cuda:{device.ordinal}")
+
+
+def check_alignment(array: Array, alignment: int) -> None:
+    if array.address % alignment and array.size:
+        raise Mismatch(f"must be aligned to {alignment} bytes, but starts at {array.address:#x}")
 
 
 def accepted_dtypes(parameter: Parameter) -> tuple[str, ...] | None:
@@ -52,39 +122,33 @@ def accepted_dtypes(parameter: Parameter) -> tuple[str, ...] | None:
     return (parameter.kind,) if parameter.kind in dtypes.ITEMSIZE else None
 
 
-def _address(parameter: Parameter, value: object, device: Device) -> int:
+def _address(parameter: Parameter, accepted: tuple[str, ...] | None, value: Any, device: "Device") -> int:
     if value is None:
         return 0
-    target = value.target if isinstance(value, Pointer) else value
-    if isinstance(value, Pointer) and isinstance(target, int):
-        return target
-    if not isinstance(target, Array):
+    is_checked = type(value) is not Pointer
+    array = value if is_checked else value.target
+    if type(array) is not Array:
+        if not is_checked:
+            return int(array)
         hint = ". Wrap a raw address in jitcache.pointer()" if isinstance(value, int) else ""
         raise Mismatch(f"needs an array or None, but got {_named(value)}{hint}")
-    check_placement(target, device)
-    if not isinstance(value, Pointer):
-        if (accepted := accepted_dtypes(parameter)) and target.dtype not in accepted:
-            raise Mismatch(f"needs an array of {' or '.join(accepted)}, but got one of {target.dtype}")
-        if not target.is_contiguous:
-            raise Mismatch(
-                f"is not contiguous (shape {target.shape}, strides {target.strides}). "
-                "If the kernel follows the strides, wrap it in jitcache.pointer()"
-            )
-    if target.readonly and not parameter.const:
+    check_placement(array, device)
+    if is_checked and accepted and array.dtype not in accepted:
+        raise Mismatch(f"needs an array of {' or '.join(accepted)}, but got one of {array.dtype}")
+    if is_checked and not array.is_contiguous:
+        raise Mismatch(
+            f"is not contiguous (shape {array.shape}, strides {array.strides}). "
+            "If the kernel follows the strides, wrap it in jitcache.pointer()"
+        )
+    if array.readonly and not parameter.const:
         raise Mismatch("is a read-only array, and the kernel may write to it. Declare the parameter const")
-    if target.size and target.address % parameter.alignment:
-        raise Mismatch(f"must be aligned to {parameter.alignment} bytes, but starts at {target.address:#x}")
-    return target.address
+    check_alignment(array, parameter.alignment)
+    return array.address
 
 
-def _by_value(parameter: Parameter, value: Any) -> bytes:
-    if isinstance(value, Array | Pointer):
-        raise Mismatch(f"is passed by value, but got {_named(value)}")
-    if parameter.kind in _FLOAT_CODES:
-        return _float(parameter, value)
-    if parameter.kind == "struct" or parameter.kind.startswith("float8"):
-        return _struct(parameter, value)
-    return _integer(parameter, value)
+def _wrong_type(wanted: str, value: object) -> Mismatch:
+    problem = "is passed by value" if isinstance(value, Array | Pointer) else f"needs {wanted}"
+    return Mismatch(f"{problem}, but got {_named(value)}")
 
 
 def integer_range(parameter: Parameter) -> range:
@@ -94,41 +158,41 @@ def integer_range(parameter: Parameter) -> range:
     return range(1 << bits) if parameter.kind.startswith("uint") else range(-1 << bits - 1, 1 << bits - 1)
 
 
-def _integer(parameter: Parameter, value: Any) -> bytes:
+def _integer(parameter: Parameter, fitting: range, value: Any, device: object) -> int:
     try:
-        number = operator.index(bool(value) if dtypes.name_of(type(value)) == "bool" else value)
+        is_bool = type(value) is not int and dtypes.name_of(type(value)) == "bool"  # NumPy's has no __index__
+        number = operator.index(bool(value) if is_bool else value)
     except TypeError:
-        wanted = "a bool" if parameter.kind == "bool" else "an integer"
-        raise Mismatch(f"needs {wanted}, but got {_named(value)}") from None
-    fitting = integer_range(parameter)
+        raise _wrong_type("a bool" if parameter.kind == "bool" else "an integer", value) from None
     if number not in fitting:
         raise Mismatch(f"holds {fitting[0]} to {fitting[-1]}, and {_named(number)} does not fit")
-    return number.to_bytes(parameter.size, "little", signed=number < 0)
+    return number
 
 
-def _float(parameter: Parameter, value: Any) -> bytes:
-    if not hasattr(value, "__float__") or isinstance(value, complex | str | bytes):
-        raise Mismatch(f"needs a number, but got {_named(value)}")
+def _float(parameter: Parameter, value: Any, device: object) -> float:
+    """The number itself, once it is known to fit; for bfloat16, which `struct` lacks, its bits."""
+    if type(value) is not float and (not hasattr(value, "__float__") or isinstance(value, complex | str | bytes)):
+        raise _wrong_type("a number", value)
     try:
         data = struct.pack(_FLOAT_CODES[parameter.kind], number := float(value))
         if parameter.kind != "bfloat16":
-            return data
+            return number
         bits = int.from_bytes(data, "little")
         rounded = 0x7FFF if math.isnan(number) else bits + 0x7FFF + (bits >> 16 & 1) >> 16
         if math.isfinite(number) and rounded & 0x7FFF == 0x7F80:
             raise OverflowError
-        return rounded.to_bytes(2, "little")
+        return rounded
     except OverflowError:
         raise Mismatch(f"cannot hold {_named(value)}: it would become infinite") from None
     except (TypeError, ValueError):
-        raise Mismatch(f"needs a number, but got {_named(value)}") from None
+        raise _wrong_type("a number", value) from None
 
 
-def _struct(parameter: Parameter, value: Any) -> bytes:
+def _struct(parameter: Parameter, value: Any, device: object) -> bytes:
     try:
-        data = memoryview(value).tobytes()
+        data = value if type(value) is bytes else memoryview(value).tobytes()
     except (TypeError, ValueError):
-        raise Mismatch(f"needs a ctypes structure, a NumPy record or bytes, but got {_named(value)}") from None
+        raise _wrong_type("a ctypes structure, a NumPy record or bytes", value) from None
     if len(data) != parameter.size:
         raise Mismatch(f"has {parameter.size} bytes, but got a {type(value).__name__} of {len(data)}")
     return data

@@ -1,18 +1,20 @@
 """One description for torch tensors, CuPy and NumPy arrays, and `__cuda_array_interface__`."""
 
-import ctypes
+import functools
 import math
 import operator
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitcache import dtypes
-from jitcache.driver_api import Error, PointerAttribute
 from jitcache.errors import ArgumentError
-from jitcache.runtime.devices import Host
+
+if TYPE_CHECKING:
+    from jitcache.runtime.devices import Host
 
 _TYPE_CODES = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
+_PLAIN_TYPES = frozenset([int, float, bool, type(None)])
 
 
 class Array(NamedTuple):
@@ -21,31 +23,24 @@ class Array(NamedTuple):
     itemsize: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements
+    size: int  # in elements
+    is_contiguous: bool
     device: int | None  # None: not on a device
     library: str  # "torch", "cupy", "numpy" or "other"
     owner: Any
     readonly: bool = False
     stream: int | None = None  # where its producer may still be writing it
-    flaw: str | None = None  # why its bytes are not what it says it holds
+    invalid_reason: str | None = None  # why its bytes are not what it says it holds
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def is_contiguous(self) -> bool:
-        dense = 1
-        for size, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
-            if size != 1 and stride != dense:
-                return self.size == 0
-            dense *= size
-        return True
+    @classmethod
+    def invalid(cls, owner: object, library: str, dtype: str, reason: str) -> "Array":
+        return cls(0, dtype, 1, (), (), 1, True, None, library, owner, invalid_reason=reason)
 
     @property
     def span(self) -> range:
         """The addresses from its lowest byte to its highest."""
-        if self.size == 0:
-            return range(self.address, self.address)
+        if self.is_contiguous:
+            return range(self.address, self.address + self.size * self.itemsize)
         reaches = [(size - 1) * stride * self.itemsize for size, stride in zip(self.shape, self.strides, strict=True)]
         start = self.address + sum(min(reach, 0) for reach in reaches)
         return range(start, start + sum(map(abs, reaches)) + self.itemsize)
@@ -56,7 +51,13 @@ class Pointer(NamedTuple):
 
 
 def pointer(array_or_address: object) -> Pointer:
-    """Pass an array, or a raw device address, with no check of dtype or contiguity."""
+    """Mark a launch argument to be passed with no check of dtype or contiguity.
+
+    Args:
+        array_or_address: an array of any dtype and strides, or a device address as an integer.
+    """
+    if type(array_or_address) is int and 0 <= array_or_address < 1 << 64:
+        return tuple.__new__(Pointer, (array_or_address,))  # twice as fast as Pointer(), on the path of a launch
     if isinstance(array_or_address, Pointer):
         return array_or_address
     if library_of(array_or_address):
@@ -70,7 +71,7 @@ def pointer(array_or_address: object) -> Pointer:
     return Pointer(address)
 
 
-def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+def _dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
@@ -82,73 +83,75 @@ def library_of(value: object) -> str | None:
     return "other" if hasattr(value, "__cuda_array_interface__") else None
 
 
-def describe(value: Any, host: Host) -> Array | None:
-    library = library_of(value)
-    if library is None or (library == "numpy" and value.dtype.names and not value.shape):  # a struct by value
-        return None
-    array = _from_torch(value) if library == "torch" else _from_interface(value, library)
-    if array.flaw:
-        return array
-    if host.machine:
-        return _on_emulator(array, host)
-    if library == "other" or (library == "torch" and host.memory_is_the_hosts):
-        return array._replace(device=device_holding(array.address, host) if array.size else None)
-    return array
+def describe_all(values: Sequence[object], host: "Host") -> list[Any]:
+    """The same values, with each array replaced by its `Array`, also inside a `Pointer`."""
+    return [value if type(value) in _PLAIN_TYPES else _described(value, host) for value in values]
 
 
-def device_holding(address: int, host: Host) -> int | None:
-    ordinal = ctypes.c_int()
-    name = "cuPointerGetAttribute"
-    code = host.driver.functions[name](ctypes.byref(ordinal), PointerAttribute.DEVICE_ORDINAL, address)
-    if code not in (0, Error.INVALID_VALUE):
-        raise host.driver.failure(name, code)
-    return None if code or ordinal.value < 0 else ordinal.value
+def arrays_in(values: Sequence[object]) -> list[Array]:
+    """The arrays among described values."""
+    found = []
+    for value in values:
+        target = value.target if type(value) is Pointer else value
+        if type(target) is Array:
+            found.append(target)
+    return found
 
 
-def _on_emulator(array: Array, host: Host) -> Array:
-    from jitcache.emulator.host import is_readable
+def _described(value: Any, host: "Host") -> object:
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        array = _from_torch(value, torch)
+    elif type(value) is Pointer:
+        return Pointer(_described(value.target, host))
+    else:
+        library = library_of(value)
+        if library is None or (library == "numpy" and value.dtype.names and not value.shape):  # a struct by value
+            return value
+        array = _from_interface(value, library)
+    return array if array.invalid_reason else host.platform.locate(array, host.driver)
 
-    if array.size == 0:
-        return array._replace(device=None)
-    if not is_readable(array.address):
-        return array._replace(flaw="is in a real GPU's memory, but JITCACHE_EMULATE is set")
-    return array._replace(device=device_holding(array.address, host))
+
+@functools.cache
+def _torch_dtype(dtype: Any) -> tuple[str, int]:
+    return str(dtype).removeprefix("torch."), dtype.itemsize
 
 
-def _from_torch(tensor: Any) -> Array:
-    torch, dtype = sys.modules["torch"], str(tensor.dtype).removeprefix("torch.")
-    flaw = None
-    if tensor.layout != torch.strided or tensor.is_nested:
-        flaw = "is a sparse or nested tensor"
-    elif tensor.is_meta or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        flaw = (
-            f"is a {'meta tensor' if tensor.is_meta else type(tensor).__name__}, which has no memory of its own. "
+def _from_torch(tensor: Any, torch: Any) -> Array:
+    dtype, itemsize = _torch_dtype(tensor.dtype)
+    if reason := _why_not_plain(tensor, torch, "complex" in dtype):
+        return Array.invalid(tensor, "torch", dtype, reason)
+    shape, strides, size, is_contiguous = tuple(tensor.shape), tensor.stride(), tensor.numel(), tensor.is_contiguous()
+    try:
+        address, available = tensor.data_ptr(), tensor.untyped_storage().nbytes()
+    except (RuntimeError, NotImplementedError):
+        address = available = 0
+    if size:
+        # A storage can be resized under its views, which is how FSDP frees a parameter.
+        extent = size if is_contiguous else 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+        needed = (tensor.storage_offset() + extent) * itemsize
+        if not (address and available):
+            return Array.invalid(tensor, "torch", dtype, "has no storage, as under vmap or after its storage was freed")
+        if needed > available:
+            reason = f"needs {needed} bytes of its storage, which was shrunk to {available}"
+            return Array.invalid(tensor, "torch", dtype, reason)
+    device = tensor.get_device() if tensor.is_cuda else None
+    fields = (address, dtype, itemsize, shape, strides, size, is_contiguous, device, "torch", tensor, False, None, None)
+    return tuple.__new__(Array, fields)  # twice as fast as Array()
+
+
+def _why_not_plain(tensor: Any, torch: Any, is_complex: bool) -> str | None:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return "is a sparse or nested tensor"
+    kind = type(tensor)
+    if tensor.is_meta or (kind is not torch.Tensor and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__):
+        return (
+            f"is a {'meta tensor' if tensor.is_meta else kind.__name__}, which has no memory of its own. "
             "Under torch.compile, wrap the launch with jitcache.custom_op"
         )
-    elif tensor.is_conj() or tensor.is_neg():
-        view = "conj" if tensor.is_conj() else "neg"
-        flaw = f"is a lazy {'conjugate' if tensor.is_conj() else 'negative'} view: call .resolve_{view}() first"
-    elif tensor.numel():
-        flaw = _storage_flaw(tensor)
-    if flaw:
-        return Array(0, dtype, 1, (), (), None, "torch", tensor, flaw=flaw)
-    device = tensor.device.index if tensor.is_cuda else None
-    shape = tuple(tensor.shape)
-    return Array(tensor.data_ptr(), dtype, tensor.element_size(), shape, tensor.stride(), device, "torch", tensor)
-
-
-def _storage_flaw(tensor: Any) -> str | None:
-    """A storage can be resized under its views, which is how FSDP frees a parameter."""
-    try:
-        storage = tensor.untyped_storage()
-        available = storage.nbytes() if storage.data_ptr() else 0
-    except (RuntimeError, NotImplementedError):
-        available = 0
-    if not available:
-        return "has no storage, as under vmap or after its storage was freed"
-    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    needed = (tensor.storage_offset() + reach + 1) * tensor.element_size()
-    return f"needs {needed} bytes of its storage, which was shrunk to {available}" if needed > available else None
+    if is_complex and tensor.is_conj():
+        return "is a lazy conjugate view: call .resolve_conj() first"
+    return "is a lazy negative view: call .resolve_neg() first" if tensor.is_neg() else None
 
 
 def _from_interface(value: Any, library: str) -> Array:
@@ -165,32 +168,24 @@ def _from_interface(value: Any, library: str) -> Array:
             interface["typestr"],
         )
         itemsize = value.itemsize if library != "other" else int(typestr[2:])
-        byte_strides = interface.get("strides") or [itemsize * stride for stride in dense_strides(shape)]
+        byte_strides = interface.get("strides") or [itemsize * stride for stride in _dense_strides(shape)]
         strides = tuple(stride // itemsize for _, stride in zip(shape, byte_strides, strict=True))
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
-        return Array(0, "", 1, (), (), None, library, value, flaw=f"has a malformed array interface ({error!r})")
-    flaw = None
+        return Array.invalid(value, library, "", f"has a malformed array interface ({error!r})")
+    reason = None
     if typestr[0] == ">" or interface.get("mask") is not None:
-        flaw = "is big-endian" if typestr[0] == ">" else "is a masked array"
+        reason = "is big-endian" if typestr[0] == ">" else "is a masked array"
     elif any(size > 1 and stride % itemsize for size, stride in zip(shape, byte_strides, strict=True)):
-        flaw = "has strides that are no multiple of its element size"
+        reason = "has strides that are no multiple of its element size"
     elif typestr[1] == "O":
-        flaw = "holds Python objects"
+        reason = "holds Python objects"
     device = value.device.id if library == "cupy" else None
     dtype = _dtype(value, typestr, itemsize)
-    return Array(
-        address or 0,
-        dtype,
-        itemsize,
-        shape,
-        strides,
-        device,
-        library,
-        value,
-        readonly,
-        interface.get("stream"),
-        flaw,
-    )
+    size = math.prod(shape)
+    dense = zip(shape, strides, _dense_strides(shape), strict=True)
+    is_contiguous = size == 0 or all(n == 1 or stride == wanted for n, stride, wanted in dense)
+    layout = (itemsize, shape, strides, size, is_contiguous)
+    return Array(address or 0, dtype, *layout, device, library, value, readonly, interface.get("stream"), reason)
 
 
 def _dtype(value: object, typestr: str, itemsize: int) -> str:

@@ -50,7 +50,10 @@ def empty(like: Any, name: str, shape: Sequence[int] | None = None, dtype: str |
     """An uninitialised dense array of `like`'s library, on its device. It launches no kernel."""
     torch = sys.modules.get("torch")
     if torch and isinstance(like, torch.Tensor):  # first, and plain enough for torch.compile to trace
-        result = like.new_empty(like.shape if shape is None else shape, dtype=dtype and getattr(torch, dtype))
+        if shape is None and dtype is None and like.is_contiguous():
+            result = torch.empty_like(like)  # much the cheaper of the two
+        else:
+            result = like.new_empty(like.shape if shape is None else shape, dtype=dtype and getattr(torch, dtype))
         if like.is_cuda or torch.compiler.is_dynamo_compiling():
             return result
     elif isinstance(like, Buffer):
@@ -62,8 +65,8 @@ def empty(like: Any, name: str, shape: Sequence[int] | None = None, dtype: str |
         raise ArgumentError(f"{name} is a {type(like).__name__}, and jitcache cannot allocate one. Pass out=.")
     else:
         raise ArgumentError(f"{name} must be a torch tensor or a CuPy array, not {type(like).__name__}.")
-    if not getattr(like, "is_meta", False) and not hasattr(like, "fake_mode") and devices.host().machine:
-        _place_beside(like, result, devices.host())
+    if not getattr(like, "is_meta", False) and not hasattr(like, "fake_mode"):
+        devices.host().platform.on_allocate(result, like)
     return result
 
 
@@ -75,15 +78,3 @@ def workspace(like: Any, name: str, shape: Sequence[int], dtype: str | None = No
         if stream and streams.is_capturing(devices.host().driver, stream):
             _captured.append(result)
     return result
-
-
-def _place_beside(like: object, result: object, host: devices.Host) -> None:
-    """On the emulator a new array starts as NaN, so that reading it before writing it shows."""
-    from jitcache.emulator import on_device
-    from jitcache.emulator.access import POISON
-
-    model, made = arrays.describe(like, host), arrays.describe(result, host)
-    if model and made and model.device is not None and not made.flaw:
-        ctypes.memset(made.address, POISON, len(made.span))
-        if made.library != "cupy":
-            on_device(result, model.device)

@@ -1,101 +1,67 @@
-"""The launch, step by step: describe the arguments, find the device and the stream, check, and go."""
+"""The Python launcher. It checks a launch in full, words every error, and registers the launch with C."""
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitcache import counters
 from jitcache.errors import ArgumentError
-from jitcache.runtime import arguments, arrays, devices, streams
-from jitcache.runtime.arrays import Array, Pointer
-from jitcache.runtime.devices import Context, Device, Host
-from jitcache.runtime.function import Function, Shape
+from jitcache.runtime import arrays, devices, fastpath, streams
+from jitcache.runtime.config import LaunchConfig
+from jitcache.runtime.devices import Device
+from jitcache.runtime.fastpath import Step
+from jitcache.runtime.shortcut import Shortcut
 
 if TYPE_CHECKING:
-    from jitcache.emulator.machine import Machine
-
-Loader = Callable[[Context, int], Function]
+    from jitcache.runtime.kernel import Kernel
 
 
-class Launched(NamedTuple):
-    function: Function
-    shape: Shape
-    values: Sequence[object]
-    packed: Sequence[bytes]
+class PlannedLaunch(NamedTuple):
+    kernel: "Kernel"
+    config: LaunchConfig
+    arguments: Sequence[object]  # for a pointer, None or an operand's `position` and an `offset` from it
 
 
-def shape_of(grid: object, block: object, shared_bytes: object) -> Shape:
-    shape = Shape(_sizes("grid", grid), _sizes("block", block), _count("shared_bytes", shared_bytes))
-    if 0 in shape.block and 0 not in shape.grid:
-        raise ArgumentError(f"block is {block!r}, but it needs at least one thread.")
-    return shape
-
-
-def _sizes(name: str, given: object) -> tuple[int, ...]:
-    sizes = given if isinstance(given, tuple | list) else (given,)
-    if not 1 <= len(sizes) <= 3:
-        raise ArgumentError(f"{name} must have one to three sizes, not {given!r}.")
-    return (*(_count(name, size) for size in sizes), 1, 1)[:3]
-
-
-def _count(name: str, given: Any) -> int:
-    try:
-        count = -1 if isinstance(given, bool) else operator.index(given)
-    except TypeError:
-        count = -1
-    if count < 0:
-        hint = " Divide with //." if isinstance(given, float) else ""
-        raise ArgumentError(f"{name} takes integers that are not negative, not {given!r}.{hint}")
-    return count
-
-
-def describe_all(values: Sequence[object], host: Host) -> list[object]:
-    """The same values, with each array replaced by its description."""
-
-    def described(value: object) -> object:
-        if isinstance(value, Pointer):
-            return Pointer(described(value.target))
-        return arrays.describe(value, host) or value
-
-    return [described(value) for value in values]
-
-
-def arrays_in(values: Sequence[object]) -> list[Array]:
-    bare = (value.target if isinstance(value, Pointer) else value for value in values)
-    return [value for value in bare if isinstance(value, Array)]
-
-
-def device_of(values: Sequence[object], host: Host) -> Device:
-    """That of the first array, or else of the first raw address, or else the current one."""
-    ordinals = [array.device for array in arrays_in(values) if array.device is not None]
-    addresses = [each.target for each in values if isinstance(each, Pointer) and isinstance(each.target, int)]
-    if not ordinals and addresses:
-        return host.device(arrays.device_holding(addresses[0], host))
-    return host.device(ordinals[0] if ordinals else None)
-
-
-def launch(load: Loader, shape: Shape, values: Sequence[object], device: Device, queue: streams.Queue) -> Launched:
-    """`values` have been through `describe_all`."""
-    host, handle = devices.host(), queue.stream
+def launch(kernel: "Kernel", configuration: Any, arguments: Sequence[object]) -> None:
+    """Carry out `kernel[configuration](*arguments)`."""
+    if not isinstance(configuration, tuple) or not 2 <= len(configuration) <= 4:
+        raise ArgumentError(f"write kernel[grid, block] or [grid, block, stream, shared_bytes], not {configuration!r}.")
+    config, host = LaunchConfig.of(*configuration), devices.host()
+    kernel.record(host.settings.record)
+    values = arrays.describe_all(arguments, host)
+    found, device = arrays.arrays_in(values), host.device_for(values)
+    queue = streams.queue_for(found, device, config.stream)
     with device.entered() as context:
-        function = load(context, handle)
-        packed = arguments.pack(function.name, function.signature, values, device)
-        if 0 not in shape.grid:  # as on a rank that has no tokens this step
-            if host.machine:
-                lend(values, function, host.machine)
-            with streams.ordered(queue, device.driver):
-                function.launch(shape, handle, packed, host.settings.sync)
+        function = kernel.load(context, queue.stream)
+        fields = function.packer.convert(values, device)
+        if 0 not in config.grid:  # as on a rank that has no tokens this step
+            function.check(config)
+            host.platform.on_launch(function, values)
+            function.launch(config, queue, fields)
             counters.add("python_launches")
-    return Launched(function, shape, values, packed)
+    if fastpath.available:
+        fastpath.register_kernel(kernel, function, values)
+    else:
+        kernel.shortcut = Shortcut.of(function, found) or kernel.shortcut
 
 
-def lend(values: Sequence[object], function: Function | None, machine: "Machine") -> None:
-    """Tell the emulator which bytes the next kernels may touch."""
-    from jitcache.emulator.global_memory import Extent
+def prepare(launches: Sequence[PlannedLaunch], device: Device, stream: int) -> list[Step]:
+    """Load a plan's kernels, and check and convert its arguments. The steps serve any arrays that fit the plan."""
+    steps = []
+    with device.entered() as context:
+        for kernel, config, arguments in launches:
+            function = kernel.load(context, stream)
+            function.check(config)
+            steps.append(Step(function, config, *function.packer.convert_relative(arguments)))
+    counters.add("python_launches", len(steps))
+    return steps
 
-    labels = [f" ({parameter})" for parameter in function.signature] if function else [""] * len(values)
-    machine.thread.lend(
-        Extent(array.span.start, array.span.stop, f"argument {position}{label}", not array.readonly, array.owner)
-        for position, (label, value) in enumerate(zip(labels, values, strict=True), 1)
-        for array in arrays_in([value])
-    )
+
+def launch_steps(steps: Sequence[Step], values: Sequence[Any], device: Device, queue: streams.Queue) -> None:
+    """Launch a prepared plan on an operator's described arguments."""
+    device.host.platform.on_launch(None, values)
+    with device.entered():
+        for function, config, relative, references in steps:
+            fields = list(relative)
+            for index, position in references:
+                fields[index] = (fields[index] + values[position].address) % 2**64
+            function.launch(config, queue, fields)

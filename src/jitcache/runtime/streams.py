@@ -3,14 +3,16 @@
 import contextlib
 import ctypes
 import sys
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitcache.driver_api import Error, EventFlag
 from jitcache.errors import ArgumentError
 from jitcache.runtime.arrays import Array
-from jitcache.runtime.devices import Device
 from jitcache.runtime.driver import Driver
+
+if TYPE_CHECKING:
+    from jitcache.runtime.devices import Device
 
 _LEGACY = 1  # how an array interface spells the default stream, which the driver also knows as 0
 _PER_THREAD = 2  # the other default stream
@@ -18,7 +20,7 @@ _PER_THREAD = 2  # the other default stream
 
 class Queue(NamedTuple):
     stream: int
-    producers: set[int]  # the other streams that may have work on a launch's arrays
+    producers: Collection[int]  # the other streams that may have work on a launch's arrays
 
 
 def handle_of(stream: Any) -> int:
@@ -35,33 +37,30 @@ def handle_of(stream: Any) -> int:
     return handle
 
 
-def current(arrays: Sequence[Array], device: Device) -> int:
-    """The current stream of the first array's library. With no arrays, that of the library in use."""
+def queue_for(arrays: Sequence[Array], device: "Device", stream: object = None) -> Queue:
+    """Where a launch on these arrays goes: on `stream`, or else on the first array's current one."""
+    by_source: dict[object, int] = {}  # each library is asked once
     for array in arrays:
-        if (stream := _of_array(array, device)) is not None:
-            return stream
-    torch, cupy, machine = sys.modules.get("torch"), sys.modules.get("cupy"), device.driver.machine
-    if machine:
-        return machine.thread.stream
-    if torch and torch.cuda.is_initialized():
-        return int(torch.cuda.current_stream(device.ordinal).cuda_stream)
-    return int(cupy.cuda.get_current_stream(device.ordinal).ptr) if cupy else 0
+        source = array.stream or array.library
+        if source not in by_source and (found := _current(array, device.ordinal)) is not None:
+            by_source[source] = found
+    if stream is not None:
+        handle = handle_of(stream)
+        by_source.pop("torch", None)  # in torch, whoever names a stream also orders it
+    elif by_source:
+        handle = next(iter(by_source.values()))
+        if len(by_source) == 1:
+            return Queue(handle, ())
+    else:
+        handle = device.host.platform.default_stream(device.ordinal)
+    return Queue(handle, {each or _LEGACY for each in by_source.values()} - {handle or _LEGACY})
 
 
-def queue_for(arrays: Sequence[Array], device: Device, stream: object = None) -> Queue:
-    """`stream` is the caller's choice, if any. In torch, whoever names a stream also orders it."""
-    # One array of each library will do, since asking torch takes microseconds.
-    distinct = {(array.library, array.stream): array for array in arrays}.values()
-    found = (_of_array(array, device) for array in distinct if stream is None or array.library != "torch")
-    handle = current(arrays, device) if stream is None else handle_of(stream)
-    return Queue(handle, {each or _LEGACY for each in found if each is not None} - {handle or _LEGACY})
-
-
-def _of_array(array: Array, device: Device) -> int | None:
+def _current(array: Array, ordinal: int) -> int | None:
     if array.library == "torch" and array.owner.is_cuda:
-        return int(sys.modules["torch"].cuda.current_stream(device.ordinal).cuda_stream)
+        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(ordinal))
     if array.library == "cupy":
-        return int(sys.modules["cupy"].cuda.get_current_stream(device.ordinal).ptr)
+        return int(sys.modules["cupy"].cuda.get_current_stream(ordinal).ptr)
     return array.stream
 
 

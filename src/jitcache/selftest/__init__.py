@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jitcache.errors import JitCacheError
-from jitcache.ops.operator import Operator
+from jitcache.ops.framework.operator import AnyOperator
 from jitcache.runtime.devices import Device
 from jitcache.selftest.cases import CASES
 from jitcache.selftest.lab import Lab, WrongResultError
@@ -17,11 +17,11 @@ class Outcome(NamedTuple):
     problem: str | None
 
 
-def run(operator: Operator, device: Device) -> Iterator[Outcome]:
-    for dtype in map(str, operator._axes["dtype"].values):
+def run(operator: AnyOperator, device: Device) -> Iterator[Outcome]:
+    for dtype in map(str, operator.axes["dtype"].values):
         try:
-            CASES[operator._name](operator, Lab(device, dtype))
+            CASES[operator.name](operator, Lab(device, dtype))
             problem = None
         except (JitCacheError, WrongResultError) as error:
             problem = str(error)
-        yield Outcome(operator._name, dtype, str(device), problem)
+        yield Outcome(operator.name, dtype, str(device), problem)

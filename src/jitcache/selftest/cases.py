@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jitcache.emulator.values import Values
-from jitcache.ops.operator import Operator
+from jitcache.ops.framework.operator import AnyOperator
 from jitcache.selftest.lab import Lab
 
 _WIDTHS = (64, 111, 4096)
@@ -17,13 +17,13 @@ def _rms(x: Values) -> Values:
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6)
 
 
-def _rmsnorm(shift: int, operator: Operator, lab: Lab) -> None:
+def _rmsnorm(shift: int, operator: AnyOperator, lab: Lab) -> None:
     for width in _WIDTHS:
         (input, x), (weight, w) = lab.normal(5, width), lab.normal(width)
         lab.expect(operator(input, weight), _rms(x) * (shift + w))
 
 
-def _fused_add_rmsnorm(shift: int, operator: Operator, lab: Lab) -> None:
+def _fused_add_rmsnorm(shift: int, operator: AnyOperator, lab: Lab) -> None:
     for width in _WIDTHS:
         (input, x), (residual, r), (weight, w) = lab.normal(5, width), lab.normal(5, width), lab.normal(width)
         operator(input, residual, weight)
@@ -31,13 +31,13 @@ def _fused_add_rmsnorm(shift: int, operator: Operator, lab: Lab) -> None:
         lab.expect(input, _rms(x + r) * (shift + w))
 
 
-def _layernorm(operator: Operator, lab: Lab) -> None:
+def _layernorm(operator: AnyOperator, lab: Lab) -> None:
     for width in _WIDTHS:
         (input, x), (weight, w), (bias, b) = lab.normal(5, width), lab.normal(width), lab.normal(width)
         lab.expect(operator(input, weight, bias), _rms(x - x.mean(-1, keepdims=True)) * w + b, slack=1e-5)
 
 
-def _residual_norm(operator: Operator, lab: Lab) -> None:
+def _residual_norm(operator: AnyOperator, lab: Lab) -> None:
     for width in _WIDTHS:
         (input, x), (residual, r), (weight, w) = lab.normal(5, width), lab.normal(5, width), lab.normal(width)
         out, total, means, _ = operator(input, residual, weight, is_rms=True)
@@ -45,13 +45,13 @@ def _residual_norm(operator: Operator, lab: Lab) -> None:
             lab.expect(result, expected)
 
 
-def _gated(gate: Callable[[Values], Values], operator: Operator, lab: Lab) -> None:
+def _gated(gate: Callable[[Values], Values], operator: AnyOperator, lab: Lab) -> None:
     for width in _WIDTHS:
         input, x = lab.normal(5, 2 * width)
         lab.expect(operator(input), x[:, :width] * gate(x[:, :width]) * x[:, width:])
 
 
-def _rotary_embedding(operator: Operator, lab: Lab) -> None:
+def _rotary_embedding(operator: AnyOperator, lab: Lab) -> None:
     positions = np.array([3, 0, 7])
     for size, is_neox in ((64, True), (6, False)):
         (query, x), (cache, table) = lab.normal(3, 2, size), lab.normal(8, size)
@@ -62,7 +62,7 @@ def _rotary_embedding(operator: Operator, lab: Lab) -> None:
         lab.expect(query, turned.reshape(x.shape))
 
 
-def _reshape_and_cache_flash(operator: Operator, lab: Lab) -> None:
+def _reshape_and_cache_flash(operator: AnyOperator, lab: Lab) -> None:
     for size in (64, 6):
         (key, k), (value, v) = lab.normal(3, 2, size), lab.normal(3, 2, size)
         (key_cache, keys), (value_cache, values) = lab.normal(2, 16, 2, size), lab.normal(2, 16, 2, size)
@@ -72,7 +72,7 @@ def _reshape_and_cache_flash(operator: Operator, lab: Lab) -> None:
         lab.expect(value_cache, values)
 
 
-def _attention(operator: Operator, lab: Lab) -> None:
+def _attention(operator: AnyOperator, lab: Lab) -> None:
     for queries, keys in ((40, 70), (1, 300)):  # a prefill, and a decode that is split
         (query, q), (key, k), (value, v) = lab.normal(queries, 4, 64), lab.normal(keys, 1, 64), lab.normal(keys, 1, 64)
         ends = [lab.upload(np.array([0, length]), "int32") for length in (queries, keys)]
@@ -81,7 +81,7 @@ def _attention(operator: Operator, lab: Lab) -> None:
         lab.expect(out, weights @ v[:, 0] / weights.sum(-1, keepdims=True), slack=1e-2)
 
 
-def _fused_experts(operator: Operator, lab: Lab) -> None:
+def _fused_experts(operator: AnyOperator, lab: Lab) -> None:
     ids, shares = np.array([[0, 2], [2, 1], [2, 0]]), np.full((3, 2), 0.5)
     routing = lab.upload(shares, "float32"), lab.upload(ids, "int32")
     for dtype in (lab.dtype, "float8_e4m3fn"):
@@ -99,7 +99,7 @@ def _gelu_tanh_gate(x: Values) -> Values:
     return (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
 
 
-CASES: dict[str, Callable[[Operator, Lab], None]] = {
+CASES: dict[str, Callable[[AnyOperator, Lab], None]] = {
     "rmsnorm": functools.partial(_rmsnorm, 0),
     "gemma_rmsnorm": functools.partial(_rmsnorm, 1),
     "fused_add_rmsnorm": functools.partial(_fused_add_rmsnorm, 0),

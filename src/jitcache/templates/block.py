@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jitcache.errors import TemplateError
-from jitcache.templates.parameters import Parameter
+from jitcache.templates.parameters import TemplateParameter
 from jitcache.wording import suggest
 
 FORMAT_VERSION = 1
@@ -21,18 +21,18 @@ _KEYS: dict[str, tuple[type, str]] = {
 }
 
 
-class Block(NamedTuple):
+class KernelBlock(NamedTuple):
     entry: str | None = None
-    params: tuple[Parameter, ...] = ()
+    params: tuple[TemplateParameter, ...] = ()
     min_sm: int = 0
     arch_specific: bool = False
     options: tuple[str, ...] = ()
 
 
-def parse(source: str, where: str) -> Block:
+def parse(source: str, where: str) -> KernelBlock:
     opening = _OPENING.search(source)
     if not opening:
-        return Block()
+        return KernelBlock()
 
     def refuse(why: str) -> TemplateError:
         return TemplateError(f"{where}: in the kernel block, {why}")
@@ -47,7 +47,7 @@ def parse(source: str, where: str) -> Block:
         kind, expected = _KEYS[key]
         if type(value) is not kind or (isinstance(value, list) and not all(isinstance(item, str) for item in value)):
             raise refuse(f"{key} must be {expected}, not {value!r}.")
-    return Block(
+    return KernelBlock(
         table.get("entry"),
         tuple(_parameter(name, value, refuse) for name, value in table.get("params", {}).items()),
         table.get("min_sm", 0),
@@ -73,11 +73,11 @@ def _load(source: str, opening: re.Match[str], refuse: Callable[[str], TemplateE
     raise refuse("the closing line `// ///` is missing.")
 
 
-def _parameter(name: str, declared: object, refuse: Callable[[str], TemplateError]) -> Parameter:
+def _parameter(name: str, declared: object, refuse: Callable[[str], TemplateError]) -> TemplateParameter:
     if not re.fullmatch(r"[A-Z][A-Za-z0-9_]*", name):
         hint = f" To set {name}, move it above [params]." if name in _KEYS else ""
         raise refuse(f"the parameter {name!r} must be an identifier that starts with a capital letter.{hint}")
     values = tuple(declared) if isinstance(declared, list) else (declared,)
     if not values or not all(isinstance(value, str | int | float) for value in values):
         raise refuse(f"{name} must be a number, a boolean or a list of allowed values, not {declared!r}.")
-    return Parameter(name, values, open=isinstance(declared, int | float))
+    return TemplateParameter(name, values, open=isinstance(declared, int | float))

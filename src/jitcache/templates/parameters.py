@@ -11,7 +11,7 @@ from jitcache.wording import suggest
 Value = str | int | float | bool
 
 
-class Parameter(NamedTuple):
+class TemplateParameter(NamedTuple):
     name: str
     values: tuple[Value, ...]  # the first is the default
     open: bool  # any other value of the default's type is allowed too

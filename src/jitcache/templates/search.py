@@ -24,21 +24,23 @@ def builtin_dir() -> str:
 def find(name: str | os.PathLike[str]) -> str | None:
     """The user's file that `name` means. A bare word is never looked up in the working directory."""
     spelled = os.fspath(name)
-    is_path = not isinstance(name, str) or "/" in spelled or spelled.endswith((SUFFIX, ".cuh"))
+    is_path = not isinstance(name, str) or "/" in spelled or spelled.endswith((".cu", ".cuh"))
     if is_path and os.path.isfile(os.path.expanduser(spelled)):
         return os.path.abspath(os.path.expanduser(spelled))
     return find_on_path(spelled)
 
 
 def find_on_path(name: str) -> str | None:
-    places = (os.path.join(folder, name.removesuffix(SUFFIX) + SUFFIX) for folder in settings.current().path)
-    return next(filter(os.path.isfile, places), None)
+    for folder in settings.template_path():
+        if os.path.isfile(path := os.path.join(folder, name.removesuffix(SUFFIX) + SUFFIX)):
+            return path
+    return None
 
 
 def on_path() -> dict[str, str]:
     """Each template on `JITCACHE_PATH`, by name."""
     found: dict[str, str] = {}
-    for folder in settings.current().path:
+    for folder in settings.template_path():
         with contextlib.suppress(OSError):
             for filename in sorted(os.listdir(folder)):
                 if filename.endswith(SUFFIX) and not filename.startswith("."):
@@ -48,7 +50,7 @@ def on_path() -> dict[str, str]:
 
 def not_found(name: str | os.PathLike[str], builtins: Iterable[str]) -> TemplateError:
     spelled = os.fspath(name)
-    folders = [f if os.path.isdir(f) else f"{f} (not a directory)" for f in settings.current().path]
+    folders = [f if os.path.isdir(f) else f"{f} (not a directory)" for f in settings.template_path()]
     return TemplateError(
         f"there is no kernel or file {spelled!r}.{suggest(spelled, [*on_path(), *builtins])}\n"
         f"  Built in: {', '.join(builtins)}\n"

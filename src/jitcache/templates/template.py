@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from jitcache.errors import TemplateError
 from jitcache.templates import block, includes, scan, text
-from jitcache.templates.block import Block
+from jitcache.templates.block import KernelBlock
 from jitcache.templates.includes import Unit
 from jitcache.templates.options import normalise
-from jitcache.templates.parameters import Parameter, Value, spell
+from jitcache.templates.parameters import TemplateParameter, Value, spell
 from jitcache.wording import suggest
 
 MAX_COMBINATIONS = 10_000
@@ -43,7 +43,7 @@ class Source(NamedTuple):
 class Template(NamedTuple):
     name: str
     unit: Unit
-    block: Block
+    block: KernelBlock
 
     @classmethod
     def from_file(cls, path: str, include_dirs: Iterable[str] = ()) -> "Template":
@@ -94,7 +94,7 @@ class Template(NamedTuple):
             raise TemplateError(f"{self.name} has over {MAX_COMBINATIONS:,} variants to build. Fix some parameters.")
         return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
-    def parameter(self, name: str) -> Parameter:
+    def parameter(self, name: str) -> TemplateParameter:
         declared = {parameter.name: parameter for parameter in self.block.params}
         if name not in declared:
             takes = f"It takes {', '.join(declared)}." if declared else "It declares none."

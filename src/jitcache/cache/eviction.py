@@ -1,0 +1,132 @@
+"""Keep a directory within its size, and free of what killed writers leave behind."""
+
+import contextlib
+import fcntl
+import os
+import re
+import stat
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from jitcache.cache import files
+from jitcache.cache.key import PATTERN
+
+UNIT = 1024
+LOW_WATER = 0.9  # evicting a tenth at a time keeps scans rare
+STALE_SECONDS = 600
+
+_OURS = re.compile(rf"{PATTERN}(?:(\.entry)|\.lock|\.entry{files.TEMPORARY_PATTERN})")
+_RECOUNTS = 8  # on the way from empty to full
+
+
+class File(NamedTuple):
+    used: float
+    size: int
+    path: str
+
+
+class Inventory(NamedTuple):
+    entries: list[File]  # the least recently used first
+    stale_files: list[File]  # temporary files and locks, which may still be in use
+
+
+def take_inventory(shards: Iterable[str]) -> Inventory:
+    """Only regular files with names that jitcache gives: the rest is not ours to touch."""
+    found = Inventory([], [])
+    for shard in shards:
+        for name in files.listing(shard):
+            if match := _OURS.fullmatch(name):
+                with contextlib.suppress(FileNotFoundError):
+                    status = os.lstat(path := os.path.join(shard, name))
+                    if stat.S_ISREG(status.st_mode):
+                        (found.entries if match[1] else found.stale_files).append(
+                            File(status.st_mtime, status.st_size, path)
+                        )
+    found.entries.sort()
+    return found
+
+
+def evict(entries: list[File], max_size: float, used_before: float = 0, dry_run: bool = False) -> list[File]:
+    """Remove entries, oldest first, until the rest are small and new enough. Returns those that went."""
+    excess, gone = sum(entry.size for entry in entries) - max_size, []
+    for entry in entries:
+        if excess <= 0 and entry.used >= used_before:
+            break
+        if dry_run or files.remove(entry.path):
+            excess -= entry.size
+            gone.append(entry)
+    return gone
+
+
+def sweep(leftovers: list[File], made_before: float, dry_run: bool = False) -> list[File]:
+    """A live writer that loses its temporary file writes another. A lock that is held stays."""
+    stale = [file for file in leftovers if file.used < made_before and not _is_held(file.path)]
+    return [file for file in stale if dry_run or files.remove(file.path)]
+
+
+def _is_held(path: str) -> bool:
+    try:
+        with open(path, "rb", opener=files.open_regular) as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+class Ledger:
+    """A file whose length is the directory's size in KiB, so that a publish need not list the directory.
+
+    Appends need no lock. Those that NFS loses are made good at the next recount.
+    """
+
+    def __init__(self, root: str) -> None:
+        self.path = os.path.join(root, "usage")
+
+    def charge(self, size: int, max_size: int) -> bool:
+        """Add an entry. Returns whether it is time to count the directory properly."""
+        units, limit = _units(size), max_size // UNIT
+        try:
+            with open(self.path, "ab", buffering=0, opener=_open_ledger) as file:
+                file.write(bytes(units))
+                total = file.tell()
+        except OSError:
+            return True
+        if total == units:
+            files.join_group(self.path)
+            return True
+        step = max(limit // _RECOUNTS, 1)
+        return total + total // UNIT >= limit or total // step != (total - units) // step
+
+    def length(self) -> int:
+        try:
+            return os.lstat(self.path).st_size
+        except OSError:
+            return 0
+
+    def settle(self, entries: Iterable[File], length_before: int) -> None:
+        """Set it to what was counted, and what others have charged since the count began."""
+        units = sum(_units(entry.size) for entry in entries) + max(self.length() - length_before, 0)
+        with contextlib.suppress(OSError), open(self.path, "r+b", opener=_open_ledger) as file:
+            file.truncate(units)
+
+
+def _units(size: int) -> int:
+    return -(-size // UNIT)
+
+
+def _open_ledger(path: str, flags: int) -> int:
+    return files.open_regular(path, flags | os.O_NOFOLLOW)
+
+
+def trim(shards: Iterable[str], ledger: Ledger, max_size: int) -> int:
+    """What a publish does when the ledger says so. Returns the number of entries evicted."""
+    length = ledger.length()
+    entries, stale_files = take_inventory(shards)
+    sweep(stale_files, time.time() - STALE_SECONDS)
+    entries, gone = [entry._replace(size=_units(entry.size) * UNIT) for entry in entries], []
+    if sum(entry.size + _units(entry.size) for entry in entries) >= max_size - UNIT and entries:
+        *older, newest = entries
+        gone = evict(older, max_size * LOW_WATER - newest.size)
+    ledger.settle(set(entries) - set(gone), length)
+    return len(gone)

@@ -1,0 +1,61 @@
+"""Single flight: of all who miss one key, one builds it while the others wait.
+
+Locks only save work. When one cannot be had, in time or at all, the caller builds for itself.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from jitcache import counters, log
+from jitcache.cache.key import Key
+from jitcache.cache.tier import Lock, Tier
+
+_FIRST_POLL, _LONGEST_POLL = 0.01, 0.2
+_ANNOUNCE_SECONDS = 10
+
+
+@contextlib.contextmanager
+def acquire(tiers: Sequence[Tier], key: Key, what: str, timeout: float, arrived: Callable[[], bool]) -> Iterator[None]:
+    """Hold each tier's lock on `key`, or stop waiting early because the entry has `arrived`."""
+    deadline = time.monotonic() + timeout
+    with contextlib.ExitStack() as held:
+        for tier in tiers:
+            try:
+                lock = tier.lock(key)
+                if lock is None:
+                    continue
+                if not _wait_for(lock, what, deadline, arrived):
+                    break
+                held.callback(_release, lock)
+            except Exception as error:
+                log.warn_once(
+                    ("fault", tier.where),
+                    f"cannot lock in the cache at {tier.where} ({error}); ranks may each compile for themselves.",
+                )
+        yield
+
+
+def _wait_for(lock: Lock, what: str, deadline: float, arrived: Callable[[], bool]) -> bool:
+    if lock.try_acquire():
+        return True
+    counters.add("lock_waits")
+    started, pause, announced = time.monotonic(), _FIRST_POLL, False
+    while (now := time.monotonic()) < deadline:
+        if not announced and now - started > _ANNOUNCE_SECONDS:
+            announced = True
+            log.warning(f"waiting up to {deadline - now:.0f} s more for {lock.holder()} to compile {what}.")
+        time.sleep(min(pause, deadline - now))
+        pause = min(pause * 1.5, _LONGEST_POLL)
+        if arrived():
+            return False
+        if lock.try_acquire():
+            return True
+    counters.add("lock_timeouts")
+    log.warning(f"{lock.holder()} still holds the lock on {what} after JITCACHE_LOCK_TIMEOUT; compiling it here.")
+    return False
+
+
+def _release(lock: Lock) -> None:
+    with contextlib.suppress(Exception):  # a lock that was lost or taken over needs no release
+        lock.release()

@@ -1,0 +1,30 @@
+"""What a GPU offers a kernel. Variants are chosen by this, and never by an SM's number."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jitcache.compiler import gpus
+
+
+class Feature(NamedTuple):
+    found_on: str  # for messages
+    is_on: Callable[[int], bool]  # of an SM
+
+
+MMA = Feature("sm_80 or later", lambda sm: sm >= 80)  # m16n8k16 on tensor cores, fed by ldmatrix and cp.async
+# On sm_90 and sm_100, FP8 `mma.sync` is only conversions and a 16-bit one.
+FP8_MMA = Feature("sm_89 or sm_120 or sm_121", lambda sm: sm in (89, 120, 121))
+HOPPER = Feature("sm_90", lambda sm: sm == 90)
+
+
+class DeviceCaps(NamedTuple):
+    features: frozenset[Feature]
+    shared_limit: int  # the most bytes of shared memory for one block
+
+    @staticmethod
+    @functools.cache
+    def of(sm: int) -> "DeviceCaps":
+        """What is usual for an SM, which is all that a build host knows."""
+        features = frozenset(each for each in (MMA, FP8_MMA, HOPPER) if each.is_on(sm))
+        return DeviceCaps(features, gpus.shared_memory_limit(sm))

@@ -1,0 +1,1 @@
+"""What all operators share: the class, plans, variants and row layouts."""

@@ -1,0 +1,208 @@
+"""`Operator`: a function that users call, its plan, and every kernel that it can need."""
+
+import functools
+import inspect
+import itertools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+
+from jitcache import dtypes
+from jitcache.compiler.capabilities import DeviceCaps
+from jitcache.errors import ArgumentError, UnsupportedDeviceError
+from jitcache.ops.framework import overlap
+from jitcache.ops.framework.plan import Launch, Operand, Plan, Planner
+from jitcache.ops.framework.variants import Candidates
+from jitcache.runtime import arguments, arrays, devices, launcher, streams
+from jitcache.runtime.arrays import Array
+from jitcache.runtime.buffers import empty
+from jitcache.runtime.devices import Device
+from jitcache.runtime.fastpath import PlanCache
+from jitcache.runtime.launcher import PlannedLaunch
+from jitcache.templates.parameters import Value
+from jitcache.tracing import outside_graphs, untraced
+from jitcache.wording import suggest
+
+FIRST_SM = 60
+HALVES = ("float16", "bfloat16")
+FLOATS = (*HALVES, "float32")
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_SCHEMA_TYPES = {Operand: "Tensor", Operand | None: "Tensor?", float: "float", int: "SymInt", bool: "bool"}
+_not_yet_in_torch: dict[str, "Operator[..., Any]"] = {}
+
+
+class Axis(NamedTuple):
+    """Something that an operator's kernels depend on, and that warmup can fix or leave open."""
+
+    values: Sequence[Value]
+    usual: Sequence[Value] = ()  # what warmup builds when it is left open; by default, all
+
+
+class Spec(NamedTuple):
+    """All that defines an operator, apart from the function that users call."""
+
+    plan: Callable[
+        ..., Sequence[Launch]
+    ]  # takes a Planner, and then what `Operator.run` does, with Operands for arrays
+    mutates: Sequence[str]  # the parameters of `plan` that are written
+    candidates: Callable[..., Sequence[Candidates]]  # takes a value for each axis; gives those of each kernel
+    axes: Mapping[str, Axis]
+    in_place: tuple[str, str] | None = None  # an output and an input that may be the same view
+
+
+class Operator(Generic[P, R]):
+    """A built-in operator, from `get` or `jitcache.ops`. Call it as a function."""
+
+    def __init__(self, function: Callable[P, R], spec: Spec) -> None:
+        """`function` allocates the results and passes everything to `run`. torch.compile traces it."""
+        functools.update_wrapper(self, function)
+        self.name = function.__name__
+        self.axes = spec.axes
+        self.candidates = functools.cache(spec.candidates)
+        self._function = function
+        self._spec = spec
+        _, *self._parameters = inspect.signature(spec.plan).parameters.values()
+        self._names = [parameter.name for parameter in self._parameters]
+        self._first_label = f"{self.name}: {self._names[0]}"
+        self._written = [self._names.index(name) for name in spec.mutates]
+        self._plans = PlanCache(self._written)
+        _not_yet_in_torch[self.name] = self
+        if sys.modules.get("torch"):
+            _define_in_torch(self.name)
+
+    def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R:
+        return self._function(*arguments, **keywords)
+
+    def __repr__(self) -> str:
+        return f"<Operator {self.name}>"
+
+    def __reduce__(self) -> str:
+        """It is copied and pickled by name, as a function is."""
+        return self.name
+
+    def plan(self, caps: DeviceCaps, *operands: object) -> Plan:
+        """Check the operands and work out the launches. This needs no device."""
+        planner = Planner(self.name, caps, self.candidates)
+        launches = self._spec.plan(planner, *operands)
+        return Plan(launches, planner.settings)
+
+    def run(self, *given: object) -> None:
+        """Launch the plan for these arguments: as a torch op while being traced, from C if it is known, or anew."""
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.compiler.is_dynamo_compiling():
+            _define_in_torch(self.name)
+            getattr(torch.ops.jitcache, self.name)(*given)
+        elif not self._plans.replay(*given):
+            self._run_in_python(given)
+
+    def run_into_new(self, *given: object) -> Any:
+        """As `run`, with a new array like the first argument as the last one. Returns that array."""
+        torch, out = sys.modules.get("torch"), None
+        if torch is not None and not torch.compiler.is_dynamo_compiling():
+            done, out = self._plans.replay_into_new(*given)
+            if done:
+                return out
+        if out is None:
+            self.run(*given, out := empty(given[0], self._first_label))
+        else:  # C has already looked for the plan
+            self._run_in_python((*given, out))
+        return out
+
+    def combinations(self, given: Mapping[str, object]) -> list[dict[str, Value]]:
+        """Settings for every usual value of the axes that `given` leaves open. A given value may be a list."""
+        choices = {name: axis.usual or axis.values for name, axis in self.axes.items()}
+        for name, value in given.items():
+            listed = value if isinstance(value, list | tuple) else [value]
+            choices[name] = [self._accept(name, each) for each in listed]
+        return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+
+    @outside_graphs
+    def _run_in_python(self, given: Sequence[object]) -> None:
+        torch = _torch_integration() if sys.modules.get("torch") else None
+        if torch and self.name in _not_yet_in_torch:
+            _define_in_torch(self.name)
+        if torch and torch.needs_dispatcher(given):
+            torch.dispatch(self.name, given)
+            return
+        host = devices.host()
+        values = arrays.describe_all(given, host)
+        device = host.device_for(values)
+        plan = self._checked_plan(values, device)
+        if host.settings.record and plan.launches:
+            from jitcache.artifacts import recording
+
+            recording.note_operator(host.settings.record, self.name, plan.settings)
+        launches = [PlannedLaunch(each.variant.kernel, each.config, each.arguments) for each in plan.launches]
+        queue = streams.queue_for(arrays.arrays_in(values), device)
+        steps = launcher.prepare(launches, device, queue.stream)
+        if not self._plans.add_and_replay(given, values, steps):
+            launcher.launch_steps(steps, values, device, queue)
+            if torch:
+                torch.mark_written([given[position] for position in self._written])
+
+    def _checked_plan(self, values: Sequence[object], device: Device) -> Plan:
+        """The plan, after the checks that it cannot make because they need a device or addresses."""
+        if device.sm < FIRST_SM:
+            raise UnsupportedDeviceError(f"{self.name} needs sm_{FIRST_SM} or later, so it cannot run on {device}.")
+        named, operands = {}, list(values)
+        for position, value in enumerate(values):
+            if type(value) is Array:
+                named[self._names[position]] = value
+                operands[position] = Operand.of(position, value)
+                if value.invalid_reason:
+                    raise ArgumentError(f"{self.name}: {self._names[position]} {value.invalid_reason}.")
+        plan = self.plan(device.caps, *operands)
+        for name, array in named.items():
+            if array.device == device.ordinal and not array.address % array.itemsize:
+                continue
+            try:
+                arguments.check_placement(array, device)
+                arguments.check_alignment(array, array.itemsize)
+            except arguments.Mismatch as mismatch:
+                raise ArgumentError(f"{self.name}: {name} {mismatch}.") from None
+        if problem := overlap.find(named, self._spec.mutates, self._spec.in_place):
+            raise ArgumentError(f"{self.name}: {problem}.")
+        return plan
+
+    def _torch_schema(self) -> str:
+        declared = []
+        for position, parameter in enumerate(self._parameters):
+            tensor = f"Tensor(a{position}!)" if position in self._written else "Tensor"
+            declared.append(f"{_SCHEMA_TYPES[parameter.annotation].replace('Tensor', tensor)} {parameter.name}")
+        return f"({', '.join(declared)}) -> ()"
+
+    def _accept(self, name: str, given: object) -> Value:
+        if name not in self.axes:
+            known = ", ".join(self.axes)
+            raise ArgumentError(f"{self.name} has no setting {name!r}.{suggest(name, self.axes)} It has {known}.")
+        allowed, value = self.axes[name].values, dtypes.name_of(given) or given
+        if value not in allowed:
+            names = list(map(str, allowed))
+            raise ArgumentError(
+                f"{self.name}: {name} cannot be {given!r}; it takes {', '.join(names)}.{suggest(str(given), names)}"
+            )
+        return allowed[allowed.index(value)]
+
+
+AnyOperator = Operator[..., Any]
+
+
+def operator(spec: Spec) -> Callable[[Callable[P, R]], Operator[P, R]]:
+    return lambda function: Operator(function, spec)
+
+
+@functools.cache
+def _torch_integration() -> Any:
+    from jitcache.integrations import torch
+
+    return torch
+
+
+@untraced
+def _define_in_torch(name: str) -> None:
+    """Users may import torch after they have looked the operator up."""
+    if pending := _not_yet_in_torch.pop(name, None):
+        _torch_integration().define(f"jitcache::{name}", pending._torch_schema(), pending.run)

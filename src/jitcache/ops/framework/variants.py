@@ -1,0 +1,63 @@
+"""How operators choose a kernel: by a pure function of the device's capabilities and the call's traits."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jitcache.compiler.capabilities import DeviceCaps, Feature
+from jitcache.runtime.kernel import Kernel
+from jitcache.templates import builtin
+from jitcache.templates.parameters import Value
+
+
+class Variant(NamedTuple):
+    label: str  # users name it in warmup's `variant=`, so a released one must keep working
+    template: str
+    params: dict[str, Value]
+    when: tuple[str, ...] = ()  # the traits that the arguments must have
+    needs: tuple[Feature, ...] = ()
+    shared_bytes: int = 0  # dynamic
+
+    def unsupported_reason(self, caps: DeviceCaps) -> str | None:
+        for feature in self.needs:
+            if feature not in caps.features:
+                return f"needs {feature.found_on}"
+        if self.shared_bytes > caps.shared_limit:
+            return f"needs {self.shared_bytes} bytes of shared memory, and the limit is {caps.shared_limit}"
+        return None
+
+    @property
+    def kernel(self) -> Kernel:
+        return _kernel(self.template, *self.params.items())
+
+
+Candidates = Sequence[Variant]  # of one kernel: the best first, and last one that needs nothing
+
+
+def by_alignment(template: str, **params: Value) -> Candidates:
+    return [
+        Variant("16-byte accesses", template, {**params, "Vectorized": True}, when=("aligned",)),
+        Variant("single elements", template, {**params, "Vectorized": False}),
+    ]
+
+
+def select(candidates: Candidates, caps: DeviceCaps, traits: set[str]) -> Variant:
+    for variant in candidates:
+        if traits.issuperset(variant.when) and not variant.unsupported_reason(caps):
+            return variant
+    raise AssertionError("the last candidate must need nothing")
+
+
+def reachable(candidates: Candidates, caps: DeviceCaps) -> Iterator[Variant]:
+    """The variants that some arguments would select on such a device."""
+    return (each for each in candidates if not why_never_selected(each, candidates, caps))
+
+
+def why_never_selected(variant: Variant, candidates: Candidates, caps: DeviceCaps) -> str | None:
+    better = select(candidates, caps, set(variant.when))
+    return variant.unsupported_reason(caps) or (None if better is variant else f"{better.label!r} comes first")
+
+
+@functools.cache
+def _kernel(template: str, *params: tuple[str, Value]) -> Kernel:
+    return Kernel(builtin.template(template).instantiate(dict(params)))

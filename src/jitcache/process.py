@@ -1,0 +1,41 @@
+"""The state of this process, and what becomes of it in a forked child."""
+
+import os
+from _thread import RLock  # `threading` would add a millisecond to a warm start
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from jitcache.cache.store import Store
+    from jitcache.compiler.pool import Worker
+    from jitcache.compiler.toolchain import Toolchain
+    from jitcache.runtime.devices import Host
+
+
+class State:
+    def __init__(self) -> None:
+        # A child inherits these.
+        self.warned: set[object] = set()  # the topics of warnings that are given once
+        self.recorded: set[tuple[str, str]] = set()  # each manifest's path with each table that it is known to hold
+        self.cuda_started_in: int | None = None  # a process id
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self.lock = RLock()  # held while the store or the host is made
+        self.counter_lock = RLock()
+        self.counters: dict[str, int] = {}
+        self.stores: dict[object, Store] = {}  # at most one, by the settings that it was made from
+        self.host: Host | None = None
+        self.idle_workers: dict[Toolchain, list[Worker]] = {}
+
+    def after_fork(self) -> None:
+        """The parent's locks may be held, its driver handles are void, and its compile workers are its own."""
+        for workers in self.idle_workers.values():
+            for worker in workers:
+                worker.disown()
+        if self.host:
+            self.host.close()
+        self._start_afresh()
+
+
+state = State()
+os.register_at_fork(after_in_child=state.after_fork)

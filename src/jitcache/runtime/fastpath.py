@@ -1,0 +1,192 @@
+"""Register with the C launcher, in src/fastpath/, what the Python launcher has checked once."""
+
+import contextlib
+import ctypes
+import functools
+import itertools
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from jitcache import dtypes, structs
+from jitcache.compiler.signature import Parameter
+from jitcache.runtime import arguments, streams
+from jitcache.runtime.arrays import Array, Pointer
+from jitcache.runtime.config import LaunchConfig
+from jitcache.runtime.function import Function
+from jitcache.structs import i32, i64, u64
+
+if TYPE_CHECKING:
+    from jitcache.runtime.devices import Host
+
+try:
+    from jitcache import _fastpath
+
+    available = True
+except ImportError:  # it was installed without a C compiler
+    available = False
+
+# These three follow `Driver`, `Kind` and `ValueType` in fastpath.h.
+_DRIVER_FUNCTIONS = (
+    "cuCtxGetCurrent",
+    "cuCtxGetDevice",
+    "cuCtxPushCurrent_v2",
+    "cuCtxPopCurrent_v2",
+    "cuPointerGetAttribute",
+    "cuLaunchKernelEx",
+)
+_KINDS = ("pointer", "integer", "float16", "bfloat16", "float32", "float64", "bytes")
+_NUMPY_SCALARS = {"i": 4, "u": 4, "f": 8, "b": 16}
+
+_DLPACK_CODES = {"int": 0, "uint": 1, "bfloat": 4, "bool": 6, "float8_e4m3fn": 10, "float8_e5m2": 12, "float": 2}
+
+_known_types: dict[type, bool] = {}  # whether C can read the arrays of a type
+_cupy_dtypes: dict[Any, int] = {}
+
+
+class Step(NamedTuple):
+    """One launch of an operator's plan, with no address in it."""
+
+    function: Function
+    config: LaunchConfig
+    fields: Sequence[Any]  # from the function's packer; each pointer is an offset from its operand
+    references: Sequence[tuple[int, int]]  # the index of each such pointer, and its operand's position
+
+
+class _LoadedRecord(NamedTuple):
+    """`Loaded` in fastpath.h."""
+
+    function: u64
+    context: u64
+    device: i32
+    max_threads: i32
+    max_shared_bytes: i32
+    parameter_count: i32
+
+
+class _ParameterRecord(NamedTuple):
+    """`Parameter` in fastpath.h."""
+
+    kind: i32
+    size: i32
+    alignment: i32
+    offset: i32
+    dtype: i32 = -1
+    other_dtype: i32 = -1
+    least: i64 = 0
+    most: i64 = 0
+
+
+class PlanCache:
+    """An operator's plans, each under the fingerprint of the arguments that it was made for."""
+
+    def __init__(self, written: Sequence[int]) -> None:
+        """`written` holds the positions of the arguments that the operator writes."""
+        self._plans = _fastpath.Plans(sum(1 << position for position in written)) if available else None
+        # These launch a known plan, and say whether there was one. plans.c describes them.
+        self.replay = self._plans.replay if self._plans else lambda *given: False
+        self.replay_into_new = self._plans.replay_into_new if self._plans else lambda *given: (False, None)
+
+    def add_and_replay(self, given: Sequence[object], values: Sequence[object], steps: Sequence[Step]) -> bool:
+        """Returns whether C has made the launches. `values` are the descriptions of the `given` arguments."""
+        if not (self._plans and available and steps and _register_types(values)):
+            return False
+        records = [_step_record(step) for step in steps if _can_launch(step.function)]
+        return len(records) == len(steps) and self._plans.add_and_replay(tuple(records), *given)
+
+
+def register_kernel(kernel: Any, function: Function, values: Sequence[object]) -> None:
+    if _register_types(values) and _can_launch(function):
+        kernel.register_function(function.device.ordinal, _record(function), function)
+
+
+def end_session() -> None:
+    if available:
+        _fastpath.end_session()
+
+
+def _can_launch(function: Function) -> bool:
+    """If it can, C is also told of the driver."""
+    host = function.device.host
+    if host.settings.sync or function.context is not function.device.primary:
+        return False
+    if len(function.signature) > _fastpath.MAX_ARGUMENTS or function.packer.size > _fastpath.MAX_BYTES:
+        return False
+    if not _fastpath.has_session():
+        _start_session(host)
+    return True
+
+
+def _start_session(host: "Host") -> None:
+    functions = [host.driver.functions[name] for name in _DRIVER_FUNCTIONS]
+    addresses = tuple(ctypes.cast(each, ctypes.c_void_p).value for each in functions)
+    platform = host.platform
+    _fastpath.start_session(addresses, functions, platform.place, platform.default_stream, streams.handle_of, Pointer)
+
+
+def _register_types(values: Sequence[object]) -> bool:
+    """Returns whether C can read all the arrays among them."""
+    if numpy := sys.modules.get("numpy"):
+        _register_numpy_scalars(numpy)
+    for value in values:
+        target = value.target if type(value) is Pointer else value
+        if type(target) is Array:
+            if target.library == "cupy" and target.dtype in dtypes.ITEMSIZE:
+                _cupy_dtypes[target.owner.dtype] = _dtype_code(target.dtype)
+            if (kind := type(target.owner)) not in _known_types:
+                _known_types[kind] = _register_array_type(kind, target)
+            if not _known_types[kind]:
+                return False
+    return True
+
+
+def _register_array_type(kind: Any, array: Array) -> bool:
+    if array.library == "cupy":
+        _fastpath.register_cupy(kind, _cupy_dtypes, sys.modules["cupy"].cuda.get_current_stream)
+        return True
+    if array.library == "torch":
+        torch, tensor = sys.modules["torch"], array.owner
+        methods = (tensor.is_neg, tensor.storage_offset, tensor.untyped_storage, tensor.untyped_storage().nbytes)
+        functions = (torch.is_grad_enabled, torch._C._increment_version, torch.empty_like)
+        with contextlib.suppress(AttributeError, ValueError):  # before torch 2.10 there is no such capsule
+            _fastpath.register_torch(kind, kind.__dlpack_c_exchange_api__, methods, functions)
+            return True
+    return False
+
+
+@functools.cache
+def _register_numpy_scalars(numpy: Any) -> None:
+    for kind in numpy.sctypeDict.values():
+        if value_type := _NUMPY_SCALARS.get(numpy.dtype(kind).kind):
+            _fastpath.register_scalar(kind, value_type)
+
+
+@functools.cache
+def _dtype_code(name: str) -> int:
+    code = next(code for prefix, code in _DLPACK_CODES.items() if name.startswith(prefix))
+    return code << 8 | 8 * dtypes.ITEMSIZE[name]
+
+
+@functools.cache  # a function is never unloaded
+def _record(function: Function) -> bytes:
+    limits = (function.max_threads, function.max_shared_bytes, len(function.signature))
+    header = _LoadedRecord(function.handle, function.context.handle, function.device.handle, *limits)
+    return b"".join(map(structs.pack, [header, *map(_parameter_record, function.signature, function.packer.offsets)]))
+
+
+def _parameter_record(parameter: Parameter, offset: int) -> _ParameterRecord:
+    kind = arguments.kind_of(parameter)
+    record = _ParameterRecord(_KINDS.index(kind), parameter.size, parameter.alignment, offset)
+    if kind == "pointer" and (accepted := arguments.accepted_dtypes(parameter)):
+        return record._replace(dtype=_dtype_code(accepted[0]), other_dtype=_dtype_code(accepted[-1]))
+    if kind == "integer":
+        fitting = arguments.integer_range(parameter)
+        return record._replace(least=fitting[0], most=min(fitting[-1], 2**63 - 1))
+    return record
+
+
+def _step_record(step: Step) -> tuple[object, ...]:
+    """What `replay_step` in plans.c reads."""
+    function, config, fields, references = step
+    data, pairs = function.packer.layout.pack(*fields), bytes(itertools.chain(*references))
+    return _record(function), function, bytes(config.for_driver(0)), data, pairs

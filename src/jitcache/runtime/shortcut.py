@@ -1,0 +1,97 @@
+"""For an install without the C extension: repeat the commonest kind of launch without describing its tensors.
+
+As C does, it declines whatever it does not fully recognise, and the Python launcher then words the error.
+"""
+
+import struct
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from jitcache.errors import JitCacheError
+from jitcache.runtime import arguments
+from jitcache.runtime.arrays import Array
+from jitcache.runtime.config import LaunchConfig
+from jitcache.runtime.function import Function
+
+_SCALAR_TYPES = {"integer": (int, bool), "float32": (float, int, bool), "float64": (float, int, bool)}
+
+
+class Shortcut:
+    """One kernel on one device, with contiguous torch tensors and Python's own numbers, on the current stream."""
+
+    def __init__(self, function: Function, tensor_types: set[type]) -> None:
+        self._function = function
+        self._generation = function.device.host.generation
+        self._torch = torch = sys.modules["torch"]
+        self._tensor_types = tensor_types
+        self._pointers, self._scalars = [], []
+        for position, parameter in enumerate(function.signature):
+            if parameter.pointer:
+                accepted = arguments.accepted_dtypes(parameter)
+                dtypes = accepted and {getattr(torch, name) for name in accepted}
+                self._pointers.append((position, dtypes, parameter.alignment))
+            else:  # the buffer's layout checks ranges, but for a bool's
+                types = (bool,) if parameter.kind == "bool" else _SCALAR_TYPES.get(arguments.kind_of(parameter), ())
+                self._scalars.append((position, types))
+
+    @classmethod
+    def of(cls, function: Function, arrays: Sequence[Array]) -> "Shortcut | None":
+        """From a launch that has just passed every check."""
+        if not arrays or any(array.library != "torch" for array in arrays) or function.device.host.settings.sync:
+            return None
+        return cls(function, {type(array.owner) for array in arrays})
+
+    def launch(self, configuration: Any, given: Sequence[Any]) -> bool:
+        """Returns whether it did."""
+        function, device = self._function, self._function.device
+        if device.host.generation != self._generation:
+            return False
+        try:
+            config, fields = LaunchConfig.of(*configuration), self._convert(given)
+            if fields is None or type(configuration) is not tuple or config.stream is not None or 0 in config.grid:
+                return False
+            function.check(config)
+            stream = self._stream(given)
+        except (JitCacheError, RuntimeError, TypeError):
+            return False
+        with device.entered() as context:
+            if stream is None or context is not function.context:
+                return False
+            try:
+                function.enqueue(config, stream, fields)
+            except (struct.error, OverflowError):  # a number does not fit
+                return False
+        return True
+
+    def _convert(self, given: Sequence[Any]) -> list[object] | None:
+        if len(given) != len(self._function.signature):
+            return None
+        for position, types in self._scalars:
+            if type(given[position]) not in types:
+                return None
+        fields, has_tensor = list(given), False
+        device = self._function.device
+        ordinal = -1 if device.host.platform.uses_host_memory else device.ordinal
+        for position, dtypes, alignment in self._pointers:
+            tensor = given[position]
+            if tensor is None:
+                fields[position] = 0
+                continue
+            if type(tensor) not in self._tensor_types or tensor.get_device() != ordinal or not tensor.is_contiguous():
+                return None
+            dtype, address = tensor.dtype, tensor.data_ptr()
+            if (dtype not in dtypes if dtypes else dtype.is_complex) or not address or address % alignment:
+                return None
+            end = tensor.storage_offset() * dtype.itemsize + tensor.nbytes
+            if tensor.is_neg() or tensor.is_nested or end > tensor.untyped_storage().nbytes():
+                return None
+            fields[position], has_tensor = address, True
+        return fields if has_tensor else None
+
+    def _stream(self, given: Sequence[object]) -> int | None:
+        device = self._function.device
+        if not (place := device.host.platform.place):
+            return int(self._torch._C._cuda_getCurrentRawStream(device.ordinal))
+        found = place(self._function, given)
+        return found[1] if found and found[0] == device.ordinal else None

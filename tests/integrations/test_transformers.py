@@ -1,0 +1,243 @@
+import copy
+import json
+import re
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+from support import cli, cli_json, models, python, spy
+from support.devices import on
+
+import jitcache
+from jitcache.aot import models as needs
+
+
+@pytest.fixture
+def place(device):
+    """torch makes the activations, which a strict emulator would take for the host's."""
+    if hasattr(device, "machine"):
+        device.machine.strict = False
+    return "cpu" if hasattr(device, "machine") else "cuda"
+
+
+@torch.no_grad()
+def logits(model, tokens, prefill, mask=None):
+    """Of a prefill, and then of one decode step for each remaining token."""
+    steps, mask = [], torch.ones_like(tokens) if mask is None else mask
+    cache = transformers.DynamicCache(config=model.config)
+    for start, end in zip([0, *range(prefill, tokens.shape[1])], range(prefill, tokens.shape[1] + 1), strict=True):
+        # The cache goes by position, since Transformers renamed its keyword.
+        output = model(tokens[:, start:end].to(model.device), mask[:, :end].to(model.device), None, cache)
+        steps.append(output.logits.float().cpu())
+    return torch.cat(steps, 1)
+
+
+@on(61, 120)
+@pytest.mark.downloads
+def test_smollm2_runs_frozen_after_warmup_and_is_as_accurate_as_the_plain_model(device, place, tmp_path, monkeypatch):
+    (exact, tokenizer), (model, _) = models.load(), models.load(torch.bfloat16)
+    tokens = tokenizer(
+        "No kernel image is available for execution on the device, it said.", return_tensors="pt"
+    ).input_ids
+    prefill = tokens.shape[1] - 2
+    right = logits(exact, tokens, prefill)
+    plain = logits(model.to(place), tokens, prefill)
+
+    model.config.save_pretrained(tmp_path / "model")
+    monkeypatch.setenv("JITCACHE_DIR", str(tmp_path / "only this model"))
+    cli("warmup", "--model", tmp_path / "model", "--arch", device.sm)
+    jitcache.freeze("error")
+    with spy.launches() as launched:
+        ours = logits(jitcache.patch(model), tokens, prefill)
+    for part in (slice(prefill), slice(prefill, None)):
+        errors = [(each - right)[:, part].abs().mean().item() for each in (ours, plain)]
+        print(f"error {errors[0]:.4f}, against the plain model's {errors[1]:.4f}")
+        assert errors[0] <= 1.5 * errors[1]
+    kinds = Counter(re.search("rmsnorm|act_and_mul|attention", each.kernel)[0] for each in launched)
+    assert kinds == {"rmsnorm": 3 * 61, "act_and_mul": 3 * 30, "attention": 3 * 30}
+
+
+def tiny(family, **more):
+    torch.manual_seed(0)
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 72,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+    }
+    config = transformers.AutoConfig.for_model(
+        family, vocab_size=50, num_hidden_layers=2, initializer_range=0.2, **sizes, **more
+    )
+    return transformers.AutoModelForCausalLM.from_config(config).half().eval()
+
+
+TOKENS = torch.randint(3, 50, (3, 12), generator=torch.Generator().manual_seed(0))
+MASKS = {
+    "none": ["111111111111"] * 3,
+    "left": ["111111111111", "000111111111", "000000001111"],
+    "holes": ["111111111111", "111110000111", "011011111111"],
+}
+
+
+@on(80)
+@pytest.mark.parametrize(
+    ("family", "more", "padding"),
+    [
+        *(("llama", {}, padding) for padding in MASKS),
+        ("llama", {"hidden_act": "gelu"}, "none"),
+        ("qwen2", {}, "left"),
+        ("qwen3", {}, "holes"),
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}, "left"),
+        ("mistral", {"sliding_window": 5}, "left"),
+    ],
+)
+def test_each_family_matches_transformers_on_padded_batches(device, place, family, more, padding):
+    model, mask = tiny(family, **more), torch.tensor([list(map(int, row)) for row in MASKS[padding]])
+    right = logits(copy.deepcopy(model).float(), TOKENS, 9, mask)
+    ours = logits(jitcache.patch(model.to(place)), TOKENS, 9, mask)
+    torch.testing.assert_close(ours[mask == 1], right[mask == 1], atol=0.05, rtol=0)
+
+
+@on(80)
+def test_generate_gives_the_same_tokens_with_a_static_cache_too(device, place):
+    model = tiny("llama", pad_token_id=0).to(place)
+    options = {
+        "attention_mask": torch.ones_like(TOKENS, device=place),
+        "max_new_tokens": 3,
+        "do_sample": False,
+        "disable_compile": True,
+    }
+    options["attention_mask"][1, :4] = 0
+    expected = model.generate(TOKENS.to(place), **options)
+    for cache in ("dynamic", "static"):
+        assert torch.equal(
+            jitcache.patch(model).generate(TOKENS.to(place), cache_implementation=cache, **options), expected
+        )
+
+
+@on(80)
+def test_generate_gives_the_eager_tokens_when_transformers_compiles_the_model(device, place):
+    """On CUDA it does that unasked for a static cache, with Inductor and CUDA graphs."""
+    model, mask = tiny("llama", pad_token_id=0).to(place), torch.ones_like(TOKENS, device=place)
+    mask[1, :4] = 0
+    options = {"attention_mask": mask, "max_new_tokens": 6, "do_sample": False}
+    expected = jitcache.patch(model).generate(TOKENS.to(place), **options)
+    if place == "cpu":
+        options["compile_config"] = transformers.CompileConfig(backend="aot_eager", mode=None)
+        options["compile_config"]._compile_all_devices = True
+    torch.compiler.reset()
+    (counts := torch._dynamo.utils.counters["stats"]).clear()
+    assert torch.equal(model.generate(TOKENS.to(place), cache_implementation="static", **options), expected)
+    assert counts["calls_captured"] > 50
+
+
+@on(80)
+def test_a_patched_model_loads_from_a_pickle_in_a_new_process(device, place, tmp_path):
+    model = jitcache.patch(tiny("qwen3").to(place))
+    torch.save(model, tmp_path / "model.pt")
+    code = f"""
+        import torch
+        torch.set_grad_enabled(False)
+        model = torch.load({str(tmp_path / "model.pt")!r}, weights_only=False)
+        print(json.dumps(model(torch.tensor([[3, 4, 5]], device=model.device)).logits.tolist()))
+    """
+    with torch.no_grad():
+        assert python(code, **device.variables) == model(torch.tensor([[3, 4, 5]], device=place)).logits.tolist()
+
+
+@on(80)
+def test_a_copy_or_a_replica_uses_its_own_weights_and_our_kernel(device, place):
+    norm = jitcache.patch(jitcache.patch(tiny("llama").to(place))).model.norm.requires_grad_(False)
+    x = torch.ones(1, 64, dtype=torch.float16, device=place)
+    for other in (copy.deepcopy(norm), norm._replicate_for_data_parallel()):
+        other.weight = torch.nn.Parameter(3 * norm.weight, requires_grad=False)
+        with spy.launches() as launched:
+            assert (other(x).mean().item(), norm(x).mean().item()) == (3, 1)
+        assert len(launched) == 2
+
+
+@on(80)
+def test_norms_that_were_upcast_to_float32_work(device, place):
+    model = tiny("llama")
+    right = logits(copy.deepcopy(model).float(), TOKENS, 11)
+    model.model.norm.float()
+    torch.testing.assert_close(logits(jitcache.patch(model.to(place)), TOKENS, 11), right, atol=0.05, rtol=0)
+
+
+@on(80)
+def test_attention_that_is_not_causal_is_refused(device, place):
+    model = jitcache.patch(tiny("llama").to(place))
+    model.model.layers[1].self_attn.is_causal = False
+    with pytest.raises(jitcache.ArgumentError, match="is_causal is False"):
+        model(TOKENS.to(place))
+
+
+@on(80)
+def test_a_mask_that_it_cannot_honour_is_refused(device, place):
+    model, tokens = jitcache.patch(tiny("llama").to(place)), TOKENS[:1, :4].to(place)
+    with pytest.raises(jitcache.ArgumentError, match="packed sequences"):
+        model(tokens, position_ids=torch.tensor([[0, 1, 0, 1]], device=place), use_cache=False)
+    with pytest.raises(jitcache.ArgumentError, match="2-D"):
+        model(tokens, attention_mask=torch.zeros(1, 1, 4, 4, device=place))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: tiny("llama").float(), "16 bits"),
+        (lambda: tiny("gemma2"), "not a 'gemma2'"),
+        (lambda: torch.nn.Linear(1, 1), "not a Linear"),
+    ],
+)
+def test_a_model_that_cannot_be_patched_is_refused(make, message):
+    with pytest.raises(jitcache.ArgumentError, match=message):
+        jitcache.patch(make())
+
+
+QWEN3_4B = {
+    "model_type": "qwen3",
+    "hidden_act": "silu",
+    "hidden_size": 2560,
+    "num_attention_heads": 32,
+    "head_dim": 128,
+    "torch_dtype": "bfloat16",
+}
+
+
+def test_warmup_builds_just_what_a_config_needs(write, lasting_cache):
+    path = write("config.json", json.dumps(QWEN3_4B).encode("utf-8-sig"))
+    built = cli_json("warmup", "--model", path, "--arch", "sm_120")["artifacts"]
+    assert {each["name"] for each in built} == {
+        "rmsnorm",
+        "fused_add_rmsnorm",
+        "act_and_mul",
+        "rotary_embedding",
+        "reshape_and_cache",
+        "attention",
+        "attention_merge",
+    }
+    assert {each["params"].get("T") for each in built} == {"jitcache::bf16", None}
+    assert {each["params"].get("D") for each in built} == {128, None}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("{", "not valid JSON"),
+        ("[]", "not a model's"),
+        (json.dumps(QWEN3_4B | {"model_type": "bert"}), "'bert' is not one of"),
+        (json.dumps(QWEN3_4B | {"head_dim": "x"}), "head_dim must be"),
+    ],
+)
+def test_a_config_that_cannot_be_used_says_why(write, content, message):
+    with pytest.raises(jitcache.ArgumentError, match=message):
+        needs.needs(str(write("config.json", content).parent))
+
+
+def test_warmup_builds_the_expert_layer_of_an_fp8_mixtral(write, lasting_cache):
+    config = QWEN3_4B | {"model_type": "mixtral", "quantization_config": {"quant_method": "fp8"}}
+    built = cli_json("warmup", "--model", write("config.json", json.dumps(config)), "--arch", "L4")["artifacts"]
+    assert {each["params"]["Fp8"] for each in built if each["name"] == "grouped_gemm"} == {True}
+    assert {each["name"] for each in built} >= {"quantize", "experts_group", "experts_sum", "attention"}

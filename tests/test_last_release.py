@@ -1,0 +1,188 @@
+"""Both promises, against the last release itself: its programs keep working, and what it stored keeps opening."""
+
+import io
+import json
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+
+import numpy as np
+import pytest
+from support import ROOT, cli, cli_json
+
+import jitcache
+
+RELEASE = "dda678f"
+TEMPLATE = """\
+// /// kernel
+// entry = "twice<T>"
+// [params]
+// T = ["int", "float"]
+// ///
+#include <cuda_fp16.h>
+#include <stdint.h>
+template <typename T> __global__ void twice(T* x) { x[threadIdx.x] *= int32_t{2}; }
+"""
+
+# It prints what a program can rely on. Today's output must hold all of the release's.
+SURFACE = """
+import inspect, json, click, jitcache, jitcache.cli
+from jitcache import settings
+kernel = jitcache.from_source("__global__ void k(int* x) {}")
+callables = {name: getattr(jitcache, name) for name in jitcache.__all__ if name != "ops"}
+callables |= {name: getattr(jitcache.ops, name).__wrapped__ for name in jitcache.ops.__all__}
+callables |= {"launch": kernel.launch, "compile": kernel.compile, "install": jitcache.compat.install, "on_device": jitcache.emulator.on_device}
+found = [f"counter {name}" for name in jitcache.stats()] + [f"setting {name}" for name in settings.Settings._fields]
+found += [f"artifact {name}" for name in dir(kernel.compile(89)) if name[0] != "_"]
+for name, each in callables.items():
+    if isinstance(each, type):
+        found += [f"{name} is a {base.__name__}" for base in each.__mro__]
+    else:
+        found += [f"{name} {index} {p.name} {p.kind} {p.default!r}" for index, p in enumerate(inspect.signature(each).parameters.values())]
+(group,) = {each for each in vars(jitcache.cli).values() if isinstance(each, click.Group)}
+for name in group.list_commands(None):
+    found += [f"{name} {flag} {p.multiple}" for p in group.get_command(None, name).params for flag in p.opts]
+print(json.dumps(found))
+"""
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"the git history does not reach {RELEASE}")
+    source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
+        tar.extractall(source, filter="data")
+    offline = ["--no-index", "--no-deps", "--no-build-isolation", "--quiet"]
+    subprocess.run([sys.executable, "-m", "pip", "install", *offline, "--target", site, source], check=True)
+    return site
+
+
+@pytest.fixture
+def release(installed):
+    """Run the release's Python. -S keeps the checkout out of sight."""
+
+    def run(*arguments, status=0, **variables):
+        environment = os.environ | {"PYTHONPATH": f"{installed}:{sysconfig.get_path('purelib')}"}
+        environment |= {name: str(value) for name, value in variables.items()}
+        finished = subprocess.run(
+            [sys.executable, "-S", *map(str, arguments)], env=environment, capture_output=True, text=True
+        )
+        assert finished.returncode == status, finished.stderr
+        return finished.stdout
+
+    assert str(installed) in run("-c", "import jitcache; print(jitcache.__file__)")
+    return run
+
+
+def fields(value, path=""):
+    """The path of each field in JSON. The keys of a table of names are data."""
+    if isinstance(value, list):
+        return {each for item in value for each in fields(item, path)}
+    if not isinstance(value, dict) or path.endswith(("params", "source", "kernels")):
+        return {path}
+    return {each for name, item in value.items() for each in fields(item, f"{path}.{name}")}
+
+
+def test_every_function_argument_flag_and_setting_is_still_there(release):
+    today = subprocess.run([sys.executable, "-c", SURFACE], capture_output=True, check=True).stdout
+    released = json.loads(release("-c", SURFACE))
+    assert len(released) > 200
+    assert sorted(set(released) - set(json.loads(today))) == []
+
+
+def test_every_json_field_and_variant_label_is_still_there(release, write):
+    path = write("twice.cu", TEMPLATE)
+    commands = [
+        ("warmup", path, "--arch", "89"),
+        ("list",),
+        ("show", "twice"),
+        ("stats",),
+        ("verify",),
+        ("prune", "--dry-run"),
+    ]
+    for command in [*commands, ("selftest", "silu_and_mul"), ("list", "--arch", "61,89,90")]:
+        old, new = json.loads(release("-m", "jitcache", *command, "--json")), cli_json(*command)
+        assert fields(old) <= fields(new), command
+    old, new = (
+        {(row["operator"], row["target"], row["variant"], row["passed_over"]) for row in each["choices"]}
+        for each in (old, new)
+    )
+    assert old <= new
+
+
+def test_users_kernels_hit_from_each_place_that_the_release_stored_them(
+    release, write, tmp_path, cache, redis, emulator
+):
+    path, manifest, bundle, local = (
+        write("twice.cu", TEMPLATE),
+        tmp_path / "m.toml",
+        tmp_path / "b.bundle",
+        tmp_path / "local",
+    )
+    code = f"import jitcache, pickle; k = jitcache.get({str(path)!r}); k.compile(89); print(pickle.dumps(k).hex())"
+    pickled = release("-c", code, JITCACHE_RECORD=manifest, JITCACHE_REMOTE=redis.url, JITCACHE_LOCAL_DIR=local)
+    release("-m", "jitcache", "export", bundle)
+    shutil.move(cache, stored := tmp_path / "stored")
+    cli("import", bundle, JITCACHE_DIR=tmp_path / "imported")
+    places = [
+        ("DIR", stored),
+        ("DIR", tmp_path / "imported"),
+        ("PREBUILT", stored),
+        ("LOCAL_DIR", local),
+        ("REMOTE", redis.url),
+    ]
+    for number, (name, place) in enumerate(places):
+        variables = {
+            "JITCACHE_DIR": tmp_path / f"empty{number}",
+            "JITCACHE_LOCAL_DIR": "off",
+            f"JITCACHE_{name}": place,
+        }
+        report = cli_json("warmup", "--manifest", manifest, "--arch", "89", **variables)
+        assert (report["compiled"], report["cached"]) == (0, 1), name
+    jitcache.configure(dir=stored, on_miss="error")
+    x = np.arange(3, dtype=np.int32)
+    pickle.loads(bytes.fromhex(pickled))[1, 3](x)
+    assert x.tolist() == [0, 2, 4]
+
+
+def test_a_frozen_miss_names_the_upgrade_which_builds_each_successor_and_harms_nothing(release, write, emulator):
+    release("-m", "jitcache", "warmup", write("twice.cu", TEMPLATE), "--set", "T=int", "--arch", "89")
+    release("-m", "jitcache", "warmup", "rmsnorm", "--set", "dtype=float16", "--arch", "9.0a")
+    wanted = ("--set", "dtype=float16", "--set", "head_size=64", "--set", "fp8=true", "--arch", "89")
+    old = json.loads(release("-m", "jitcache", "warmup", *wanted, "--json"))["artifacts"]
+    jitcache.freeze()
+    x = np.ones((2, 64), np.float16)
+    with pytest.raises(jitcache.NotWarmedError, match=r"(?s)earlier release.*jitcache warmup --upgrade"):
+        jitcache.ops.rmsnorm(x, x[0])
+    with pytest.raises(jitcache.NotWarmedError, match="JITCACHE_RECORD"):  # this one was never warmed
+        jitcache.ops.rmsnorm(x.astype("f4"), x[0].astype("f4"))
+    assert (
+        "--upgrade"
+        in cli(
+            "warmup",
+            "fused_experts",
+            "--set",
+            "dtype=float16",
+            "--set",
+            "fp8=true",
+            "--arch",
+            "89",
+            "--check",
+            status=1,
+        ).stderr
+    )
+
+    assert [each["target"] for each in cli_json("warmup", "--upgrade", "--arch", "H100")["artifacts"]] == ["sm_90a"] * 2
+    assert len(cli_json("warmup", "--upgrade")["artifacts"]) == len(old) + 2
+    assert cli_json("warmup", "--upgrade")["compiled"] == 0
+    cli("warmup", *wanted, "--check")
+    assert jitcache.ops.rmsnorm(x, x[0]).tolist() == x.tolist()
+    # Nodes that are not yet upgraded share the cache.
+    release("-m", "jitcache", "warmup", *wanted, "--check")
+    assert json.loads(release("-m", "jitcache", "verify", "--json"))["damaged"] == []
