@@ -5,7 +5,12 @@ import json
 import harness
 from matplotlib import pyplot
 
-LAUNCHERS = {"jitcache": "jitcache, torch tensors", "CuPy": "CuPy RawKernel", "Triton": "Triton JITFunction"}
+LAUNCHERS = {
+    "jitcache, CuPy arrays": "kernel, CuPy arrays",
+    "CuPy": "CuPy RawKernel",
+    "jitcache, tensors": "kernel, tensors",
+    "Triton": "Triton JITFunction",
+}
 
 
 def main() -> None:
@@ -20,7 +25,7 @@ def main() -> None:
     figure, axes = pyplot.subplots(1, len(panels), figsize=(9, 1.8), layout="constrained")
     for axis, (title, (values, form)) in zip(axes, panels.items(), strict=True):
         bars = axis.barh(
-            list(values), values.values(), color=["#2b7a3d" if n == "jitcache" else "#a9b0b8" for n in values]
+            list(values), values.values(), color=["#2b7a3d" if "jitcache" in n else "#a9b0b8" for n in values]
         )
         axis.bar_label(bars, fmt=form, padding=3)
         axis.set(title=title, xticks=[], xlim=(0, 1.2 * max(values.values())), ylim=(len(peers) - 0.5, -0.5))

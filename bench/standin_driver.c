@@ -70,6 +70,7 @@ CUresult cuCtxSetCurrent(CUcontext context) { current = context; return 0; }
 CUresult cuCtxPushCurrent(CUcontext context) { pushed_over = current; current = context; return 0; }
 CUresult cuCtxPopCurrent(CUcontext* result) { if (result) *result = current; current = pushed_over; return 0; }
 CUresult cuCtxGetDevice(CUdevice* result) GIVES(0)
+CUresult cuCtxGetDevice_v2(CUdevice* result, CUcontext context) GIVES(0)
 CUresult cuCtxGetId(CUcontext context, unsigned long long* result) GIVES((size_t)context)
 CUresult cuCtxSynchronize(void) SUCCEEDS
 CUresult cuModuleLoadData(CUmodule* result, const void* image) { *result = (void*)&object; return standin.load_result; }

@@ -1,6 +1,7 @@
 """Whole-process time to get one bfloat16 RMSNorm cubin for sm_89, with an empty cache and a full one.
 
 All but Triton compile the same source, and the NVRTC users the same library. No GPU is needed.
+Then, since a server has paid for most imports already: the time after them, through a first launch over a stand-in driver.
 """
 
 import argparse
@@ -15,13 +16,15 @@ import time
 from pathlib import Path
 
 import harness
+import standin
 
 from jitcache.compiler import discovery
 
 PROGRAMS = Path(__file__).parent / "startup_programs"
 TEMPLATE = harness.ROOT / "kernels_src/rmsnorm.cu"
 PEERS = {"cuda.core": "with_cuda_core", "CuPy": "with_cupy", "Triton": "with_triton"}
-INSTANCE = "__device__ auto instance = jitcache::rmsnorm<jitcache::bf16, true>;"
+INSTANCE = "__device__ auto instance = jitcache::rmsnorm<jitcache::bf16, true, false>;"
+SCALE = 'extern "C" __global__ void scale(float* x, float factor) { x[threadIdx.x] *= factor; }'
 
 
 def flattened(path: Path, seen: set[Path]) -> str:
@@ -49,9 +52,24 @@ def milliseconds(command: list[object], cache: Path, cold: bool) -> float:
     return 1000 * elapsed
 
 
+def first_launches(folder: Path, rounds: int) -> dict[str, float]:
+    """From a warm cache."""
+    (source := folder / "scale.cu").write_text(SCALE)
+    environment = os.environ | {"LD_LIBRARY_PATH": str(standin.build(folder))}
+
+    def run(name: str) -> float:
+        program = PROGRAMS / f"launch_with_{name.replace('.', '_')}.py"
+        command = [sys.executable, program, source, folder / f"launch-{name}"]
+        return float(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+
+    runs = {name: functools.partial(run, name) for name in ("jitcache", "cuda.core")}
+    harness.interleaved(runs, 1)
+    return harness.interleaved(runs, rounds)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15)
     rounds = parser.parse_args().rounds
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     with tempfile.TemporaryDirectory() as folder:
@@ -71,8 +89,13 @@ def main() -> None:
         cold = harness.interleaved({name: functools.partial(run, cold=True) for name, run in runs.items()}, rounds)
         runs.pop("nvcc", None)
         warm = harness.interleaved({name: functools.partial(run, cold=False) for name, run in runs.items()}, rounds)
+        launches = first_launches(Path(folder), rounds)
     rows = [[name, f"{cold[name]:,.0f}", f"{warm[name]:,.0f}" if name in warm else ""] for name in cold]
     harness.table(["", "Cold (ms)", "Warm (ms)"], rows)
+    harness.table(
+        ["", "After import, through a launch (ms)"], [[name, f"{each:.1f}"] for name, each in launches.items()]
+    )
+    harness.at_most("warm, against the floor", warm["jitcache"] / warm["floor"], 2)
     harness.save("startup", {"cold": cold, "warm": warm})
     for label, times, target in (("cold", cold, 0.75), ("warm", warm, 0.25)):
         harness.at_most(f"{label}, against the fastest peer", times["jitcache"] / min(map(times.get, PEERS)), target)

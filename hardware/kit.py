@@ -33,7 +33,11 @@ def prebuild(sms: list[int]) -> None:
             shutil.rmtree(folder)
     for sm in sms:
         jitcache.configure(nvrtc=library, dir=CARRIED / f"sm_{sm}", local_dir="off")
-        print(f"sm_{sm}: {len(jitcache.warmup(arch=sm, float32_weight=[False, True]))} kernels", flush=True)
+        wanted = {each.key for each in jitcache.warmup(arch=sm, float32_weight=[False, True])}
+        for path in (CARRIED / f"sm_{sm}").rglob("*.entry"):
+            if path.stem not in wanted:  # built from an earlier state of the checkout
+                path.unlink()
+        print(f"sm_{sm}: {len(wanted)} kernels", flush=True)
 
 
 def pack(archive: Path) -> None:

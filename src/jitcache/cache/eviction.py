@@ -16,7 +16,7 @@ UNIT = 1024
 LOW_WATER = 0.9  # evicting a tenth at a time keeps scans rare
 STALE_SECONDS = 600
 
-_OURS = re.compile(rf"{PATTERN}(?:(\.entry)|\.lock|\.entry{files.TEMPORARY_PATTERN})")
+_OURS = rf"{PATTERN}(?:(\.entry)|\.lock|\.entry{files.TEMPORARY_PATTERN})"
 _RECOUNTS = 8  # on the way from empty to full
 
 
@@ -36,7 +36,7 @@ def take_inventory(shards: Iterable[str]) -> Inventory:
     found = Inventory([], [])
     for shard in shards:
         for name in files.listing(shard):
-            if match := _OURS.fullmatch(name):
+            if match := re.fullmatch(_OURS, name):
                 with contextlib.suppress(FileNotFoundError):
                     status = os.lstat(path := os.path.join(shard, name))
                     if stat.S_ISREG(status.st_mode):

@@ -1,8 +1,8 @@
 """Look an entry up through the tiers, or have it built once. A cache fault is never the caller's."""
 
 import math
-import threading
 import time
+from _thread import LockType, allocate_lock  # `threading` would add a millisecond to a warm start
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ class Store:
         self.tiers = tiers
         self._validate = validate
         self._memory: dict[str, dict[Key, Entry]] = {}  # by request
-        self._building: dict[Key, threading.Lock] = {}
+        self._building: dict[Key, LockType] = {}
         self._damaged: set[tuple[str, Key]] = set()
 
     def find(self, query: Query) -> Hit | None:
@@ -58,7 +58,7 @@ class Store:
 
         writable = [tier for tier in self.tiers if tier.writable]
         with (
-            self._building.setdefault(key, threading.Lock()),
+            self._building.setdefault(key, allocate_lock()),
             single_flight.acquire(writable, key, what, timeout, arrived),
         ):
             if not arrived():
