@@ -10,7 +10,7 @@ from jitcache.runtime.kernel import Kernel
 
 
 def jobs() -> list[Job]:
-    """For each built-in kernel in any tier, its successor for the same target."""
+    """For each built-in kernel in a tier that can be listed, its successor for the same target."""
     stored = (Metadata.of(hit.entry) for hit in stores.current().walk())
     return [
         Job(Kernel(source), Destination(Target.parse(each.wanted))) for each in stored if (source := successor(each))

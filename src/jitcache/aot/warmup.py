@@ -72,7 +72,7 @@ def destinations(arch: object) -> list[Destination]:
 
 
 def selections(names: Sequence[Name], settings: Mapping[str, Any]) -> list[Selection]:
-    """With several names, a setting goes to those that have it."""
+    """What to build for each name. With several names, a setting goes to those that have it."""
     listed = [each for name in names for each in (name if isinstance(name, list | tuple) else [name])]
     found = [lookup.resolve(name) for name in listed] or list(lookup.builtins().values())
     include_dirs = search.directories(settings.get("include_dirs", ()))
@@ -93,7 +93,7 @@ def _settings_of(subject: AnyOperator | Template) -> set[str]:
 
 
 def of_operator(operator: AnyOperator, settings: Mapping[str, object]) -> Selection:
-    """The setting `variant` asks outright for those whose label holds that text."""
+    """An operator's reachable variants, or with the setting `variant` those whose label holds that text."""
     axes = {name: value for name, value in settings.items() if name != "variant"}
     per_kernel = [candidates for choice in operator.combinations(axes) for candidates in operator.candidates(**choice)]
     asked = _asked_for(operator, per_kernel, settings["variant"]) if "variant" in settings else []

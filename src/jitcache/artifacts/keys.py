@@ -31,7 +31,10 @@ def request_of(files: Mapping[str, str], entry: str, options: Iterable[str], tar
 
 
 def toolchains(source: Source, chosen: Toolchain) -> list[str]:
-    """The key to build under, and then any other that is as good: what compiled without borrowed headers needs none."""
+    """The toolchain part of a key to build under, and then any other that is as good on a look-up.
+
+    A kernel that compiled without headers from another install is not changed by them.
+    """
     compiler = ("nvrtc", chosen.build_id)
     if not source.unit.uses_toolkit:
         return [digest([compiler])]

@@ -11,7 +11,7 @@ _PARAMETERS = {"Wide": "Vectorized", "Keys": "BlockN", "Tiles": "TilesM"}
 
 
 def successor(metadata: Metadata) -> Source | None:
-    """None for a user's kernel. A kernel of today's is its own successor."""
+    """Today's source for a stored built-in kernel, which may be the same. None for a user's kernel."""
     if not metadata.entry.startswith(builtin.NAMESPACE) or not metadata.name.isidentifier():
         return None
     params = {_PARAMETERS.get(name, name): value for name, value in metadata.params.items()}

@@ -17,7 +17,7 @@ class CircuitBreaker:
         self._failure: str | None = None
 
     def run(self, work: Callable[[], T]) -> T:
-        """In a thread of its own, since no socket timeout bounds a name look-up or a dripping reply."""
+        """Run `work` under the deadline. It gets a thread, since no socket timeout bounds DNS or a slow reply."""
         if self._failure:
             raise OSError(self._failure)
         outcome: dict[str, Any] = {}

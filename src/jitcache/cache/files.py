@@ -66,7 +66,7 @@ def listing(folder: str) -> list[str]:
 
 
 def remove(path: str) -> bool:
-    """Whether it is gone."""
+    """Remove a file, and return whether it is gone."""
     try:
         os.unlink(path)
     except OSError as error:

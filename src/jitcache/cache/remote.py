@@ -53,7 +53,7 @@ class Remote:
         self.ask(lambda client: (client.hset(name, key.toolchain, data), client.expire(name, KEEP_SECONDS)))
 
     def keys(self, request: str | None = None) -> list[Key]:
-        """One request's only: a fleet's whole store is too much to list."""
+        """List the keys of one request. With none it lists nothing, since a fleet's whole store is too large."""
         fields = self.ask(lambda client: client.hkeys(PREFIX + request)) if request else []
         names = [f"{request}-{field.decode(errors='replace')}" for field in sorted(fields)]
         return [Key.parse(name) for name in names if re.fullmatch(PATTERN, name)]

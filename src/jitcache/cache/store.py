@@ -48,7 +48,7 @@ class Store:
         return None
 
     def find_or_build(self, query: Query, key: Key, what: str, timeout: float, build: Callable[[], Entry]) -> Hit:
-        """For a query that has just missed."""
+        """After a miss, build the entry, or wait for whoever is already building it."""
         hit = None
 
         def arrived() -> bool:
@@ -106,7 +106,7 @@ class Store:
         return None if writable else "there is no directory to store kernels in. Set JITCACHE_DIR."
 
     def write(self, tier: Tier, entry: Entry) -> str | None:
-        """Returns the reason if it failed."""
+        """Store an entry in one tier, and return the reason if that failed."""
         try:
             data = entry.pack()
             if len(data) > MAX_BYTES:

@@ -60,7 +60,7 @@ def _choices(sm: int) -> list[dict[str, Any]]:
 
 
 def _print_choices(choices: list[dict[str, Any]]) -> None:
-    """Settings that choose alike are shown once."""
+    """Print each operator's variants. Settings that choose alike are shown once."""
     by_operator: dict[tuple[str, str], dict[str, list[tuple[str, ...]]]] = {}
     for each in choices:
         chosen = f"for calls that are {' and '.join(each['when'])}" if each["when"] else "for any other call"

@@ -25,7 +25,7 @@ def _parsed(parse: Callable[[str], float]) -> Callable[[click.Context, click.Par
 
 
 def _age(text: str) -> float:
-    """A bare 30 would mean seconds, and empty the cache of someone who meant days."""
+    """Parse an age, which needs a unit: a bare 30 read as seconds would empty the cache."""
     seconds = settings.parse_seconds(text)
     if seconds and not text.strip()[-1].isalpha():
         raise ValueError("a time with a unit, such as 12h or 30d")

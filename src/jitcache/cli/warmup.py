@@ -93,7 +93,7 @@ def _destinations(arch: tuple[str, ...]) -> list[Destination]:
 
 
 def _build(job: Job) -> Artifact:
-    """A server can live with a kernel in memory alone; for this command that is a failure."""
+    """Build a kernel, and fail if it could not be stored, although a server could use it from memory."""
     artifact = job.fetch()
     if problem := stores.current().persist(entry_of(artifact), artifact.origin):
         raise JitCacheError(problem)
@@ -101,7 +101,7 @@ def _build(job: Job) -> Artifact:
 
 
 def parse_settings(pairs: tuple[str, ...]) -> dict[str, Any]:
-    """A key that is repeated, or has values with commas between, gets them all."""
+    """Parse KEY=VALUE pairs. A key that is repeated, or has values with commas between, gets them all."""
     parsed: dict[str, Any] = {}
     for pair in pairs:
         key, equals, text = (part.strip() for part in pair.partition("="))

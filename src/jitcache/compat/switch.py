@@ -55,7 +55,7 @@ def _host_memory_is_device_memory() -> bool:
 
 
 def _swaps(label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
-    """By the first tensor's device. torch.compile traces this, and keeps the answer."""
+    """Whether a call goes to our kernel, by its first tensor's device. torch.compile keeps the answer."""
     torch = sys.modules["torch"]
     tensors = [each for each in (*arguments, *keywords.values()) if isinstance(each, torch.Tensor)]
     if tensors and tensors[0].is_cuda:
@@ -82,7 +82,7 @@ def _replace(module: ModuleType, name: str, label: str, ours: Callable[..., Any]
 
 
 def _override(namespace: str, name: str, label: str, ours: Callable[..., Any]) -> None:
-    """Callers hold the op itself. BackendSelect comes just before the CUDA kernel, which stays within reach."""
+    """Intercept a torch op at BackendSelect, which comes just before its CUDA kernel and leaves that reachable."""
     torch = sys.modules["torch"]
     if not hasattr(getattr(torch.ops, namespace), name):
         return

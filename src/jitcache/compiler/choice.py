@@ -19,12 +19,12 @@ class Choice(NamedTuple):
 
 
 def loadable(release: Release, ptx_only: bool, driver: Release | None) -> bool:
-    """A cubin loads on any driver of its CUDA major or later; PTX needs one as new as its compiler."""
+    """Whether a driver loads a release's code. A cubin needs its CUDA major, and PTX needs its very release."""
     return driver is None or (release <= driver if ptx_only else release[0] <= driver[0])
 
 
 def choose(wanted: Target, driver: Release | None, subject: str) -> Choice:
-    """The driver only rules compilers out, so a build host and a node with the same installs agree."""
+    """Choose an NVRTC. The driver only rules some out, so a build host and a node with the same installs agree."""
     survey = discovery.survey()
     usable = [each for each in survey.toolchains if loadable(each.release, False, driver)]
     for toolchain in usable:

@@ -51,7 +51,7 @@ def _survey(only: str | None) -> Survey:
 
 
 def package_dirs() -> list[str]:
-    """The working directory is on sys.path too, but whoever wrote to it has not installed a compiler."""
+    """The folders on sys.path, apart from the working directory, whose files nobody has chosen to install."""
     return [entry for entry in sys.path if os.path.isabs(entry)]
 
 

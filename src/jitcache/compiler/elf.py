@@ -36,7 +36,7 @@ def symbol_names(image: Image) -> list[str]:
 
 
 def build_id(path: str) -> str | None:
-    """From the section, not the program headers: in NVRTC 12.8.93 those point at a stale note."""
+    """A library's GNU build id, from its section. NVRTC 12.8.93's program headers point at a stale note."""
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image:
         note = sections(image).get(".note.gnu.build-id")
         return note.read(image)[16:].hex() if note else None

@@ -53,7 +53,7 @@ def compile_source(source: Source, choice: Choice, subject: str) -> Compiled:
 
 
 def _options(source: Source, choice: Choice) -> list[str]:
-    """A change to what these do to the code needs a new key version."""
+    """All the options that NVRTC gets. A change to what they do to the code needs a new key version."""
     architecture = str(choice.target).replace("sm_", "compute_" if choice.ptx_only else "sm_")
     # Without --no-source-include, a header in the working directory would beat the hashed one.
     options = [f"--gpu-architecture={architecture}", "--no-source-include"]

@@ -23,7 +23,7 @@ class Target(NamedTuple):
 
     @classmethod
     def parse(cls, typed: object) -> "Target":
-        """`sm_90`, `90`, `9.0`, `SM90`, `9.0a`, `compute_90`, `(9, 0)` or a GPU's name."""
+        """Read `sm_90`, `90`, `9.0`, `SM90`, `9.0a`, `compute_90`, `(9, 0)` or a GPU's name."""
         if isinstance(typed, Target):
             return typed
         text = ".".join(map(str, typed)) if isinstance(typed, tuple) else str(typed).strip()

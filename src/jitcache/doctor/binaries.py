@@ -27,7 +27,7 @@ class Binary(NamedTuple):
 
 
 def scan(wanted: Sequence[str]) -> list[Binary]:
-    """Those with CUDA code, and those that cannot be read. With nothing `wanted`, all that Python could load."""
+    """Find the binaries that have CUDA code or cannot be read. By default, among all that Python could load."""
     found = [binary for each in wanted for binary in _named(each)] if wanted else list(_environment())
     return list({os.path.realpath(each.path): each for each in found if each.units or each.problem}.values())
 

@@ -29,7 +29,7 @@ Unit = frozenset[Code]  # what one translation unit was built for
 
 
 def read(file: BinaryIO) -> list[Unit]:
-    """Of a library, an object, a fatbin or a cubin. Raises ValueError for a truncated or foreign file."""
+    """List the code in a library, an object, a fatbin or a cubin. A truncated or foreign file is a ValueError."""
     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image:
         try:
             if image[:4] == _MAGIC:

@@ -35,7 +35,7 @@ _AUDITED = 200  # the most recently used; `verify` checks all
 
 
 def parse_driver(typed: str) -> Release:
-    """`535`, `535.104.05` or `12.2`, as nvidia-smi prints them."""
+    """Read a driver version as nvidia-smi prints it: `535`, `535.104.05` or `12.2`."""
     match = re.fullmatch(r"(?:cuda|r)? ?([0-9]{2,3})(?:\.([0-9]{1,3}))?(?:\.[0-9]+)?", typed.strip().lower())
     if match and 11 <= int(match[1]) < 20:
         return int(match[1]), int(match[2] or 0)
@@ -45,7 +45,7 @@ def parse_driver(typed: str) -> Release:
 
 
 def trial_compile(where: Destination) -> dict[str, Any]:
-    """Past the cache, so that it is the compiler which is tried."""
+    """Try the compiler on a small kernel, bypassing the cache."""
     report: dict[str, Any] = {"target": str(where.target), "chosen": None, "built": None, "problem": None}
     subject = f"a trial kernel for {where}"
     try:

@@ -16,7 +16,7 @@ _SM = re.compile(r"(?<![a-z])sm_?\d{2,3}[af]?")
 
 
 def torchs_cuda() -> Release | None:
-    """Packages follow torch's version. It is read from the file, since importing torch takes seconds."""
+    """torch's CUDA version, which other packages follow. It is read from a file, since the import takes seconds."""
     for root in sys.path:
         if os.path.isfile(path := os.path.join(root, "torch/version.py")):
             with open(path, errors="replace") as file:

@@ -22,7 +22,10 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict:
 
 
 def judge(units: Sequence[Unit], where: Destination) -> Verdict:
-    """A unit for `a` targets only, or for fewer SMs than the widest, is taken to be guarded at run time."""
+    """Judge a binary for a GPU.
+
+    A unit for `a` targets only, or for fewer SMs than the widest, is taken to be guarded at run time.
+    """
     units = [filled for unit in units if (filled := frozenset(code for code in unit if not code.empty))]
     if not units:
         return Verdict("ok")

@@ -74,7 +74,7 @@ class GlobalMemory:
 
 
 def _merged(extents: Iterable[Extent]) -> list[Extent]:
-    """Views of one buffer overlap, and races between them must be seen."""
+    """Merge extents that overlap, so that races between views of one buffer are seen."""
     merged: list[Extent] = []
     for extent in sorted((each for each in extents if each.end > each.start), key=lambda each: each.start):
         if merged and extent.start < merged[-1].end:

@@ -17,14 +17,14 @@ _ALIGNMENT = 256  # as cuMemAlloc gives
 
 
 def allocate(size: int, label: str, fill: int = POISON) -> Extent:
-    """With unused bytes on both sides, so that an overrun cannot land in a neighbour."""
+    """Allocate with unused bytes on both sides, so that an overrun cannot land in a neighbour."""
     owner = np.full(size + 3 * _ALIGNMENT, fill, np.uint8)
     start = round_up(owner.ctypes.data + _ALIGNMENT, _ALIGNMENT)
     return Extent(start, start + size, label, owner=owner)
 
 
 def is_readable(address: int) -> bool:
-    """Ask the kernel, since reading a real GPU's pointer here would kill the process."""
+    """Whether the host can read this address. Linux is asked, since a GPU's pointer would crash a read."""
     reading, writing = os.pipe()
     try:
         return os.write(writing, (ctypes.c_char * 1).from_address(address)) == 1

@@ -20,7 +20,7 @@ _libraries: dict[str, Any] = {}  # an op lasts as long as its library
 
 
 def define(name: str, schema: str, function: Callable[..., object]) -> Any:
-    """`function` writes into some of its arguments and returns nothing."""
+    """Define a torch op for a function that writes into some of its arguments and returns nothing."""
     namespace, _, short = name.partition("::")
     if name in _libraries:  # as when a notebook's cell is run again
         _libraries.pop(name)._destroy()
@@ -109,7 +109,7 @@ def dispatch(name: str, given: Sequence[object]) -> None:
 
 
 def mark_written(values: Iterable[object]) -> None:
-    """As after any in-place op, autograd then refuses to use a value that it had saved."""
+    """Bump the tensors' versions, so that autograd refuses to use a value that it had saved."""
     torch._C._increment_version(_tensors(values))
 
 

@@ -77,7 +77,7 @@ def _candidates(dtype: str, head_size: int) -> list[Candidates]:
 
 
 def _strides(array: Operand) -> Strides:
-    """Only a paged cache has a stride between pages."""
+    """An array's strides. The one between pages is 0, except in a paged cache."""
     return Strides(*(0, *array.strides)[-4:-1])
 
 

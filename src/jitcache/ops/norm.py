@@ -34,7 +34,7 @@ def _launch(
     strided: tuple[Operand, Operand],
     *rest: object,
 ) -> list[Launch]:
-    """A row gets enough threads to stay in their registers, and short rows share a block."""
+    """Plan a norm's launch. A row gets enough threads to stay in their registers, and short rows share a block."""
     input, vectorized = strided[0], rows.aligned(*arrays)
     packs = rows.packs(input, vectorized)
     if packs <= WARP:
@@ -49,7 +49,7 @@ def _launch(
 
 
 def _rms_settings(input: Operand, weight: Operand) -> dict[str, object]:
-    """The usual weight goes unmentioned, so that the manifest stays readable to releases without that setting."""
+    """The settings to record. float32_weight is left out if false, so that older releases can read the manifest."""
     return {"dtype": input.dtype} if weight.dtype == input.dtype else {"dtype": input.dtype, "float32_weight": True}
 
 

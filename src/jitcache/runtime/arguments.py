@@ -52,7 +52,7 @@ class Packer:
         return fields
 
     def convert_relative(self, values: Sequence[Any]) -> tuple[list[Any], list[tuple[int, int]]]:
-        """For a plan, where a pointer is None or has an operand's `position` and an `offset`, which is its field.
+        """As `convert`, for a plan. A pointer is None or an operand, whose `offset` becomes its field.
 
         Also returns the index of each such field, with that position.
         """
@@ -116,7 +116,7 @@ def check_alignment(array: Array, alignment: int) -> None:
 
 
 def accepted_dtypes(parameter: Parameter) -> tuple[str, ...] | None:
-    """None where any will do: `void*`, and pointers to structs such as `float4`."""
+    """The dtypes that a pointer takes. None means any, as for `void*` or a pointer to a struct such as `float4`."""
     if parameter.kind == "char":
         return ("int8", "uint8")
     return (parameter.kind,) if parameter.kind in dtypes.ITEMSIZE else None

@@ -76,7 +76,7 @@ def _dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def library_of(value: object) -> str | None:
-    """None for what is not an array. No library is imported to find out."""
+    """The name of an array's library, or None for any other value. No library is imported to find out."""
     for library, kind in (("torch", "Tensor"), ("cupy", "ndarray"), ("numpy", "ndarray")):
         if isinstance(value, getattr(sys.modules.get(library), kind, ())):
             return library
@@ -189,7 +189,7 @@ def _from_interface(value: Any, library: str) -> Array:
 
 
 def _dtype(value: object, typestr: str, itemsize: int) -> str:
-    """An interface has no code for bfloat16 or FP8, so the object's own dtype is asked first."""
+    """Name the dtype. An interface has no code for bfloat16 or FP8, so the object's own dtype comes first."""
     named = dtypes.name_of(getattr(value, "dtype", None))
     if named and dtypes.ITEMSIZE[named] == itemsize:
         return named

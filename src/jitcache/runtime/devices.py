@@ -69,7 +69,7 @@ class Device:
 
     @cached_property
     def caps(self) -> DeviceCaps:
-        """Never more than its SM implies, so that it selects only what a build host has warmed."""
+        """Its capabilities, capped at its SM's usual ones so that it selects only what a build host has warmed."""
         usual = DeviceCaps.of(self.sm)
         return usual._replace(shared_limit=min(self.shared_limit, usual.shared_limit))
 
@@ -113,7 +113,7 @@ class Host:
         self.devices = [Device(self, ordinal) for ordinal in range(self.driver.device_count)]
 
     def device(self, ordinal: int | None = None) -> Device:
-        """Without an ordinal, this thread's current device."""
+        """The device with this ordinal, or by default this thread's current one."""
         if ordinal is None:
             has_context = self.driver.query("cuCtxGetCurrent")
             handle = self.driver.query("cuCtxGetDevice") if has_context else self.devices[0].handle

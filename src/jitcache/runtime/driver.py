@@ -68,7 +68,7 @@ class Driver:
         return error
 
     def _start(self) -> int:
-        """Returns the number of devices."""
+        """Initialise the driver, and return the number of devices."""
         try:
             self.call("cuInit", 0)
             return self.query("cuDeviceGetCount")

@@ -106,7 +106,7 @@ def end_session() -> None:
 
 
 def _can_launch(function: Function) -> bool:
-    """If it can, C is also told of the driver."""
+    """Whether C can launch this function. If so, C's session is started, unless it is running."""
     host = function.device.host
     if host.settings.sync or function.context is not function.device.primary:
         return False
@@ -125,7 +125,7 @@ def _start_session(host: "Host") -> None:
 
 
 def _register_types(values: Sequence[object]) -> bool:
-    """Returns whether C can read all the arrays among them."""
+    """Register the types of described values with C, and return whether it can read all the arrays."""
     if numpy := sys.modules.get("numpy"):
         _register_numpy_scalars(numpy)
     for value in values:

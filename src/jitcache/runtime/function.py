@@ -28,7 +28,7 @@ class _Buffer:
 
 
 class Function:
-    """It is never unloaded: a captured graph may still hold it, and a finalizer could run during a capture."""
+    """A loaded kernel. It is never unloaded: a graph may hold it, and a finalizer could run during a capture."""
 
     def __init__(self, artifact: Artifact, context: "Context", stream: int) -> None:
         metadata = metadata_of(artifact)
@@ -65,7 +65,7 @@ class Function:
         counters.add("loads")
 
     def launch(self, config: LaunchConfig, queue: streams.Queue, fields: Sequence[object]) -> None:
-        """`fields` come from this function's packer, and `config` has passed `check`. Its context must be current."""
+        """Launch, with any events and synchronisation. `config` has passed `check`, and the context is current."""
         driver, stream = self.device.driver, queue.stream
         sync = self.device.host.settings.sync and not streams.is_capturing(driver, stream)
         if sync:  # so that a fault in earlier work is not blamed on this kernel
@@ -79,7 +79,7 @@ class Function:
             self._synchronize(stream, ran=True)
 
     def enqueue(self, config: LaunchConfig, stream: int, fields: Sequence[object]) -> None:
-        """Only the call into the driver."""
+        """Hand the launch to the driver. `fields` come from this function's packer."""
         try:
             buffer = self._spare_buffers.pop()
         except IndexError:
@@ -92,7 +92,7 @@ class Function:
             self.raise_launch_error(code)
 
     def check(self, config: LaunchConfig) -> None:
-        """The driver would refuse these too, but only as "invalid argument"."""
+        """Refuse a configuration that passes a limit. The driver would only say "invalid argument"."""
         (x, y, z), (grid_x, grid_y, grid_z) = config.block, config.grid
         if (threads := x * y * z) > self.max_threads:
             why = ""
@@ -116,7 +116,7 @@ class Function:
             )
 
     def raise_launch_error(self, code: int) -> None:
-        """The driver has refused a launch, here or in C."""
+        """Raise the error for a launch that the driver has refused, here or in C."""
         raise launch_error(self.device.driver.failure("cuLaunchKernelEx", code), "launch", self.artifact, self.device)
 
     def _synchronize(self, stream: int, ran: bool) -> None:

@@ -50,7 +50,7 @@ _CAUSES: dict[int, str] = {
 
 
 def launch_error(error: DriverError, verb: str, artifact: Artifact, device: "Device", ran: bool = False) -> LaunchError:
-    """`ran` says that the error came from waiting for this very kernel, and not from earlier work."""
+    """Word a failed load or launch. `ran` says that the error came from waiting for this very kernel."""
     metadata = metadata_of(artifact)
     subject = f"{metadata.entry} on {device}"
     if error.fault:

@@ -37,13 +37,13 @@ class Shortcut:
 
     @classmethod
     def of(cls, function: Function, arrays: Sequence[Array]) -> "Shortcut | None":
-        """From a launch that has just passed every check."""
+        """Make a shortcut from a launch that has just passed every check, if one would serve it."""
         if not arrays or any(array.library != "torch" for array in arrays) or function.device.host.settings.sync:
             return None
-        return cls(function, {type(array.owner) for array in arrays})
+        return cls(function, {sys.modules["torch"].Tensor, *(type(array.owner) for array in arrays)})
 
     def launch(self, configuration: Any, given: Sequence[Any]) -> bool:
-        """Returns whether it did."""
+        """Launch if everything is recognised and right, and return whether it was."""
         function, device = self._function, self._function.device
         if device.host.generation != self._generation:
             return False

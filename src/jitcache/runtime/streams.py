@@ -24,7 +24,7 @@ class Queue(NamedTuple):
 
 
 def handle_of(stream: Any) -> int:
-    """From torch's or CuPy's stream, an object with `__cuda_stream__`, or a handle."""
+    """The driver's handle for torch's or CuPy's stream, an object with `__cuda_stream__`, or an integer."""
     handle = stream
     if (protocol := getattr(stream, "__cuda_stream__", None)) is not None:
         handle = (protocol() if callable(protocol) else protocol)[1]

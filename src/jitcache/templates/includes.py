@@ -42,7 +42,7 @@ class Unit(NamedTuple):
 
 
 def gather(source: str, filename: str, path: str | None, include_dirs: Sequence[str]) -> Unit:
-    """Every include is followed, whatever `#if` surrounds it: hashing too much is safe."""
+    """Read a source's headers. Every include is followed, even under `#if`: hashing too much is safe."""
     gatherer = _Gatherer(include_dirs)
     if path:
         gatherer.paths[filename] = path

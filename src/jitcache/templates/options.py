@@ -21,7 +21,7 @@ _REFUSED = {
 
 
 def normalise(options: str | Iterable[str], defines: Defines = ()) -> tuple[str, ...]:
-    """A string is split as a shell would. A mapping of defines is sorted, since its order means nothing."""
+    """Options and defines as one checked tuple. A string is split as a shell would, and a mapping is sorted."""
     if isinstance(options, str):
         import shlex
 

@@ -13,7 +13,7 @@ SUFFIX = ".cu"
 
 
 def builtin_dir() -> str:
-    """A wheel holds `kernels_src` inside the package; a checkout holds it at the top."""
+    """The path of `kernels_src`: inside the package in a wheel, and at the top of a checkout."""
     package = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     installed = os.path.join(package, "kernels_src")
     checkout = os.path.join(os.path.dirname(os.path.dirname(package)), "kernels_src")

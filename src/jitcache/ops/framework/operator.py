@@ -203,6 +203,6 @@ def _torch_integration() -> Any:
 
 @untraced
 def _define_in_torch(name: str) -> None:
-    """Users may import torch after they have looked the operator up."""
+    """Define an operator's torch op, once. Users may import torch after they have looked the operator up."""
     if pending := _not_yet_in_torch.pop(name, None):
         _torch_integration().define(f"jitcache::{name}", pending._torch_schema(), pending.run)
