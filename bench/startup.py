@@ -1,7 +1,7 @@
 """Whole-process time to get one bfloat16 RMSNorm cubin for sm_89, with an empty cache and a full one.
 
 All but Triton compile the same source, and the NVRTC users the same library. No GPU is needed.
-Then, since a server has paid for most imports already: the time after them, through a first launch over a stand-in driver.
+A server has paid for most imports already, so it also shows the time after them, through a first launch.
 """
 
 import argparse

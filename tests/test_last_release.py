@@ -186,3 +186,17 @@ def test_a_frozen_miss_names_the_upgrade_which_builds_each_successor_and_harms_n
     # Nodes that are not yet upgraded share the cache.
     release("-m", "jitcache", "warmup", *wanted, "--check")
     assert json.loads(release("-m", "jitcache", "verify", "--json"))["damaged"] == []
+
+
+def test_kernels_that_are_only_in_redis_are_upgraded_too(release, redis, tmp_path):
+    wanted = ("warmup", "silu_and_mul", "--set", "dtype=bfloat16", "--arch", "89")
+    release(
+        "-m", "jitcache", *wanted, JITCACHE_REMOTE=redis.url, JITCACHE_DIR=tmp_path / "old", JITCACHE_LOCAL_DIR="off"
+    )
+
+    def node(name):
+        return {"JITCACHE_REMOTE": redis.url, "JITCACHE_DIR": tmp_path / name, "JITCACHE_LOCAL_DIR": "off"}
+
+    assert "warmup --upgrade" in cli(*wanted, "--check", status=1, **node("before")).stderr
+    assert cli_json("warmup", "--upgrade", **node("builder"))["compiled"] == 2
+    cli(*wanted, "--check", **node("after"))

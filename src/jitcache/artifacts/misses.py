@@ -36,6 +36,8 @@ def explain(store: Store, source: Source, wanted: Target, request: str) -> str:
             found.append((distance, differences, entry.key))
     places = ", ".join(tier.where for tier in store.tiers) or "memory"
     remedy = f"Record a run with JITCACHE_RECORD=FILE, then: jitcache warmup --manifest FILE --arch {wanted}"
+    if source.entry.startswith(builtin.NAMESPACE) and any(tier.name == "remote" for tier in store.tiers):
+        remedy += "\n  If an earlier release of jitcache filled the remote cache, run: jitcache warmup --upgrade"
     if not found:
         return f"There is no entry for {source.name} in {places}.\n  {remedy}"
     _, differences, key = min(found, key=lambda each: each[0])

@@ -1,10 +1,11 @@
 """The remote tier: Redis, which also gives one compile across nodes."""
 
 import contextlib
+import functools
 import os
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from jitcache.cache.circuit_breaker import CircuitBreaker, RefusedError
@@ -58,6 +59,14 @@ class Remote:
         names = [f"{request}-{field.decode(errors='replace')}" for field in sorted(fields)]
         return [Key.parse(name) for name in names if re.fullmatch(PATTERN, name)]
 
+    def scan(self) -> Iterator[Key]:
+        """Every key, a page at a time. Only a command that needs them all should ask."""
+        cursor = None
+        while cursor != 0:
+            cursor, names = self.ask(functools.partial(_page, cursor or 0))
+            for name in names:
+                yield from self.keys(name.decode(errors="replace").removeprefix(PREFIX))
+
     def lock(self, key: Key) -> Lock:
         return _Lease(self, f"{PREFIX}lock:{key}")
 
@@ -89,6 +98,10 @@ class Remote:
                 raise OSError(f"it is not Redis, or the URL has a wrong option ({type(error).__name__})") from None
 
         return self._breaker.run(attempt)
+
+
+def _page(cursor: int, client: Any) -> Any:
+    return client.scan(cursor, match=PREFIX + "[0-9a-f]" * 64, count=1000)
 
 
 class _Lease:
