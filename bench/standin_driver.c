@@ -89,16 +89,15 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) { sta
 CUresult cuEventCreate(CUevent* result, unsigned flags) GIVES((void*)&object)
 CUresult cuEventRecord(CUevent event, CUstream stream) SUCCEEDS
 CUresult cuEventDestroy(CUevent event) SUCCEEDS
-    CUresult cuCtxGetLimit(size_t* result, CUlimit limit) GIVES(1 << 30)
+CUresult cuCtxGetLimit(size_t* result, CUlimit limit) GIVES(1 << 30)
 CUresult cuKernelGetFunction(CUfunction* result, CUkernel kernel) GIVES((void*)&object)
 CUresult cuLibraryGetKernel(CUkernel* result, CUlibrary library, const char* name) GIVES((void*)&object)
 CUresult cuLibraryLoadData(CUlibrary* result, const void* code, CUjit_option* a, void** b, unsigned c,
                            CUlibraryOption* d, void** e, unsigned f) GIVES((void*)&object)
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* result) GIVES(1)
-    // clang-format on
 
-    CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
-                            unsigned bz, unsigned shared, CUstream stream, void** arguments, void** extra) {
+CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
+                        unsigned bz, unsigned shared, CUstream stream, void** arguments, void** extra) {
   return remember((unsigned[]){gx, gy, gz, bx, by, bz, shared}, stream, arguments);
 }
 
@@ -116,3 +115,4 @@ CUresult cuGetProcAddress(const char* name, void** result, int version, cuuint64
   if (status) *status = *result ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
   return 0;
 }
+// clang-format on

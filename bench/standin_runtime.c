@@ -20,9 +20,8 @@ cudaError_t cudaRuntimeGetVersion(int* result) GIVES(CUDART_VERSION)
 cudaError_t cudaMemGetInfo(size_t* result, size_t* total) GIVES(*total = 1ul << 34)
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus* result) GIVES(0)
 cudaError_t cudaDeviceGetStreamPriorityRange(int* result, int* greatest) GIVES(*greatest = 0)
-    // clang-format on
 
-    cudaError_t cudaDeviceGetAttribute(int* value, enum cudaDeviceAttr attribute, int device) {
+cudaError_t cudaDeviceGetAttribute(int* value, enum cudaDeviceAttr attribute, int device) {
   return cuDeviceGetAttribute(value, attribute, device);
 }
 
@@ -52,3 +51,4 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp* properties, int devic
   };
   return cudaSuccess;
 }
+// clang-format on

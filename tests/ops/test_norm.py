@@ -87,6 +87,7 @@ def test_layernorm(device, data, dtype, rows, width, eps, has_bias, float32_weig
 def test_a_float32_weight_is_warmed_when_asked_for_and_when_recorded(emulator, tmp_path):
     x, weight = normal(2, 64, dtype=torch.bfloat16), normal(64)
     assert len(jitcache.warmup("rmsnorm", dtype=x.dtype)) == 2
+    assert len(jitcache.warmup("rmsnorm", dtype=x.dtype, float32_weight=True, arch=90)) == 4
     jitcache.configure(on_miss="error", record=tmp_path / "manifest.toml")
     rmsnorm(x, x[0])
     assert "float32_weight" not in (tmp_path / "manifest.toml").read_text()

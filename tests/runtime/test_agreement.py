@@ -50,7 +50,7 @@ INTEGERS += [
     np.True_,
     np.float16(2),
     np.float32(0.1),
-    np.timedelta64(1),
+    np.timedelta64(1, "ns"),
 ]
 OTHERS = [None, True, "1", 1j, np.int32(5), np.float32(0.5), np.float64(0.5), np.True_, [1], bytes(8), bytes(7)]
 OTHERS += [bytearray(8), ctypes.c_int64(3), (ctypes.c_int * 2)(1, 2), np.zeros((), "i4,i4"), np.zeros((), "i4,i4")[()]]

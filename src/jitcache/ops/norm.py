@@ -20,7 +20,9 @@ _AFFINE_AXES = {"dtype": Axis(FLOATS), "float32_weight": Axis((False, True))}
 
 
 def _rms_candidates(template: str, dtype: str, float32_weight: bool = False) -> list[Candidates]:
-    return [by_alignment(template, T=dtype, Float32Weight=float32_weight and dtype != "float32")]
+    """A call takes the first. The usual weight is always listed too, so that warming both takes one setting."""
+    weights = [True, False] if float32_weight and dtype != "float32" else [False]
+    return [by_alignment(template, T=dtype, Float32Weight=each) for each in weights]
 
 
 def _affine_candidates(template: str, dtype: str, float32_weight: bool) -> list[Candidates]:
@@ -61,7 +63,7 @@ def _plan_rms(
     eps = planner.number("eps", eps, least=0)
     if input.size == 0:
         return []
-    (candidates,) = planner.candidates(**_rms_settings(input, weight))
+    candidates = planner.candidates(**_rms_settings(input, weight))[0]
     return _launch(planner, candidates, (out, input, weight), (input, out), eps, shift)
 
 
@@ -74,7 +76,7 @@ def _plan_fused(
     eps = planner.number("eps", eps, least=0)
     if input.size == 0:
         return []
-    (candidates,) = planner.candidates(**_rms_settings(input, weight))
+    candidates = planner.candidates(**_rms_settings(input, weight))[0]
     return _launch(planner, candidates, (input, residual, weight), (input, residual), eps, shift)
 
 

@@ -25,6 +25,9 @@ class Shortcut:
         self._generation = function.device.host.generation
         self._torch = torch = sys.modules["torch"]
         self._tensor_types = tensor_types
+        platform = function.device.host.platform
+        self._place = platform.place
+        self._torch_device = -1 if platform.uses_host_memory else function.device.ordinal
         self._pointers, self._scalars = [], []
         for position, parameter in enumerate(function.signature):
             if parameter.pointer:
@@ -71,8 +74,7 @@ class Shortcut:
             if type(given[position]) not in types:
                 return None
         fields, has_tensor = list(given), False
-        device = self._function.device
-        ordinal = -1 if device.host.platform.uses_host_memory else device.ordinal
+        ordinal = self._torch_device
         for position, dtypes, alignment in self._pointers:
             tensor = given[position]
             if tensor is None:
@@ -90,8 +92,7 @@ class Shortcut:
         return fields if has_tensor else None
 
     def _stream(self, given: Sequence[object]) -> int | None:
-        device = self._function.device
-        if not (place := device.host.platform.place):
-            return int(self._torch._C._cuda_getCurrentRawStream(device.ordinal))
-        found = place(self._function, given)
-        return found[1] if found and found[0] == device.ordinal else None
+        if not self._place:
+            return int(self._torch._C._cuda_getCurrentRawStream(self._torch_device))
+        found = self._place(self._function, given)
+        return found[1] if found and found[0] == self._function.device.ordinal else None
