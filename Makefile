@@ -66,7 +66,8 @@ rehearsal-%: gpu-kit .downloads/%/.installed .downloads/toolkit
 .downloads/toolkit: | $(VENV)/.installed
 	$(PIP) --no-deps --target $@ nvidia-cuda-nvrtc==13.0.88 $(foreach each,runtime cccl crt,'nvidia-cuda-$(each)==13.0.*')
 
-stacks: .downloads/stacks/.installed .downloads/nvrtc-12.8
+stacks: export CUDA_HOME = $(CURDIR)/.downloads/toolkit/nvidia/cu13
+stacks: .downloads/stacks/.installed .downloads/nvrtc-12.8 .downloads/toolkit
 	.downloads/stacks/bin/python -m pytest -q checks $(ARGS)
 	.downloads/stacks/bin/python bench/doctor.py
 

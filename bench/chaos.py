@@ -22,7 +22,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import jitcache
-from jitcache.artifacts import stores
+from jitcache.process import state
 
 VARIANTS = 16
 WORKERS = 4
@@ -42,7 +42,7 @@ def serve(seed: int, journal: Path) -> None:
     with journal.open("ab", buffering=0) as lines:
         while True:
             variant = generator.randrange(VARIANTS)
-            stores.reset()
+            state.stores.clear()
             try:
                 outcome = request(variant)
             except Exception as error:

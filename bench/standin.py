@@ -15,7 +15,11 @@ from jitcache.runtime import platform
 from jitcache.runtime.devices import Host
 
 HERE = Path(__file__).parent
-HEADERS = Path(sysconfig.get_path("purelib"), "nvidia/cu13/include")
+# CUDA 13's, from this environment's wheels, or else from a toolkit.
+INCLUDES = [
+    Path(sysconfig.get_path("purelib"), "nvidia/cu13/include"),
+    Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include"),
+]
 
 
 class State(ctypes.Structure):
@@ -58,15 +62,15 @@ def use_host_memory(library: str = platform.LIBRARY) -> None:
 
 def build(folder: Path, name: str = "libcuda.so.1") -> Path:
     """Preload it, or put `folder` on LD_LIBRARY_PATH. A driver function that it leaves out is "not supported"."""
-    headers = "".join((HEADERS / each).read_text() for each in ("cuda.h", "cuda_runtime_api.h"))
+    include = next(each for each in INCLUDES if (each / "cuda.h").exists())
+    headers = "".join((include / each).read_text() for each in ("cuda.h", "cuda_runtime_api.h"))
     registration = [f"__cuda{each}" for each in ("RegisterFatBinary", "RegisterFatBinaryEnd", "UnregisterFatBinary")]
     kernels = [f"__cuda{each}" for each in ("RegisterFunction", "RegisterVar", "GetKernel", "LaunchKernel")]
     codes = {each: 0 if each.startswith("cuda") else 801 for each in re.findall(r"\bcu(?:da)?[A-Z]\w+", headers)}
     codes |= dict.fromkeys(registration + kernels, 0)
     rest = folder / "rest.c"
     rest.write_text("".join(f"__attribute__((weak)) long {each}() {{ return {codes[each]}; }}\n" for each in codes))
-    includes = [HEADERS, Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include")]
-    flags = ["-shared", "-fPIC", "-O2", f"-Wl,-soname,{name},-Bsymbolic", *(f"-I{each}" for each in includes)]
+    flags = ["-shared", "-fPIC", "-O2", f"-Wl,-soname,{name},-Bsymbolic", *(f"-I{each}" for each in INCLUDES)]
     subprocess.run(["cc", *flags, *HERE.glob("standin_*.c"), rest, "-o", folder / name, "-ldl"], check=True)
     return folder
 

@@ -1,6 +1,7 @@
 """On every known SM and at real sizes, what an operator chooses compiles, fits, and is what warmup builds."""
 
 import itertools
+import re
 
 import pytest
 import torch
@@ -98,7 +99,7 @@ def test_on_an_l4_the_hopper_variant_is_passed_over_with_its_reason_and_refused_
         "16-bit tensor cores": "",
     }
     assert verdicts("H100")["Hopper's deep pipeline"] is None
-    assert "passed over  grouped_gemm  Hopper's deep pipeline" in cli("list", "--arch", "L4").stdout
+    assert re.search("passed over +grouped_gemm +Hopper's deep pipeline", cli("list", "--arch", "L4").stdout)
     assert len(jitcache.warmup("fused_experts", arch="H100", variant="hopper", dtype=DTYPE, fp8=True)) == 2
     with pytest.raises(
         jitcache.UnsupportedDeviceError, match=r"Hopper's deep pipeline.*needs sm_90, so it cannot run on sm_89"

@@ -155,6 +155,8 @@ class Operator(Generic[P, R]):
                 if value.invalid_reason:
                     raise ArgumentError(f"{self.name}: {self._names[position]} {value.invalid_reason}.")
         plan = self.plan(device.caps, *operands)
+        if not plan.launches:
+            return plan
         for name, array in named.items():
             if array.device == device.ordinal and not array.address % array.itemsize:
                 continue
