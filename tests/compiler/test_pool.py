@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 import threading
@@ -64,15 +65,21 @@ def test_a_runaway_compile_is_stopped_at_the_memory_limit(monkeypatch):
 
 
 def test_a_crash_of_the_compiler_is_an_error_and_the_next_compile_works():
-    def crash_two_workers():
-        seen = set()
-        for _ in range(2):
-            seen |= (new := wait_until(lambda: set(workers_of(os.getpid())) - seen))  # noqa: B023
-            os.kill(new.pop(), signal.SIGSEGV)
+    def crash_every_worker():
+        """One that dies before it is given the job is just replaced, so two crashes may not be enough."""
+        while not finished.wait(0.01):
+            for worker in workers_of(os.getpid()):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(worker, signal.SIGSEGV)
 
-    threading.Thread(target=crash_two_workers).start()
-    with pytest.raises(CompileError, match=r"killed NVRTC 12\.9 twice \(Segmentation fault\)"):
-        jitcache.from_source(ENDLESS).compile(80)
+    finished = threading.Event()
+    (crasher := threading.Thread(target=crash_every_worker)).start()
+    try:
+        with pytest.raises(CompileError, match=r"killed NVRTC 12\.9 twice \(Segmentation fault\)"):
+            jitcache.from_source(ENDLESS).compile(80)
+    finally:
+        finished.set()
+        crasher.join()
     assert jitcache.from_source(FILL).compile(80).cubin
 
 
