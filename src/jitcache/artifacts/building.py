@@ -8,9 +8,9 @@ from jitcache import counters, log
 from jitcache.artifacts.artifact import Metadata
 from jitcache.cache.entry import Entry
 from jitcache.cache.key import Key
-from jitcache.compiler import cubin, nvrtc
+from jitcache.compiler import cubin, probing
 from jitcache.compiler.choice import Choice
-from jitcache.compiler.nvrtc import Compiled
+from jitcache.compiler.probing import Compiled
 from jitcache.compiler.target import Target
 from jitcache.errors import CompileError
 from jitcache.templates.template import Source
@@ -19,7 +19,7 @@ from jitcache.templates.template import Source
 def build(key: Key, source: Source, wanted: Target, choice: Choice, subject: str) -> Entry:
     started = time.monotonic()
     try:
-        compiled = nvrtc.compile_source(source, choice, subject)
+        compiled = probing.compile_source(source, choice, subject)
     except CompileError:
         counters.add("compile_errors")
         raise

@@ -1,12 +1,12 @@
 """Compile one source, and word the failure if it does not."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jitcache import log
-from jitcache.compiler import headers, pool, signature
+from jitcache.compiler import headers, pool
 from jitcache.compiler.choice import Choice
-from jitcache.compiler.signature import Signature
 from jitcache.errors import CompileError
 from jitcache.templates import scan
 from jitcache.templates.template import Source
@@ -20,22 +20,22 @@ _BESIDE_THE_POINT = re.compile(r"\S.*?:\d+: warning #|Remark: |\d+ .*detected in
 _NAME_MAP = "__nv_name_map"  # where NVRTC says that an error in the entry's name is
 
 
-class Compiled(NamedTuple):
+class Program(NamedTuple):
     cubin: bytes
     ptx: bytes
-    symbol: str
-    signature: Signature
+    lowered: list[str]  # the mangled name of each name expression
 
 
-def compile_source(source: Source, choice: Choice, subject: str) -> Compiled:
+def compile_program(source: Source, choice: Choice, subject: str, prelude: str, expressions: Sequence[str]) -> Program:
+    """Compile `prelude` and then the source, instantiating what the name expressions name."""
     unit = source.unit
     request = (
         "compile",
         encode(unit.filename),
-        encode(f"{signature.PRELUDE}{_macros(source)}#line 1\n{unit.text}\n"),
+        encode(f"{prelude}{_macros(source)}#line 1\n{unit.text}\n"),
         {encode(name): encode(text + "\n") for name, text in unit.headers.items()},
         [encode(option) for option in _options(source, choice)],
-        [encode(source.entry), encode(signature.expression(source.entry))],
+        [encode(expression) for expression in expressions],
     )
     reply = pool.ask(choice.toolchain, request, f"compiling {subject}")
     messages = _with_users_paths(decode(reply["log"]), source)
@@ -46,10 +46,7 @@ def compile_source(source: Source, choice: Choice, subject: str) -> Compiled:
         raise CompileError(printable(f"{choice.toolchain} cannot compile {subject}:\n{indented(explanation)}"))
     if messages:
         log.info(f"{choice.toolchain} on {subject}:\n{indented(messages)}")
-    symbol, probe = reply["lowered"]
-    function = _function_name(source.entry)
-    declared = [each.parameters for each in _kernels(source) if _function_name(each.name) == function]
-    return Compiled(reply["cubin"], reply["ptx"], symbol, signature.decode(probe, declared))
+    return Program(reply["cubin"], reply["ptx"], reply["lowered"])
 
 
 def _options(source: Source, choice: Choice) -> list[str]:
@@ -76,13 +73,9 @@ def _macros(source: Source) -> str:
     return "".join(f"#define {match[1]} {'1' if match[2] is None else match[2]}\n" for match in matches)
 
 
-def _kernels(source: Source) -> list[scan.Declaration]:
+def declared_kernels(source: Source) -> list[scan.Declaration]:
     texts = [source.unit.text, *source.unit.headers.values()]
     return [kernel for text in texts if "__global__" in text for kernel in scan.kernels(text)]
-
-
-def _function_name(entry: str) -> str:
-    return entry.partition("<")[0].rpartition("::")[2].strip()
 
 
 def _with_users_paths(messages: str, source: Source) -> str:
@@ -110,7 +103,7 @@ def _explain(messages: str, failure: str, source: Source, choice: Choice) -> str
 
 
 def _explain_entry(paragraphs: list[str], source: Source) -> str:
-    names = [kernel.name for kernel in _kernels(source)]
+    names = [kernel.name for kernel in declared_kernels(source)]
     function = source.entry.partition("<")[0].strip()
     errors = [part.splitlines()[0].partition("error: ")[2] for part in paragraphs if part.startswith(_NAME_MAP)]
     reason = next((error for error in errors if error and "jc_" not in error), "it is ambiguous")

@@ -7,7 +7,7 @@ from typing import Any
 from jitcache.artifacts import stores
 from jitcache.artifacts.fetch import Destination
 from jitcache.cache import eviction, location
-from jitcache.compiler import choice, nvrtc
+from jitcache.compiler import choice, probing
 from jitcache.compiler.toolchain import Release
 from jitcache.errors import ArgumentError, JitCacheError
 from jitcache.templates.template import Template
@@ -54,7 +54,7 @@ def trial_compile(where: Destination) -> dict[str, Any]:
             "chosen": str(chosen.toolchain),
             "built": f"{'PTX' if chosen.ptx_only else 'a cubin'} for {chosen.target}",
         }
-        nvrtc.compile_source(Template.from_text("__global__ void trial() {}").instantiate({}), chosen, subject)
+        probing.compile_source(Template.from_text("__global__ void trial() {}").instantiate({}), chosen, subject)
     except JitCacheError as error:
         report["problem"] = str(error)
     return report
