@@ -21,7 +21,8 @@ struct {
   char arguments[kMaxArguments][kMaxArgumentBytes];
 } standin;
 
-static char object;  // the one context, module, function and event
+static char object;          // the one context, module, function and event
+static char variable[4096];  // every variable of every module
 static __thread CUcontext current, pushed_over;
 
 #define GIVES(value) \
@@ -33,6 +34,11 @@ static __thread CUcontext current, pushed_over;
   {              \
     return 0;    \
   }
+#define COPIES                                   \
+  {                                              \
+    memmove((void*)to, (const void*)from, size); \
+    return 0;                                    \
+  }
 
 static int device_attribute(CUdevice_attribute attribute) {
   switch (attribute) {
@@ -42,6 +48,10 @@ static int device_attribute(CUdevice_attribute attribute) {
       return 9;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
       return 99 * 1024;
+    case CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH:
+      return 1;
+    case CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH:
+      return 0;
     default:
       return 32;
   }
@@ -76,6 +86,13 @@ CUresult cuCtxSynchronize(void) SUCCEEDS
 CUresult cuModuleLoadData(CUmodule* result, const void* image) { *result = (void*)&object; return standin.load_result; }
 CUresult cuModuleUnload(CUmodule module) SUCCEEDS
 CUresult cuModuleGetFunction(CUfunction* result, CUmodule module, const char* name) GIVES((void*)&object)
+CUresult cuModuleGetGlobal(CUdeviceptr* address, size_t* size, CUmodule module, const char* name) {
+  if (address) *address = (CUdeviceptr)variable;
+  if (size) *size = sizeof variable;
+  return 0;
+}
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* result, CUfunction function, int threads, size_t shared)
+    GIVES(threads > 64 ? 1536 / threads : 24)
 CUresult cuFuncGetAttribute(int* result, CUfunction_attribute what, CUfunction function)
     GIVES(what == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 1024 : 0)
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute what, int value) SUCCEEDS
@@ -83,11 +100,17 @@ CUresult cuPointerGetAttribute(void* result, CUpointer_attribute what, CUdevicep
   if (what == CU_POINTER_ATTRIBUTE_DEVICE_POINTER) *(CUdeviceptr*)result = address; else *(int*)result = 0;
   return 0;
 }
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t size, CUstream stream) COPIES
+CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t size, CUstream stream) COPIES
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) COPIES
 CUresult cuStreamSynchronize(CUstream stream) { return standin.launches ? standin.synchronize_result : 0; }
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* result) GIVES(CU_STREAM_CAPTURE_STATUS_NONE)
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) { standin.waits++; return 0; }
 CUresult cuEventCreate(CUevent* result, unsigned flags) GIVES((void*)&object)
 CUresult cuEventRecord(CUevent event, CUstream stream) SUCCEEDS
+CUresult cuEventSynchronize(CUevent event) SUCCEEDS
+#undef cuEventElapsedTime  // CUDA 13 selects a version that the first drivers of CUDA 12 lack
+CUresult cuEventElapsedTime(float* result, CUevent start, CUevent end) GIVES(1)
 CUresult cuEventDestroy(CUevent event) SUCCEEDS
 CUresult cuCtxGetLimit(size_t* result, CUlimit limit) GIVES(1 << 30)
 CUresult cuKernelGetFunction(CUfunction* result, CUkernel kernel) GIVES((void*)&object)

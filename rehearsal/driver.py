@@ -16,8 +16,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jitcache import driver_api
-from jitcache.driver_api import DeviceAttribute, Error, FunctionAttribute, PointerAttribute
-from jitcache.emulator.driver import EmulatedDriver, _Graph, _read_elf, _require
+from jitcache.driver_api import DeviceAttribute, Error, EventFlag, FunctionAttribute, PointerAttribute
+from jitcache.emulator.driver import EmulatedDriver, streams
+from jitcache.emulator.driver.kernels import read_elf
+from jitcache.emulator.driver.state import require
 from jitcache.emulator.faults import Fault
 from jitcache.emulator.machine import Machine
 from jitcache.runtime.platform import Platform
@@ -28,13 +30,12 @@ OutInt, OutHandle, OutSize = POINTER(c_int), POINTER(c_void_p), POINTER(c_size_t
 
 _STREAM_CAPTURE_ISOLATION = 905
 _DEVICE_POINTER = 3  # CU_POINTER_ATTRIBUTE_*
-_OTHER_DEVICE_ATTRIBUTES = {1: 1024, 8: 48 << 10, 10: 32, 12: 65536, 16: 132}  # threads, shared, warp, registers, SMs
+_OTHER_DEVICE_ATTRIBUTES = {1: 1024, 8: 48 << 10, 10: 32, 12: 65536}  # threads, shared, warp, registers
 
 
 @dataclass
-class Event:
-    time: float = 0.0
-    capture: _Graph | None = None  # of the stream that it was recorded on
+class Event(streams.Event):
+    time: float = 0.0  # for the runtime's timers, since the emulator's clock does not see torch's kernels
 
 
 class Driver(EmulatedDriver):
@@ -128,7 +129,7 @@ class Driver(EmulatedDriver):
     # Kernels
 
     def cuModuleLoadData(self, module, image) -> None:
-        if ctypes.string_at(image, 4) == b"\x7fELF" and (cubin := _read_elf(image)) not in self.machine.ptx_by_cubin:
+        if ctypes.string_at(image, 4) == b"\x7fELF" and (cubin := read_elf(image)) not in self.machine.ptx_by_cubin:
             self.machine.ptx_by_cubin[cubin] = _ptx_from_triton(cubin)
         super().cuModuleLoadData(module, image)
 
@@ -144,15 +145,16 @@ class Driver(EmulatedDriver):
     # Events. All work is done before its call returns, so they matter only to captures and to timing.
 
     def cuEventCreate(self, event, flags) -> None:
-        event[0] = self._new(Event())
+        context = (self.machine.thread.contexts or self._primary[:1])[-1]  # the runtime may not have bound one yet
+        event[0] = self._new(Event(context, timed=not flags & EventFlag.DISABLE_TIMING))
 
     def cuEventRecord(self, handle, stream) -> None:
-        event = self._get(handle, Event)
-        event.time, event.capture = time.perf_counter(), self._stream(stream).capture
+        super().cuEventRecord(handle, stream)
+        self._get(handle, Event).time = time.perf_counter()
 
     def cuStreamWaitEvent(self, handle, event, flags) -> None:
         stream, capture = self._stream(handle), self._get(event, Event).capture
-        _require(stream.capture in (None, capture) and (not capture or (handle or 0) > 2), _STREAM_CAPTURE_ISOLATION)
+        require(stream.capture in (None, capture) and (not capture or (handle or 0) > 2), _STREAM_CAPTURE_ISOLATION)
         stream.capture = capture
 
     def cuEventDestroy_v2(self, event) -> None:

@@ -43,7 +43,7 @@ def shape(kind):
         return 1000 + 10 * (kind is ctypes.c_char_p)
     if hasattr(kind, "contents"):
         return 1000 + shape(kind._type_)
-    return 10 * ctypes.sizeof(kind) + (kind is ctypes.c_int)
+    return 10 * ctypes.sizeof(kind) + (kind in (ctypes.c_int, ctypes.c_float))
 
 
 def prototype_checks(symbol, parameters):
@@ -68,6 +68,8 @@ def compile_against(write):
 @pytest.mark.parametrize("headers", HEADERS, ids=["cuda12", "cuda13"])
 def test_symbols_prototypes_and_constants_agree_with_cuda_h(compile_against, headers):
     checks = [check for item in driver_api.PROTOTYPES.items() for check in prototype_checks(*item)]
+    if "cu13" in headers.parts:  # it selects a version that the first drivers of CUDA 12 lack, with the same prototype
+        checks = [check for check in checks if "SELECTED(cuEventElapsedTime)" not in check]
     for kind in vars(driver_api).values():
         if hasattr(kind, "__members__") and kind.__module__ == driver_api.__name__:
             prefix = kind.__doc__.strip("`*")
@@ -78,6 +80,9 @@ def test_symbols_prototypes_and_constants_agree_with_cuda_h(compile_against, hea
     checks += [
         f'static_assert(config.{name} == {value}, "{name}");' for name, value in zip(fields, values, strict=True)
     ]
+    attribute = driver_api.CUlaunchAttribute
+    checks.append(f"static_assert(sizeof(CUlaunchAttribute) == {ctypes.sizeof(attribute)});")
+    checks.append(f"static_assert(sizeof(CUlaunchAttributeValue) == {attribute.value.size});")
     assert len(checks) > 100
     assert compile_against(headers, checks).cubin
 

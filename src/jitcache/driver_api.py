@@ -1,6 +1,6 @@
 """The part of the CUDA driver's C interface that jitcache uses. A test checks it against `cuda.h`."""
 
-from ctypes import POINTER, Structure, c_char, c_char_p, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
+from ctypes import POINTER, Structure, c_char, c_char_p, c_float, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
 from enum import IntEnum
 from typing import Any
 
@@ -18,7 +18,13 @@ class CUlaunchConfig(Structure):
     )
 
 
-# Each returns a CUresult, and each exists in CUDA 12.0. Names are the symbols that `cuda.h` selects.
+class CUlaunchAttribute(Structure):
+    """`value` is a union. A flag is its first word, and a cluster's x, y and z are its first three."""
+
+    _fields_ = (("id", c_int), ("pad", c_char * 4), ("value", c_uint * 16))
+
+
+# Each returns a CUresult, and each exists in CUDA 12.0. Names are the symbols that CUDA 12's `cuda.h` selects.
 PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuInit": (c_uint,),
     "cuDriverGetVersion": (POINTER(c_int),),
@@ -37,8 +43,10 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuCtxSynchronize": (),
     "cuModuleLoadData": (POINTER(Handle), c_void_p),
     "cuModuleGetFunction": (POINTER(Handle), Handle, c_char_p),
+    "cuModuleGetGlobal_v2": (POINTER(DevicePointer), POINTER(c_size_t), Handle, c_char_p),
     "cuFuncGetAttribute": (POINTER(c_int), c_int, Handle),
     "cuFuncSetAttribute": (Handle, c_int, c_int),
+    "cuOccupancyMaxActiveBlocksPerMultiprocessor": (POINTER(c_int), Handle, c_int, c_size_t),
     "cuLaunchKernel": (Handle, *[c_uint] * 7, Handle, POINTER(c_void_p), POINTER(c_void_p)),
     "cuLaunchKernelEx": (POINTER(CUlaunchConfig), Handle, POINTER(c_void_p), POINTER(c_void_p)),
     "cuPointerGetAttribute": (c_void_p, c_int, DevicePointer),
@@ -46,6 +54,9 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuMemFree_v2": (DevicePointer,),
     "cuMemcpyHtoD_v2": (DevicePointer, c_void_p, c_size_t),
     "cuMemcpyDtoH_v2": (c_void_p, DevicePointer, c_size_t),
+    "cuMemcpyHtoDAsync_v2": (DevicePointer, c_void_p, c_size_t, Handle),
+    "cuMemcpyDtoHAsync_v2": (c_void_p, DevicePointer, c_size_t, Handle),
+    "cuMemcpyDtoDAsync_v2": (DevicePointer, DevicePointer, c_size_t, Handle),
     "cuStreamCreate": (POINTER(Handle), c_uint),
     "cuStreamSynchronize": (Handle,),
     "cuStreamWaitEvent": (Handle, Handle, c_uint),
@@ -56,6 +67,8 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "cuGraphLaunch": (Handle, Handle),
     "cuEventCreate": (POINTER(Handle), c_uint),
     "cuEventRecord": (Handle, Handle),
+    "cuEventSynchronize": (Handle,),
+    "cuEventElapsedTime": (POINTER(c_float), Handle, Handle),
     "cuEventDestroy_v2": (Handle,),
 }
 
@@ -91,19 +104,25 @@ class Error(IntEnum):
     INVALID_ADDRESS_SPACE = 717
     INVALID_PC = 718
     LAUNCH_FAILED = 719
+    COOPERATIVE_LAUNCH_TOO_LARGE = 720
     NOT_SUPPORTED = 801
     SYSTEM_DRIVER_MISMATCH = 803
     STREAM_CAPTURE_UNSUPPORTED = 900
     STREAM_CAPTURE_INVALIDATED = 901
     STREAM_CAPTURE_IMPLICIT = 906
+    CAPTURED_EVENT = 907
+    INVALID_CLUSTER_SIZE = 912
 
 
 class DeviceAttribute(IntEnum):
     """`CU_DEVICE_ATTRIBUTE_*`"""
 
+    MULTIPROCESSOR_COUNT = 16
     COMPUTE_CAPABILITY_MAJOR = 75
     COMPUTE_CAPABILITY_MINOR = 76
+    COOPERATIVE_LAUNCH = 95
     MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
+    CLUSTER_LAUNCH = 120
 
 
 class FunctionAttribute(IntEnum):
@@ -111,8 +130,22 @@ class FunctionAttribute(IntEnum):
 
     MAX_THREADS_PER_BLOCK = 0
     SHARED_SIZE_BYTES = 1
+    LOCAL_SIZE_BYTES = 3
     NUM_REGS = 4
     MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+    CLUSTER_SIZE_MUST_BE_SET = 10
+    REQUIRED_CLUSTER_WIDTH = 11
+    REQUIRED_CLUSTER_HEIGHT = 12
+    REQUIRED_CLUSTER_DEPTH = 13
+    NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14
+
+
+class LaunchAttribute(IntEnum):
+    """`CU_LAUNCH_ATTRIBUTE_*`"""
+
+    COOPERATIVE = 2
+    CLUSTER_DIMENSION = 4
+    PROGRAMMATIC_STREAM_SERIALIZATION = 6
 
 
 class PointerAttribute(IntEnum):
@@ -133,6 +166,7 @@ MAX_BLOCK = (1024, 1024, 64)
 MAX_THREADS = 1024
 REGISTERS_PER_BLOCK = 65536
 DEFAULT_SHARED_BYTES = 48 * 1024  # more takes an opt-in
+PORTABLE_CLUSTER_BLOCKS = 8  # more takes an opt-in, and a GPU that has room
 FIRST_TO_LOAD_DURING_CAPTURE = (12, 3)
 
 

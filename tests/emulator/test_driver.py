@@ -1,3 +1,4 @@
+import ctypes
 import threading
 
 import numpy as np
@@ -6,7 +7,7 @@ from support import FILL
 from support.devices import capturing, emulate
 
 import jitcache
-from jitcache.driver_api import Error, FunctionAttribute
+from jitcache.driver_api import CUlaunchAttribute, CUlaunchConfig, Error, EventFlag, FunctionAttribute, LaunchAttribute
 from jitcache.runtime import devices
 from jitcache.runtime.driver import DriverError
 
@@ -19,11 +20,17 @@ def refusal(call, *arguments):
     return caught.value.code
 
 
-def load(target, text=EMPTY):
+def load_module(target, text):
     host, artifact = devices.host(), jitcache.from_source(text).compile(target)
     host.platform.machine.ptx_by_cubin[artifact.cubin] = artifact.ptx
     with host.device().entered():
-        return host.driver.query("cuModuleGetFunction", host.driver.query("cuModuleLoadData", artifact.cubin), b"k")
+        return host.driver.query("cuModuleLoadData", artifact.cubin)
+
+
+def load(target, text=EMPTY):
+    module = load_module(target, text)
+    with devices.host().device().entered():
+        return devices.host().driver.query("cuModuleGetFunction", module, b"k")
 
 
 def launch(function, grid=(1, 1, 1), block=(1, 1, 1), shared=0, device=0):
@@ -129,3 +136,89 @@ def test_a_pointer_that_the_host_cannot_read_is_refused(emulator):
 
     with pytest.raises(jitcache.ArgumentError, match="real GPU's memory"):
         jitcache.from_source(FILL)[1, 1](Foreign(), 1)
+
+
+def launch_with(function, grid, block=32, **attributes):
+    table = (CUlaunchAttribute * len(attributes))()
+    for entry, (name, value) in zip(table, attributes.items(), strict=True):
+        entry.id, entry.value[: len(value)] = LaunchAttribute[name.upper()], value
+    config = CUlaunchConfig(grid, 1, 1, block, 1, 1, 0, None, ctypes.addressof(table), len(table))
+    with devices.host().device().entered():
+        devices.host().driver.call("cuLaunchKernelEx", config, function, None, None)
+
+
+@pytest.mark.parametrize(
+    ("sm", "threads", "shared", "blocks"),
+    [(89, 32, 0, 24), (89, 256, 0, 6), (75, 1024, 0, 1), (80, 65, 0, 21), (89, 32, 19456, 5), (89, 32, 19457, 4)],
+)
+def test_a_cooperative_grid_is_as_large_as_the_occupancy_allows(sm, threads, shared, blocks):
+    emulate(sm)
+    function = load(sm)
+    query = devices.host().driver.query
+    assert query("cuOccupancyMaxActiveBlocksPerMultiprocessor", function, threads, shared) == blocks
+    if not shared:
+        launch_with(function, 4 * blocks, threads, cooperative=[1])
+        too_large = refusal(lambda: launch_with(function, 4 * blocks + 1, threads, cooperative=[1]))
+        assert too_large == Error.COOPERATIVE_LAUNCH_TOO_LARGE
+
+
+def test_clusters_and_dependent_launches_start_at_sm_90(emulator):
+    function = load(89)
+    assert refusal(lambda: launch_with(function, 2, cluster_dimension=[2, 1, 1])) == Error.INVALID_CLUSTER_SIZE
+    assert refusal(lambda: launch_with(function, 2, programmatic_stream_serialization=[1])) == Error.NOT_SUPPORTED
+
+
+def test_a_cluster_must_suit_the_grid_and_the_kernel():
+    emulate(90)
+    free, fixed = load(90), load(90, EMPTY.replace("void", "void __cluster_dims__(2)"))
+    driver = devices.host().driver
+    assert driver.query("cuFuncGetAttribute", FunctionAttribute.REQUIRED_CLUSTER_WIDTH, fixed) == 2
+    launch_with(free, 16, cluster_dimension=[8, 1, 1], programmatic_stream_serialization=[1])
+    launch_with(fixed, 4)
+    for function, grid, size in ((free, 4, 3), (free, 16, 16), (free, 4, 0), (fixed, 4, 4), (fixed, 3, 2)):
+        with pytest.raises(DriverError, match="INVALID_CLUSTER_SIZE"):
+            launch_with(function, grid, cluster_dimension=[size, 1, 1])
+    driver.call("cuFuncSetAttribute", free, FunctionAttribute.NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
+    launch_with(free, 16, cluster_dimension=[16, 1, 1])
+
+
+def test_events_count_each_warps_instructions(emulator):
+    function, driver = load(89), devices.host().driver
+    with devices.host().device().entered():
+        start, end, untimed = (driver.query("cuEventCreate", flags) for flags in (0, 0, EventFlag.DISABLE_TIMING))
+        assert refusal(driver.query, "cuEventElapsedTime", start, end) == Error.INVALID_HANDLE
+        driver.call("cuEventRecord", start, None)
+        launch(function, grid=(5, 1, 1), block=(33, 1, 1))  # ten warps, each with only a `ret`
+        for event in (end, untimed):
+            driver.call("cuEventRecord", event, None)
+        driver.call("cuEventSynchronize", end)
+        assert driver.query("cuEventElapsedTime", start, end) == pytest.approx(10e-6)
+        assert refusal(driver.query, "cuEventElapsedTime", start, untimed) == Error.INVALID_HANDLE
+
+
+def test_copies_reach_a_modules_variables_and_are_captured(emulator):
+    text = '__constant__ int step; __device__ int total = 1; extern "C" __global__ void k() { total += step; }'
+    module, driver = load_module(89, text), devices.host().driver
+    given, taken, size = np.array([5], np.int32), np.zeros(1, np.int32), ctypes.c_size_t()
+    with capturing() as graph:
+        step, total = (driver.query("cuModuleGetGlobal_v2", size, module, name) for name in (b"step", b"total"))
+        assert size.value == 4
+        assert refusal(driver.query, "cuModuleGetGlobal_v2", size, module, b"other") == Error.NOT_FOUND
+        assert refusal(driver.call, "cuMemcpyHtoDAsync_v2", step, given.ctypes.data, 5, None) == Error.INVALID_VALUE
+        driver.call("cuMemcpyHtoDAsync_v2", step, given.ctypes.data, 4, graph.stream)
+        function = driver.query("cuModuleGetFunction", module, b"k")
+        driver.call("cuLaunchKernel", function, *[1] * 6, 0, graph.stream, None, None)
+        driver.call("cuMemcpyDtoDAsync_v2", step, total, 4, graph.stream)
+        driver.call("cuMemcpyDtoHAsync_v2", taken.ctypes.data, step, 4, graph.stream)
+    assert taken == 0
+    graph.replay()
+    assert taken == 6
+    given[0] = 10
+    graph.replay()
+    assert taken == 16
+
+
+def test_a_device_is_named_for_its_model():
+    emulate("L4, sm_89 RTX 4090 8.9")
+    names = [devices.host().device(ordinal).name for ordinal in range(4)]
+    assert names == ["emulated L4", "emulated GPU", "emulated RTX 4090", "emulated GPU"]

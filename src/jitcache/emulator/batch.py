@@ -98,6 +98,7 @@ class Batch:
         self.frame = self.enter((), launch.kernel, local_memory.FIRST_ADDRESS)
         self.position: Position = (0,)
         self.active = Active(self.live, self.live_count)
+        self.executed = 0  # instructions, each counted once for a warp
         self.polled = False  # a thread has made an access of the kind that spin loops make
         self._specials: dict[str, Values] = {}
 

@@ -19,6 +19,8 @@ class Geometry(NamedTuple):
     grid: Triple
     block: Triple
     shared_bytes: int
+    cluster: Triple | None = None
+    cooperative: bool = False
 
     @property
     def threads(self) -> int:

@@ -1,16 +1,20 @@
 """The emulated machine: its devices, its memory, and what a test can set or watch."""
 
 import contextlib
+import re
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from jitcache import settings
+from jitcache.compiler import gpus
 from jitcache.compiler.target import parse_list
 from jitcache.emulator.global_memory import Extent
 from jitcache.emulator.host import Placements
 from jitcache.emulator.profile import Profile
 from jitcache.errors import ArgumentError
+
+_NO_MODEL = "GPU"
 
 
 class _ThisThread(threading.local):
@@ -36,8 +40,9 @@ def _weakly(owner: object) -> Callable[[], object]:
 
 
 class Machine:
-    def __init__(self, sms: Sequence[int]) -> None:
+    def __init__(self, sms: Sequence[int], models: Sequence[str] = ()) -> None:
         self.sms = tuple(sms)
+        self.models = tuple(models) or (_NO_MODEL,) * len(sms)
         self.driver_version = (13, 0)
         self.strict = False  # only arrays that were placed count as device memory
         self.seed = 0  # of the order in which blocks run
@@ -69,11 +74,27 @@ def current() -> Machine:
         raise ArgumentError("the emulator is off. Set JITCACHE_EMULATE to a device such as sm_90.")
     if described not in _machines:
         try:
-            machine = Machine([target.sm for target in parse_list(described)])
+            machine = Machine([target.sm for target in parse_list(described)], _models(described))
         except ArgumentError as error:
             raise ArgumentError(f"JITCACHE_EMULATE must name devices, as in sm_86,sm_120: {error.args[0]}") from None
         _machines.setdefault(described, machine)
     return _machines[described]
+
+
+def _models(described: str) -> list[str]:
+    """Each device's model as it was typed, where the setting names a GPU and not only an SM."""
+    models = []
+    for part in re.split(r"[;,\n]", described):
+        words = part.split()
+        while words:
+            # Spaces separate devices too, so the longest run of words that names a GPU is one.
+            count = next((n for n in range(len(words), 0, -1) if gpus.sm_of(" ".join(words[:n]))), 0)
+            if count:
+                models.append(" ".join(words[:count]))
+            elif any(map(str.isdigit, words[0])):  # not the "sm" of "sm 90"
+                models.append(_NO_MODEL)
+            words = words[count or 1 :]
+    return models
 
 
 def reset() -> None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from jitcache.compiler.cubin import KernelInfo
-from jitcache.driver_api import DEFAULT_SHARED_BYTES, MAX_THREADS, REGISTERS_PER_BLOCK
-from jitcache.emulator import ptx, scheduler
+from jitcache.driver_api import DEFAULT_SHARED_BYTES, MAX_THREADS
+from jitcache.emulator import limits, ptx, scheduler
 from jitcache.emulator.batch import Launch
 from jitcache.emulator.faults import UnsupportedError
 from jitcache.emulator.geometry import Geometry
@@ -65,7 +65,13 @@ class Kernel:
     module: Module
     info: KernelInfo
     context: int
+    sm: int
     opted_in_bytes: int | None = None
+    allows_large_clusters: bool = False
+
+    @property
+    def code(self) -> ptx.Function:
+        return self.module.code.kernels[self.name]
 
     @property
     def max_dynamic_bytes(self) -> int:
@@ -73,9 +79,13 @@ class Kernel:
 
     @property
     def max_threads(self) -> int:
-        # Registers are handed out to warps 256 at a time, from four equal register files.
-        warps = REGISTERS_PER_BLOCK // 4 // ptx.round_up(max(self.info.registers, 1) * WARP, 256) * 4
-        return min(self.info.max_threads or MAX_THREADS, warps * WARP)
+        return min(self.info.max_threads or MAX_THREADS, limits.warps_by_registers(self.info.registers) * WARP)
+
+    def occupancy(self, threads: int, dynamic_bytes: int) -> int:
+        """How many such blocks one multiprocessor holds: none, if they cannot be launched."""
+        if threads > self.max_threads or dynamic_bytes > self.max_dynamic_bytes:
+            return 0
+        return limits.resident_blocks(self.sm, threads, self.info.registers, self.info.shared_bytes + dynamic_bytes)
 
     def run(
         self,
@@ -84,8 +94,9 @@ class Kernel:
         extents: Iterable[Extent],
         seed: int,
         profile: Profile | None,
-    ) -> None:
-        code = self.module.code.kernels[self.name]
+    ) -> int:
+        """Returns the number of instructions that its warps executed."""
+        code = self.code
         size = max((offset + size for offset, size in self.info.parameters), default=0)
         parameters = allocate(ptx.round_up(size, 16), "the kernel's parameters")._replace(writable=False)
         addresses = {variable: extent.start for variable, extent in self.module.extents.items()}
@@ -94,4 +105,4 @@ class Kernel:
             ctypes.memmove(addresses[variable], data, len(data))
         layout = SharedLayout(self.module.code.variables, geometry.shared_bytes)
         memory = GlobalMemory([*extents, parameters, *self.module.extents.values()], geometry, profile)
-        scheduler.run(Launch(code, geometry, addresses | layout.addresses, memory, layout, profile), seed)
+        return scheduler.run(Launch(code, geometry, addresses | layout.addresses, memory, layout, profile), seed)

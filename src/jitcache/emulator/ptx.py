@@ -62,6 +62,9 @@ class Function:
     joins: set[int] = field(default_factory=set)  # the instructions that have a label
     register_count: int = 0
     required_block: tuple[int, ...] | None = None
+    required_cluster: tuple[int, ...] | None = None
+    max_cluster_blocks: int | None = None
+    needs_cluster: bool = False
 
 
 Scope = ChainMap[str, Register | Variable | Function | int]  # a label is its instruction's index
@@ -141,8 +144,11 @@ class _Parser:
         space = "param" if kind == "entry" else "local"
         function.params = [v for item in (parts["params"] or "").split(",") for v in self._declare(item, space)]
         function.returns = self._declare(parts["returns"] or "", space)
-        if required := re.search(r"\.reqntid([\d,\s]+)", header):
-            function.required_block = (*map(int, required[1].split(",")), 1, 1)[:3]
+        function.required_block = _dimensions("reqntid", header)
+        function.required_cluster = _dimensions("reqnctapercluster", header)
+        function.needs_cluster = ".explicitcluster" in header
+        if rank := _dimensions("maxclusterrank", header):
+            function.max_cluster_blocks = rank[0]
         if kind == "entry":
             self.module.kernels[function.name] = function
 
@@ -180,6 +186,11 @@ class _Parser:
         if space != "param":
             (self.function if space == "local" else self.module).variables.append(variable)
         return [variable]
+
+
+def _dimensions(directive: str, header: str) -> tuple[int, ...] | None:
+    found = re.search(rf"\.{directive}([\d,\s]+)", header)
+    return (*map(int, found[1].split(",")), 1, 1)[:3] if found else None
 
 
 def lay_out(variables: list[Variable], start: int = 0, gap: int = 0) -> tuple[dict[Variable, int], int]:

@@ -21,10 +21,12 @@ _FAIRNESS = 64  # every so many turns go to someone else, so that a spin loop ca
 _decoded: weakref.WeakKeyDictionary[Function, dict[int, tuple[Step, Reader | None]]] = weakref.WeakKeyDictionary()
 
 
-def run(launch: Launch, seed: int) -> None:
+def run(launch: Launch, seed: int) -> int:
+    """Returns the number of instructions executed, each counted once for a warp."""
     order = np.random.default_rng(seed).permutation(math.prod(launch.geometry.grid))
     lanes = min(_LANES_PER_BATCH, _REGISTER_BUDGET // max(launch.kernel.register_count, 1))
     count = max(lanes // launch.geometry.lanes_per_block, 1)
+    executed = 0
     with np.errstate(all="ignore"):  # lanes that are switched off compute on garbage
         for start in range(0, len(order), count):
             batch = Batch(launch, order[start : start + count])
@@ -32,6 +34,8 @@ def run(launch: Launch, seed: int) -> None:
                 _run_batch(batch)
             except Fault as fault:
                 raise _located(fault, batch) from None
+            executed += batch.executed
+    return executed
 
 
 def _run_batch(batch: Batch) -> None:
@@ -65,11 +69,13 @@ def _run_straight(batch: Batch, position: Position, mask: Values) -> None:
     function, profile = batch.frame.function, batch.launch.profile
     steps = _decoded.setdefault(function, {})
     group = Active(mask, batch.live_count)
+    warps = int(np.count_nonzero(np.packbits(mask).view(np.uint32)))
     for index in range(first, len(function.body)):
         batch.position, batch.active = (*path, index), group
         if index > first and index in function.joins and batch.runnable:
             batch.send(batch.position, mask)
             return
+        batch.executed += warps
         if index not in steps:
             source = function.body[index]
             steps[index] = (
