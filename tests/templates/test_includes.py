@@ -81,7 +81,7 @@ def test_includes_in_comments_strings_and_dead_branches_do_no_harm(emulator):
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [("#include NAME", "named by a macro"), ("#include_next <a.h>", "not supported"), ('#inc\\\nlude "a"', "one line")],
+    [("#include_next <a.h>", "not supported"), ('#inc\\\nlude "a"', "one line")],
 )
 def test_what_cannot_be_keyed_is_refused_with_its_place(write, line, message):
     header = write("a.h", f"\n{line}\n")

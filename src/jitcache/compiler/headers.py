@@ -16,6 +16,7 @@ _SUBFOLDERS = ("", "cccl", "crt", "cooperative_groups/details", "cooperative_gro
 
 _PACKAGE_BY_HEADER = (
     (r"(cuda|cub|thrust|nv)/", {12: "nvidia-cuda-cccl-cu12", 13: "nvidia-cuda-cccl"}),
+    (r"(cute|cutlass)/", {12: "nvidia-cutlass", 13: "nvidia-cutlass"}),
     (r"crt/", {12: "nvidia-cuda-nvcc-cu12", 13: "nvidia-cuda-crt"}),
     (
         r"cuda[_.]|cooperative_groups|mma\.h|vector_",
@@ -59,7 +60,7 @@ def _gather(toolchain: Toolchain, others: tuple[_Install, ...]) -> Headers:
             present |= supplied
     roots = [root for install in installs for root in install.roots]
     folders = [os.path.normpath(os.path.join(root, folder)) for root in roots for folder in _SUBFOLDERS]
-    identities = [_packages(each.home, major) or _digest(each.roots) for each in installs]
+    identities = [_packages(each.home, major) or digest_of(each.roots) for each in installs]
     return Headers(tuple(filter(os.path.isdir, folders)), " + ".join(identities), identities[0])
 
 
@@ -113,7 +114,7 @@ def _packages(home: str, major: int) -> str:
         return ""
 
 
-def _digest(roots: tuple[str, ...]) -> str:
+def digest_of(roots: tuple[str, ...]) -> str:
     """The slow way, for an install that names no versions: hash every header."""
     digest = hashlib.sha256()
     for root in roots:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jitcache import log
-from jitcache.compiler import headers, pool
+from jitcache.compiler import headers, inputs, libraries, pool
 from jitcache.compiler.choice import Choice
 from jitcache.errors import CompileError
 from jitcache.templates import scan
@@ -16,7 +16,7 @@ from jitcache.wording import byte_size, indented, printable, suggest
 _MACRO = re.compile(r"-D(?!_|NDEBUG\b)([^=]+)(?:=(.*))?")  # the two exceptions are meant for NVRTC's header
 _MAX_LOG_LINES = 80
 # Warnings too: mixing <stdint.h> with cuda/std gives dozens, which would crowd the error out.
-_BESIDE_THE_POINT = re.compile(r"\S.*?:\d+: warning #|Remark: |\d+ .*detected in the compilation")
+_BESIDE_THE_POINT = re.compile(r"\S.*?:\d+: (warning|remark) #|Remark: |\d+ .*detected in the compilation")
 _NAME_MAP = "__nv_name_map"  # where NVRTC says that an error in the entry's name is
 
 
@@ -28,17 +28,19 @@ class Program(NamedTuple):
 
 def compile_program(source: Source, choice: Choice, subject: str, prelude: str, expressions: Sequence[str]) -> Program:
     """Compile `prelude` and then the source, instantiating what the name expressions name."""
-    unit = source.unit
+    (filename, main), *included = inputs.files(source).items()
     request = (
         "compile",
-        encode(unit.filename),
-        encode(f"{prelude}{_macros(source)}#line 1\n{unit.text}\n"),
-        {encode(name): encode(text + "\n") for name, text in unit.headers.items()},
+        encode(filename),
+        encode(f"{prelude}{_macros(source)}{main}\n"),
+        {encode(name): encode(text + "\n") for name, text in included},
         [encode(option) for option in _options(source, choice)],
         [encode(expression) for expression in expressions],
     )
     reply = pool.ask(choice.toolchain, request, f"compiling {subject}")
     messages = _with_users_paths(decode(reply["log"]), source)
+    if found := inputs.unhashed_include(messages, source):
+        raise CompileError(printable(f"{found[0]}: a macro names {found[1]}, which is not hashed. Name the file."))
     if "failure" in reply:
         explanation = _explain(messages, reply["failure"], source, choice)
         if "out of memory" in explanation.lower().replace("_", " "):
@@ -61,7 +63,7 @@ def _options(source: Source, choice: Choice) -> list[str]:
     if not any(option.startswith(("-std", "--std")) for option in source.options):
         options.append("--std=c++17")
     if source.unit.uses_toolkit:
-        options += [f"--include-path={folder}" for folder in headers.of(choice.toolchain).directories]
+        options += [f"--include-path={folder}" for folder in libraries.search_path(source.unit, choice.toolchain)]
     users = [option for option in source.options if not _MACRO.fullmatch(option)]
     # The signature probe needs C++14, which takes all that C++11 does.
     return [*options, *(re.sub(r"^--?std=c\+\+11$", "--std=c++14", option) for option in users)]

@@ -2,12 +2,11 @@
 
 import os
 import posixpath
-import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from jitcache.errors import TemplateError
-from jitcache.templates import scan, search, text
+from jitcache.templates import directives, scan, search, text
 from jitcache.wording import byte_size
 
 MAX_DEPTH = 64
@@ -16,15 +15,6 @@ MAX_TOTAL_BYTES = 64 << 20
 # Users' headers get a prefix, so that one called vector_types.h cannot replace the toolkit's own.
 PREFIX = "src/"
 
-_SPACE = r"(?:[^\S\n]|\\\n)*+"
-_REFERENCE = re.compile(
-    rf"^{_SPACE}(?:#|%:){_SPACE}(?P<directive>include_next|include|import|embed)\b{_SPACE}"
-    rf"|\b__has_include{_SPACE}\({_SPACE}",
-    re.MULTILINE,
-)
-_OPERAND = re.compile(r'"([^"\n]+)"|<([^>\n]+)>')
-_SPLIT_DIRECTIVE = re.compile(rf"^{_SPACE}(?:#|%:){_SPACE}[a-z]+\\\n[a-z]", re.MULTILINE)
-
 
 class Unit(NamedTuple):
     """A source and its headers, with each include rewritten to a name that holds no absolute path."""
@@ -32,9 +22,13 @@ class Unit(NamedTuple):
     filename: str
     text: str
     headers: Mapping[str, str]
-    uses_toolkit: bool  # some include is not the user's, so the toolkit's headers must serve it
-    paths: Mapping[str, str]  # each name's file on disk; for messages only
+    uses_toolkit: bool  # some include is not the user's, so the compiler's search path must serve it
+    paths: Mapping[str, str]  # each name's file on disk; for messages and line information
     include_dirs: Sequence[str]
+    # Released pickles lack the rest.
+    external: Sequence[str] = ()  # the headers that are left to the search path
+    macro_includers: Sequence[str] = ()  # the files that name a header by a macro
+    original: str | None = None  # the source as written, where gathering it in another way gives another unit
 
     @property
     def files(self) -> dict[str, str]:
@@ -42,40 +36,100 @@ class Unit(NamedTuple):
 
 
 def gather(source: str, filename: str, path: str | None, include_dirs: Sequence[str]) -> Unit:
-    """Read a source's headers. Every include is followed, even under `#if`: hashing too much is safe."""
-    gatherer = _Gatherer(include_dirs)
-    if path:
-        gatherer.paths[filename] = path
-    rewritten = gatherer.rewrite(source, filename, path, depth=0)
-    headers = dict(sorted(gatherer.headers.items()))
-    return Unit(filename, rewritten, headers, gatherer.uses_toolkit, gatherer.paths, include_dirs)
+    """Read a source's headers. Hashing too much is safe, so only `#ifndef __CUDACC_RTC__` hides an include."""
+    return _Gatherer(include_dirs).gather(source, filename, path)
+
+
+def with_defines(unit: Unit, options: Sequence[str]) -> Unit:
+    """The unit with the headers that `-D` options name through `#include MACRO`."""
+    defines = [option[2:].replace("=", " ", 1) for option in options if option.startswith("-D")]
+    if not (defines and unit.macro_includers and unit.original):
+        return unit
+    gatherer = _Gatherer(unit.include_dirs, defines="".join(f"#define {each}\n" for each in defines))
+    return gatherer.gather(unit.original, unit.filename, unit.paths.get(unit.filename))
+
+
+def with_host_headers(unit: Unit) -> Unit | None:
+    """The unit as the first release keyed it, with host-only includes followed too; None if there is no other."""
+    if unit.original is None or unit.macro_includers:  # that release refused those
+        return None
+    place = (unit.original, unit.filename, unit.paths.get(unit.filename))
+    try:
+        whole = _Gatherer(unit.include_dirs, follow_host=True).gather(*place)
+        is_current = _Gatherer(unit.include_dirs).gather(*place).files == unit.files
+    except TemplateError:
+        return None
+    return whole if is_current else None
 
 
 def regather(files: Mapping[str, str]) -> Unit:
     """The unit that had these `files`. They may have been edited, so their includes are checked again."""
-    gatherer = _Gatherer((), held=files)
-    rewritten = {
-        text.check(name, "a file's name"): gatherer.rewrite(text.check(source, name), name, None, depth=0)
-        for name, source in files.items()
-    }
-    (filename, source), *headers = rewritten.items()
-    return Unit(filename, source, dict(sorted(headers)), gatherer.uses_toolkit, {}, ())
+    for name, source in files.items():
+        text.check(source, text.check(name, "a file's name"))
+    gatherer = _Gatherer((), held=files, follow_host=any(map(scan.undefines_guard, files.values())))
+    (filename, source), *headers = ((name, gatherer.rewrite(each, name, None, 0)) for name, each in files.items())
+    gatherer.headers |= headers
+    gatherer.follow_macros(filename)
+    return gatherer.unit(filename, source, None)._replace(paths={})
 
 
-def _standard_dir() -> str:
+def standard_dir() -> str:
     """NVRTC has no <stdint.h> or <math.h>. Ours are hashed and passed as a user's headers are."""
     return os.path.join(search.builtin_dir(), "std")
 
 
+def escapes(header: str) -> bool:
+    """Whether a name can lead the compiler out of its search path, to a file that nothing has hashed."""
+    return header.startswith("/") or ".." in header.split("/")
+
+
+class _MacroInclude(NamedTuple):
+    operand: str
+    includer: str
+    path: str | None
+    depth: int
+
+
 class _Gatherer:
-    def __init__(self, include_dirs: Sequence[str], held: Collection[str] = ()) -> None:
+    def __init__(
+        self, include_dirs: Sequence[str], held: Collection[str] = (), follow_host: bool = False, defines: str = ""
+    ) -> None:
         self.held = held
         self.include_dirs = include_dirs
+        self.folders = [*include_dirs, standard_dir()]
+        self.follow_host = follow_host
+        self.defines = defines
         self.headers: dict[str, str] = {}
         self.paths: dict[str, str] = {}
         self.names: dict[str, str] = {}  # by real path
-        self.uses_toolkit = False
+        self.looked_up: dict[str, str | None] = {}  # the name of what is at each path
+        self.sources: list[str] = []
+        self.external: set[str] = set()
+        self.macro_includes: list[_MacroInclude] = []
+        self.skipped_host = False
         self.total_bytes = 0
+
+    def gather(self, source: str, filename: str, path: str | None) -> Unit:
+        if path:
+            self.paths[filename] = path
+        rewritten = self.rewrite(source, filename, path, depth=0)
+        self.follow_macros(filename)
+        if self.skipped_host and any(map(scan.undefines_guard, self.sources)):
+            return _Gatherer(self.include_dirs, follow_host=True, defines=self.defines).gather(source, filename, path)
+        return self.unit(filename, rewritten, source if self.skipped_host or self.macro_includes else None)
+
+    def unit(self, filename: str, source: str, original: str | None) -> Unit:
+        return Unit(
+            filename,
+            source,
+            dict(sorted(self.headers.items())),
+            bool(self.external or self.macro_includes),
+            self.paths,
+            self.include_dirs,
+            tuple(sorted(self.external)),
+            tuple(sorted({each.includer for each in self.macro_includes})),
+            original,
+        )
 
     def rewrite(self, source: str, name: str, path: str | None, depth: int) -> str:
         def refuse(offset: int, why: str) -> TemplateError:
@@ -83,54 +137,75 @@ class _Gatherer:
             line = source.split("\n")[number].strip()
             return TemplateError(f"{path or name}:{number + 1}: {why}\n  {line}")
 
-        code = scan.blank(source)
-        if split := _SPLIT_DIRECTIVE.search(code):
-            raise refuse(split.end(), "write the directive's name on one line.")
+        self.sources.append(source)
         pieces, copied = [], 0
-        for match in _REFERENCE.finditer(code):
-            operand = _OPERAND.match(source, match.end())
-            if match["directive"] not in (None, "include"):
-                raise refuse(match.end(), f"#{match['directive']} is not supported. Use #include.")
-            if not operand:
-                if match["directive"]:
-                    raise refuse(match.end(), "an include named by a macro cannot be keyed. Name the file.")
-                continue
-            if depth >= MAX_DEPTH:
-                raise refuse(match.end(), f"includes are nested more than {MAX_DEPTH} deep.")
-            spelled = (operand[1] or operand[2]).replace("\\", "/")
-            beside = os.path.dirname(path) if path and operand[1] else None
-            if found := self._resolve(spelled, name, beside, depth):
-                pieces += [source[copied : operand.start()], f'"{found}"']
-                copied = operand.end()
-                continue
-            self.uses_toolkit = True
-            if spelled.startswith("/") or ".." in spelled.split("/"):
-                # Left as it is, this could make the compiler read a file that nothing has hashed.
-                pieces += [source[copied : operand.start()], f'"missing/{posixpath.basename(spelled)}"']
-                copied = operand.end()
+        for start, end, header, quoted, host_only, unsupported_reason in directives.references(source):
+            found = None
+            if host_only and not self.follow_host:
+                self.skipped_host = True
+            elif unsupported_reason:
+                raise refuse(start, unsupported_reason)
+            elif depth >= MAX_DEPTH:
+                raise refuse(start, f"includes are nested more than {MAX_DEPTH} deep.")
+            elif header is None:
+                self.macro_includes.append(_MacroInclude(source[start:end], name, path, depth))
+            elif not (found := self._resolve(header, name, path if quoted else None, depth)):
+                self.external.add(header)
+            if header and not found and escapes(header):
+                found = f"missing/{posixpath.basename(header)}"
+            if found:
+                pieces += [source[copied:start], f'"{found}"']
+                copied = end
         return "".join([*pieces, source[copied:]])
 
-    def _resolve(self, spelled: str, includer: str, beside: str | None, depth: int) -> str | None:
+    def follow_macros(self, filename: str) -> None:
+        """Gather each header that a macro may name. A one-line header under that very name leads to it."""
+        if not self.macro_includes:
+            return
+        from jitcache.templates import macros
+
+        aliases: dict[str, str] = {}
+        scanned = 0
+        while scanned < len(self.sources):  # a new header may define more macros
+            sources, scanned = [self.defines, *self.sources], len(self.sources)
+            predicted = {each: macros.headers(each, sources) for each in {each[0] for each in self.macro_includes}}
+            for operand, includer, path, depth in list(self.macro_includes):
+                for header, quoted in predicted[operand]:
+                    found = None if self.held else self._resolve(header, includer, path if quoted else None, depth)
+                    if not found and header not in self.held:
+                        self.external.add(header)
+                    elif found and (aliases.setdefault(header, found) != found or header in self.paths):
+                        raise TemplateError(
+                            f"{path or includer}: `#include {operand.strip()}` can name {header}, which means "
+                            f"another file elsewhere in {filename}. Name the file here, without a macro."
+                        )
+        self.headers |= {header: f'#include "{found}"' for header, found in aliases.items()}
+
+    def _resolve(self, spelled: str, includer: str, includer_path: str | None, depth: int) -> str | None:
         if spelled in self.held and spelled.startswith(PREFIX):
             return spelled
         if spelled.startswith("/"):
             places = [(spelled, posixpath.basename(spelled))]
         else:
-            places = [(os.path.join(folder, spelled), spelled) for folder in self.include_dirs]
-            places.append((os.path.join(_standard_dir(), spelled), spelled))
-            if beside is not None:
+            places = [(f"{folder}/{spelled}", spelled) for folder in self.folders]
+            if includer_path is not None:
                 folder = posixpath.dirname(includer.removeprefix(PREFIX))
-                places.insert(0, (os.path.join(beside, spelled), posixpath.join(folder, spelled)))
+                beside = os.path.join(os.path.dirname(includer_path), spelled)
+                places.insert(0, (beside, posixpath.join(folder, spelled)))
         for path, wanted in places:
-            if os.path.isfile(path):
-                return self.names.get(os.path.realpath(path)) or self._add(path, wanted, depth)
+            if path not in self.looked_up:
+                self.looked_up[path] = self._add(path, wanted, depth) if os.path.isfile(path) else None
+            if name := self.looked_up[path]:
+                return name
         return None
 
     def _add(self, path: str, wanted: str, depth: int) -> str:
+        if (real_path := os.path.realpath(path)) in self.names:
+            return self.names[real_path]
         name = PREFIX + posixpath.normpath("/" + wanted).lstrip("/").replace('"', "_")
         while name in self.paths:
             name += "~"
-        self.names[os.path.realpath(path)] = name
+        self.names[real_path] = name
         self.paths[name] = path
         source = text.read(path)
         self.total_bytes += len(source)

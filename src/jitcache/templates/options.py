@@ -45,3 +45,7 @@ def _checked(option: object) -> str:
             if re.match(pattern, option):
                 raise TemplateError(f"the option {option!r} is refused: {why}.")
     return option
+
+
+def wants_line_info(options: Iterable[str]) -> bool:
+    return any(option.lstrip("-") in ("lineinfo", "generate-line-info", "G", "device-debug") for option in options)

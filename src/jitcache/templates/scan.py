@@ -1,4 +1,4 @@
-"""Just enough reading of C++ to skip comments, and to find kernels and their parameters' names."""
+"""Just enough reading of C++ to skip comments and host-only code, and to find kernels and their parameters' names."""
 
 import re
 from typing import NamedTuple
@@ -12,6 +12,8 @@ _COMMENT_OR_LITERAL = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _DIRECTIVE = r"(?m)^[ \t]*#(?:\\\n|[^\n])*"
+GUARD = "__CUDACC_RTC__"  # NVRTC defines it, and nvcc does not
+_CONDITIONAL = r"(?m)^[ \t]*#[ \t]*(if|ifdef|ifndef|elif|elifdef|elifndef|else|endif)\b((?:\\\n|[^\n])*)"
 _TOKEN = r"[\w$]+|::|\S"
 _ATTRIBUTES = ("__launch_bounds__", "__cluster_dims__", "__maxnreg__", "__attribute__", "__block_size__")
 _TYPE_WORDS = ("const", "volatile", "__restrict__", "__restrict", "int", "long", "short", "char", "unsigned")
@@ -22,19 +24,75 @@ class Declaration(NamedTuple):
     parameters: tuple[str, ...]  # their names; empty where one has none
 
 
-def blank(text: str) -> str:
-    """`text` with comments and the insides of literals turned to spaces, so offsets still agree."""
+def blank(text: str, literals: bool = True) -> str:
+    """`text` with comments, and the insides of literals, turned to spaces, so offsets still agree."""
 
     def spaces(match: re.Match[str]) -> str:
         size = len(match[0])
-        return " " * size if match[0][0] == "/" else '"' + " " * (size - 2) + '"'
+        if match[0][0] == "/":
+            return " " * size
+        return '"' + " " * (size - 2) + '"' if literals else match[0]
 
     return _COMMENT_OR_LITERAL.sub(spaces, text)
 
 
+def end_of_line(code: str, position: int) -> int:
+    """Where the line ends, with its continuations."""
+    while (position := code.find("\n", position)) > 0 and code[position - 1] == "\\":
+        position += 1
+    return position if position >= 0 else len(code)
+
+
+def host_only(code: str) -> list[range]:
+    """The branches of blanked `code` that NVRTC never takes, because they are for where its macro is not defined."""
+    if GUARD not in code:
+        return []
+    spans = []
+    groups: list[tuple[int | None, bool]] = []  # for each open #if: where its dead branch starts; one is taken
+    for match in re.finditer(_CONDITIONAL, code):
+        directive, is_taken = match[1], False
+        if not directive.startswith("if") and groups:
+            start, is_taken = groups.pop()
+            if start is not None:
+                spans.append(range(start, match.start()))
+        if directive != "endif":
+            value = _under_nvrtc(directive, match[2])
+            groups.append((match.end() if is_taken or value is False else None, is_taken or value is True))
+    return spans
+
+
+def _under_nvrtc(directive: str, condition: str) -> bool | None:
+    """The value of a condition, where the guard macro alone settles it."""
+    if GUARD not in condition:
+        return None
+    condition = re.sub(r"[\s\\]", "", condition)
+    if directive.endswith("def"):
+        return not directive.endswith("ndef") if condition == GUARD else None
+    condition = condition.replace(f"defined({GUARD})", "@").replace(f"defined{GUARD}", "@")
+    condition = re.sub(r"^\(([^()]*)\)$", r"\1", condition.replace("(@)", "@").replace("(!@)", "!@"))
+    while (flatter := re.sub(r"\([^()]*\)", "x", condition)) != condition:
+        condition = flatter
+    alternatives = [] if "?" in condition else condition.split("||")
+    if "@" in alternatives:
+        return True
+    return False if alternatives and all("!@" in each.split("&&") for each in alternatives) else None
+
+
+def undefines_guard(text: str) -> bool:
+    return "undef" in text and re.search(rf"undef\s+{GUARD}", text) is not None
+
+
+def device_code(text: str) -> str:
+    """`text` blanked, and its host-only branches too."""
+    code = blank(text)
+    for span in () if undefines_guard(code) else host_only(code):
+        code = code[: span.start] + " " * len(span) + code[span.stop :]
+    return code
+
+
 def kernels(text: str) -> list[Declaration]:
     """The `__global__` functions that are written out in `text`. Those made by macros are not seen."""
-    tokens = re.findall(_TOKEN, re.sub(_DIRECTIVE, "", blank(text)))
+    tokens = re.findall(_TOKEN, re.sub(_DIRECTIVE, "", device_code(text)))
     found: dict[str, Declaration] = {}
     scopes: list[str] = []  # one for each open brace; empty unless it opens a named namespace
     statement = 0

@@ -1,0 +1,3 @@
+#pragma once
+
+// alignas and alignof are keywords.

@@ -1,0 +1,3 @@
+#pragma once
+
+// va_list and its macros are built in.

@@ -1,0 +1,3 @@
+#pragma once
+
+// memcpy and memset are built in. nvcc offers device code no other function of this header.

@@ -1,0 +1,3 @@
+#pragma once
+
+// clock and clock_t are built in.

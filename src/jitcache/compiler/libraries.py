@@ -1,0 +1,81 @@
+"""Headers that go by `-I` beside the toolkit's: jitcache's own C and C++ libraries, and CUTLASS from its wheel."""
+
+import functools
+import os
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from jitcache.compiler import discovery, headers
+from jitcache.compiler.toolchain import Toolchain
+from jitcache.templates import includes, search, text
+from jitcache.templates.includes import Unit
+
+# It stands in a key for kernels_src/supplied and implicit.py, which would take too long to hash at each start.
+# A test holds the digest of each version.
+SUPPLIED_VERSION = 1
+
+CUTLASS_PREFIXES = ("cute/", "cutlass/")
+_CUTLASS_ROOTS = ("cutlass_library/source/include", "cutlass_library/source/tools/util/include")
+
+
+class Cutlass(NamedTuple):
+    roots: tuple[str, ...]
+    identity: str
+
+
+def supplied_dir(language: str) -> str:
+    return os.path.join(search.builtin_dir(), "supplied", language)
+
+
+def search_path(unit: Unit, toolchain: Toolchain) -> list[str]:
+    """All the folders that the compiler may read. Each is known to the key by a version."""
+    ours = [supplied_dir("c"), includes.standard_dir()]
+    if not unit.uses_toolkit:
+        return ours
+    toolkit = headers.of(toolchain).directories
+    # Without libcu++, `__has_include(<type_traits>)` must stay false. With it, our cub/cub.cuh must beat CUB's.
+    has_cccl = any(os.path.isdir(os.path.join(folder, "cuda/std")) for folder in toolkit)
+    cutlass = cutlass_for(unit)
+    return [*([supplied_dir("cxx")] if has_cccl else []), *toolkit, *(cutlass.roots if cutlass else ()), *ours]
+
+
+def cutlass_for(unit: Unit) -> Cutlass | None:
+    """The wheel's CUTLASS, if the unit asks for a header of it that `include_dirs` did not have."""
+    if not any(header.startswith(CUTLASS_PREFIXES) for header in unit.external):
+        return None
+    return _cutlass_in(tuple(discovery.package_dirs()))
+
+
+@functools.cache
+def _cutlass_in(package_dirs: tuple[str, ...]) -> Cutlass | None:
+    for folder in package_dirs:
+        if os.path.isdir(os.path.join(folder, _CUTLASS_ROOTS[0])):
+            roots = tuple(os.path.join(folder, root) for root in _CUTLASS_ROOTS)
+            versions = sorted(name for name in os.listdir(folder) if name.startswith("nvidia_cutlass-"))
+            return Cutlass(roots, " ".join(versions) or headers.digest_of(roots))
+    return None
+
+
+@functools.cache
+def sibling_includers(cutlass: Cutlass) -> Mapping[str, str]:
+    """The CUTLASS headers that include a sibling by its bare name, rewritten to its full one.
+
+    Under --no-source-include they would not find it, and listing their folders would let "mma.h" mean the wrong file.
+    """
+    quoted = re.compile(rb'#[ \t]*include[ \t]*"(?!cute/|cutlass/)([^"\n]+)"')
+    found = {}
+    for root in cutlass.roots:
+        for folder, _, names in os.walk(root):
+            for name in names:
+                with open(os.path.join(folder, name), "rb") as file:
+                    written = file.read()
+                rewritten = quoted.sub(functools.partial(_with_full_name, root, folder), written)
+                if rewritten != written:
+                    found[os.path.relpath(os.path.join(folder, name), root)] = text.decode(rewritten)
+    return found
+
+
+def _with_full_name(root: str, folder: str, include: re.Match[bytes]) -> bytes:
+    sibling = os.path.join(folder, os.fsdecode(include[1]))
+    return b'#include "%b"' % os.fsencode(os.path.relpath(sibling, root)) if os.path.isfile(sibling) else include[0]
