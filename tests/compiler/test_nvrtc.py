@@ -1,8 +1,12 @@
+import re
+
 import pytest
 from support import FILL, SCALE, files_under
 
 import jitcache
 from jitcache import CompileError
+from jitcache.compiler import choice, nvrtc, signature
+from jitcache.compiler.target import Target
 
 
 def test_an_error_shows_the_users_own_file_line_and_text(write):
@@ -55,3 +59,49 @@ def test_source_text_in_an_error_cannot_drive_the_terminal():
 def test_line_info_does_not_depend_on_the_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert str(tmp_path).encode() not in jitcache.from_source(FILL, options=["-lineinfo"]).compile(80).cubin
+
+
+@pytest.mark.parametrize(("wrong", "hint"), [("fil", "Did you mean 'fill'"), ("scale", "give its arguments")])
+def test_among_many_entries_the_wrong_one_is_named(wrong, hint):
+    source = jitcache.from_source(SCALE + FILL).source
+    entries = ["fill", "scale<int, 1>", wrong, "scale<float, 2>"]
+    expressions = [each for entry in entries for each in (entry, signature.expression(entry))]
+    with pytest.raises(CompileError, match=rf"(?s)The entry '{wrong}' does not.*{hint}"):
+        nvrtc.compile_program(source, choice.choose(Target(89), None, ""), "it", signature.PRELUDE, expressions)
+
+
+@pytest.mark.parametrize("option", ["-lineinfo", "-G"])
+def test_line_info_names_the_real_files_and_lines(write, option):
+    header = write("my dir/h.cuh", "\n\n__device__ __noinline__ int f(int x) { return x * x; }")
+    path = write("my dir/k.cu", '#define H "h.cuh"\n#include H\n\n\n__global__ void k(int* o) { *o = f(*o); }')
+    artifact = jitcache.get(path, options=[option]).compile(80)
+    numbers = {name: number for number, name in re.findall(r'\.file\s+(\d+) "(.*)"', artifact.ptx)}
+    assert set(re.findall(r"\.loc\s+(\d+) (\d+)", artifact.ptx)) == {
+        (numbers[str(path)], "5"),
+        (numbers[str(header)], "3"),
+    }
+    assert str(path.parent).encode() in artifact.cubin
+
+
+def test_without_line_info_no_path_reaches_the_cubin(write, tmp_path):
+    write("h.cuh", "__device__ void f(int x) { assert(x); }")
+    artifact = jitcache.get(write("k.cu", '#include "h.cuh"\n__global__ void k(int x) { f(x); }')).compile(80)
+    assert b"h.cuh" in artifact.cubin
+    assert str(tmp_path).encode() not in artifact.cubin
+
+
+def test_a_warning_about_the_users_code_is_given_once(write, caplog):
+    header = write("h.cuh", "\n__device__ int f(int x) { if (x) return 1; }")
+    kernel = jitcache.get(write("k.cu", '#include "h.cuh"\n__global__ void k(int* o) { *o = f(*o); }'))
+    kernel.compile(80)
+    kernel.compile(89)
+    (message,) = caplog.messages
+    assert message.startswith(f"{header}:2: warning #940-D: missing return statement")
+
+
+def test_warnings_that_are_not_the_users_doing_are_not_given(caplog):
+    includes = "#include <stdint.h>\n#include <math.h>\n#include <cuda/std/cstdint>\n#define N <limits.h>\n#include N\n"
+    with caplog.at_level("INFO", "jitcache"):
+        jitcache.from_source(includes + "__global__ void k(float* o) { *o = -INFINITY; }").compile(61)
+    assert "warning #" in caplog.text
+    assert {record.levelname for record in caplog.records} == {"INFO"}

@@ -9,14 +9,18 @@ from typing import NamedTuple
 from jitcache.compiler import discovery
 from jitcache.compiler.toolchain import Toolchain
 
+# In a key it stands for kernels_src/supplied and the table in implicit.py, which would take too long to hash at each
+# start. A test holds their digest.
+SUPPLIED_VERSION = 1
+CUTLASS_PREFIXES = ("cute/", "cutlass/")
+
 _PART_BY_FILE = {"cuda_fp16.h": "runtime", "crt/mma.h": "crt", "cuda/std": "cccl", "cccl/cuda/std": "cccl"}
 _CUDA12_WHEELS = ("cuda_runtime", "cuda_cccl", "cuda_nvcc")
 # With --no-source-include a header no longer finds its siblings, so their folders are listed too.
 _SUBFOLDERS = ("", "cccl", "crt", "cooperative_groups/details", "cooperative_groups")
 
 _PACKAGE_BY_HEADER = (
-    (r"(cuda|cub|thrust|nv)/", {12: "nvidia-cuda-cccl-cu12", 13: "nvidia-cuda-cccl"}),
-    (r"(cute|cutlass)/", {12: "nvidia-cutlass", 13: "nvidia-cutlass"}),
+    (r"(cccl|cuda|cub|thrust|nv)/", {12: "nvidia-cuda-cccl-cu12", 13: "nvidia-cuda-cccl"}),
     (r"crt/", {12: "nvidia-cuda-nvcc-cu12", 13: "nvidia-cuda-crt"}),
     (
         r"cuda[_.]|cooperative_groups|mma\.h|vector_",

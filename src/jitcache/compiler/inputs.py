@@ -9,11 +9,11 @@ from jitcache.templates.template import Source
 
 MACRO_INCLUDE = "jc_include"
 
-# The macros start with `jc_`, to stay clear of users' macros.
+# A remark survives -w, and the first pragma overrides --diag-suppress.
 _REPORTED_INCLUDE = f"""\
 #define jc_quote(...) #__VA_ARGS__
 #define jc_expand(...) jc_quote(__VA_ARGS__)
-#pragma nv_diag_default 20200
+#pragma nv_diag_remark 20200
 {{line}}
 #pragma message("{MACRO_INCLUDE} " jc_expand({{operand}}))
 {{line}}
@@ -29,9 +29,8 @@ def files(source: Source) -> dict[str, str]:
     for name in unit.files:
         texts[name] = f"{_line(source, name, 1)}\n{texts[name]}"
     # A source that brings its own <stdint.h> may disagree with ours, which cuda.h would include, on uint64_t.
-    own = unit.paths.get(name := f"{includes.PREFIX}stdint.h", "")
-    if name in texts and not own.startswith(includes.standard_dir()) and "uint64_t" in texts[name]:
-        texts.setdefault("stdint.h", f'#include "{name}"')
+    if "uint64_t" in texts.get(own := f"{includes.PREFIX}stdint.h", ""):
+        texts.setdefault("stdint.h", f'#include "{own}"')
     if cutlass := libraries.cutlass_for(unit):
         texts |= {name: text for name, text in libraries.sibling_includers(cutlass).items() if name not in texts}
     return texts
@@ -60,5 +59,5 @@ def _with_reported_includes(source: Source, name: str) -> dict[str, str]:
 
 def _line(source: Source, name: str, number: int) -> str:
     shown = source.unit.paths.get(name, name) if wants_line_info(source.options) else name
-    escaped = shown.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
-    return f'#line {number} "{escaped}"'
+    shown = re.sub(r'["\\\0-\x1f]', "?", shown)  # NVRTC would copy these into the PTX unescaped
+    return f'#line {number} "{shown}"'

@@ -11,11 +11,6 @@ from jitcache.compiler.toolchain import Toolchain
 from jitcache.templates import includes, search, text
 from jitcache.templates.includes import Unit
 
-# It stands in a key for kernels_src/supplied and implicit.py, which would take too long to hash at each start.
-# A test holds the digest of each version.
-SUPPLIED_VERSION = 1
-
-CUTLASS_PREFIXES = ("cute/", "cutlass/")
 _CUTLASS_ROOTS = ("cutlass_library/source/include", "cutlass_library/source/tools/util/include")
 
 
@@ -31,8 +26,6 @@ def supplied_dir(language: str) -> str:
 def search_path(unit: Unit, toolchain: Toolchain) -> list[str]:
     """All the folders that the compiler may read. Each is known to the key by a version."""
     ours = [supplied_dir("c"), includes.standard_dir()]
-    if not unit.uses_toolkit:
-        return ours
     toolkit = headers.of(toolchain).directories
     # Without libcu++, `__has_include(<type_traits>)` must stay false. With it, our cub/cub.cuh must beat CUB's.
     has_cccl = any(os.path.isdir(os.path.join(folder, "cuda/std")) for folder in toolkit)
@@ -40,9 +33,14 @@ def search_path(unit: Unit, toolchain: Toolchain) -> list[str]:
     return [*([supplied_dir("cxx")] if has_cccl else []), *toolkit, *(cutlass.roots if cutlass else ()), *ours]
 
 
+def needs_cccl(header: str) -> bool:
+    """Whether it is one of the C++ headers that are ours only where libcu++ is installed."""
+    return header in os.listdir(supplied_dir("cxx"))
+
+
 def cutlass_for(unit: Unit) -> Cutlass | None:
     """The wheel's CUTLASS, if the unit asks for a header of it that `include_dirs` did not have."""
-    if not any(header.startswith(CUTLASS_PREFIXES) for header in unit.external):
+    if not any(header.startswith(headers.CUTLASS_PREFIXES) for header in unit.external):
         return None
     return _cutlass_in(tuple(discovery.package_dirs()))
 

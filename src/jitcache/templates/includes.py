@@ -74,20 +74,19 @@ def regather(files: Mapping[str, str]) -> Unit:
 
 
 def standard_dir() -> str:
-    """NVRTC has no <stdint.h> or <math.h>. Ours are hashed and passed as a user's headers are."""
+    """Our <stdint.h>, <math.h> and the like, which are hashed as a user's headers are. An edit would change keys."""
     return os.path.join(search.builtin_dir(), "std")
+
+
+def is_stand_in(unit: Unit, name: str) -> bool:
+    """Whether a file of the unit is one of `standard_dir`. A manifest's copy has no paths, so there the name tells."""
+    ours = os.path.join(standard_dir(), name.removeprefix(PREFIX))
+    return name.startswith(PREFIX) and unit.paths.get(name, ours) == ours and os.path.isfile(ours)
 
 
 def escapes(header: str) -> bool:
     """Whether a name can lead the compiler out of its search path, to a file that nothing has hashed."""
     return header.startswith("/") or ".." in header.split("/")
-
-
-class _MacroInclude(NamedTuple):
-    operand: str
-    includer: str
-    path: str | None
-    depth: int
 
 
 class _Gatherer:
@@ -105,7 +104,7 @@ class _Gatherer:
         self.looked_up: dict[str, str | None] = {}  # the name of what is at each path
         self.sources: list[str] = []
         self.external: set[str] = set()
-        self.macro_includes: list[_MacroInclude] = []
+        self.macro_includes: list[tuple[str, str, str | None, int]] = []  # operand, includer, its path, its depth
         self.skipped_host = False
         self.total_bytes = 0
 
@@ -127,7 +126,7 @@ class _Gatherer:
             self.paths,
             self.include_dirs,
             tuple(sorted(self.external)),
-            tuple(sorted({each.includer for each in self.macro_includes})),
+            tuple(sorted({includer for _, includer, _, _ in self.macro_includes})),
             original,
         )
 
@@ -148,7 +147,7 @@ class _Gatherer:
             elif depth >= MAX_DEPTH:
                 raise refuse(start, f"includes are nested more than {MAX_DEPTH} deep.")
             elif header is None:
-                self.macro_includes.append(_MacroInclude(source[start:end], name, path, depth))
+                self.macro_includes.append((source[start:end], name, path, depth))
             elif not (found := self._resolve(header, name, path if quoted else None, depth)):
                 self.external.add(header)
             if header and not found and escapes(header):
@@ -168,7 +167,8 @@ class _Gatherer:
         scanned = 0
         while scanned < len(self.sources):  # a new header may define more macros
             sources, scanned = [self.defines, *self.sources], len(self.sources)
-            predicted = {each: macros.headers(each, sources) for each in {each[0] for each in self.macro_includes}}
+            operands = {operand for operand, _, _, _ in self.macro_includes}
+            predicted = {operand: macros.headers(operand, sources) for operand in operands}
             for operand, includer, path, depth in list(self.macro_includes):
                 for header, quoted in predicted[operand]:
                     found = None if self.held else self._resolve(header, includer, path if quoted else None, depth)

@@ -19,6 +19,16 @@ _REFUSED = {
     ),
 }
 
+# Left for NVRTC to refuse, since what it takes differs between releases.
+_NVCC_ONLY = {
+    r"-O\d?$|--optimize": "NVRTC always optimises device code",
+    r"-Xcompiler|--compiler-options|-ccbin|--compiler-bindir|-Xlinker|-shared|-fPIC|-fopenmp|-[lL]|-W|-g$": (
+        "it is for the host's compiler or linker, with any value that follows it"
+    ),
+    r"--?(expt-)?(relaxed-constexpr|extended-lambda)": "device code may always use lambdas and constexpr functions",
+    r"--threads|-t$|-c$|-o$|--?(cubin|ptx|fatbin)$|-Xfatbin|--?keep": "it is about how nvcc runs, and what it writes",
+}
+
 
 def normalise(options: str | Iterable[str], defines: Defines = ()) -> tuple[str, ...]:
     """Options and defines as one checked tuple. A string is split as a shell would, and a mapping is sorted."""
@@ -49,3 +59,10 @@ def _checked(option: object) -> str:
 
 def wants_line_info(options: Iterable[str]) -> bool:
     return any(option.lstrip("-") in ("lineinfo", "generate-line-info", "G", "device-debug") for option in options)
+
+
+def advice_on(unknown: str, options: Iterable[str]) -> list[str]:
+    """What to do about an option that NVRTC does not know. It names only the first, so this lists all of nvcc's."""
+    reasons = {option: why for option in options for pattern, why in _NVCC_ONLY.items() if re.match(pattern, option)}
+    advice = [f"Drop {option}, which is nvcc's: {why}." for option, why in reasons.items()]
+    return advice if unknown in reasons else [f"Drop {unknown}, or check its spelling.", *advice]

@@ -1,6 +1,7 @@
 """Just enough reading of C++ to skip comments and host-only code, and to find kernels and their parameters' names."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 _COMMENT_OR_LITERAL = re.compile(
@@ -108,6 +109,10 @@ def kernels(text: str) -> list[Declaration]:
         if token in ("{", "}", ";"):
             statement = position + 1
     return list(found.values())
+
+
+def kernels_in(texts: Iterable[str]) -> list[Declaration]:
+    return [kernel for text in texts if "__global__" in text for kernel in kernels(text)]
 
 
 def _declaration(tokens: list[str], position: int) -> Declaration | None:

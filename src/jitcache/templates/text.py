@@ -4,11 +4,19 @@ import codecs
 import os
 import re
 import stat
+import time
 
 from jitcache.errors import TemplateError
 from jitcache.wording import byte_size
 
 MAX_SOURCE_BYTES = 16 << 20
+
+# File times are coarse, so a file that changed this shortly before a read can change again under the same stamp.
+SETTLE_NS = 2_000_000_000
+_MAX_REMEMBERED = 4096
+
+# Each path's stamp, or None until that can be trusted, and its text. Threads may race to fill it, and a child keep it.
+_remembered: dict[str, tuple[tuple[int, ...] | None, str]] = {}
 
 
 def normalise(text: str) -> str:
@@ -43,15 +51,28 @@ def check(text: str, where: str) -> str:
 
 
 def read(path: str) -> str:
+    """A file's text. While the file is unchanged this costs one stat, and gives the same object, hash and all."""
     try:
-        if not stat.S_ISREG(os.stat(path).st_mode):
+        now, status = time.time_ns(), os.stat(path)
+        stamp = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        known_stamp, known_text = _remembered.get(path, (None, ""))
+        if known_stamp == stamp:
+            return known_text
+        if not stat.S_ISREG(status.st_mode):
             raise TemplateError(f"cannot read {path}: it is not a regular file.")
         with open(path, "rb") as file:
             if os.fstat(file.fileno()).st_size > MAX_SOURCE_BYTES:
                 raise _too_large(path)
-            return check(decode(file.read()), path)
+            text = check(decode(file.read()), path)
     except OSError as error:
         raise TemplateError(f"cannot read {path}: {error.strerror}.") from None
+    if known_text == text:
+        text = known_text
+    elif len(_remembered) >= _MAX_REMEMBERED:
+        _remembered.clear()
+    is_settled = now - max(status.st_mtime_ns, status.st_ctime_ns) > SETTLE_NS
+    _remembered[path] = (stamp if is_settled else None, text)
+    return text
 
 
 def _too_large(where: str) -> TemplateError:

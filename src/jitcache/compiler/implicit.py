@@ -1,0 +1,72 @@
+"""Names that a source has under nvcc with no include of its own, or through the host headers that it guards.
+
+Each is declared only after the compiler has said that it is missing, so a source may still declare its own.
+"""
+
+import os
+import re
+
+from jitcache.compiler import libraries
+from jitcache.templates import builtin, includes, scan, text
+from jitcache.templates.template import Source
+
+INT128_OPTION = "--device-int128"  # the one declaration that is an option
+DECLARATIONS = {
+    "uint": "typedef unsigned int uint;",
+    "ushort": "typedef unsigned short ushort;",
+    "ulong": "typedef unsigned long ulong;",
+    "ssize_t": "typedef long ssize_t;",
+    "__u?int128(?:_t)?": INT128_OPTION,
+    "offsetof": "#define offsetof(type, member) ((size_t)__INTADDR__(&((type*)0)->member))",
+    r"u?int(?:8|16|32|64|ptr|max)_t|U?INT(?:8|16|32|64)_(?:MAX|MIN)|SIZE_MAX": "#include <stdint.h>",
+    r"u?int_(?:fast|least)\d+_t": "#include <jitcache/int_fast.h>",
+    r"CHAR_BIT|[SU]CHAR_(?:MAX|MIN)|U?(?:SHRT|INT|L?LONG)_(?:MAX|MIN)": "#include <limits.h>",
+    r"(?:FLT|DBL)_(?:MAX|MIN|EPSILON)": "#include <float.h>",
+    r"INFINITY|NAN|HUGE_VALF?|M_(?:E|LOG2E|LOG10E|LN2|LN10|PI|PI_[24]|[12]_PI|2_SQRTPI|SQRT2|SQRT1_2)": (
+        "#include <math.h>"
+    ),
+    "RAND_MAX|EXIT_SUCCESS|EXIT_FAILURE": "#include <stdlib.h>",
+    "cudaGridDependencySynchronize|cudaTriggerProgrammaticLaunchCompletion": "#include <jitcache/dependent_launch.h>",
+    r"(?:__)?half2?|__half2\w+|__floats?2half\w*": "#include <cuda_fp16.h>",
+    r"(?:__)?nv_bfloat162?|__bfloat162\w+|__floats?2bfloat16\w*": "#include <cuda_bf16.h>",
+}
+# Where to look for a member of std, the cheapest first.
+_STD_HEADERS = (
+    "cstdint cstddef cmath cstdlib cstring cstdio jitcache/more_std.h jitcache/int_fast.h "
+    "type_traits limits utility algorithm tuple array functional"
+)
+_UNDECLARED = r'error: (?:identifier "(\w+)" is undefined|"(\w+)" is not a type name|the global scope has no "(\w+)")'
+_UNDECLARED_IN_STD = r'error: namespace "std" has no member (?:class )?"(\w+)"'
+
+
+def may_need(source: Source) -> bool:
+    """Whether a compile may read more than the source's own files. The key must say so before the compile can."""
+    unit = source.unit
+    if unit.uses_toolkit or source.entry.startswith(builtin.NAMESPACE):
+        return unit.uses_toolkit
+    included = {f"#include <{name.removeprefix(includes.PREFIX)}>" for name in unit.headers}
+    names = "|".join(pattern for pattern, declaration in DECLARATIONS.items() if declaration not in included)
+    code = "\n".join([*map(scan.device_code, unit.files.values()), source.entry, *source.options])
+    return re.search(rf"\b(?:{names})\b|\bstd\s*::", code) is not None
+
+
+def declarations(log: str, source: Source) -> list[str]:
+    """The lines that declare what a failed compile found missing."""
+    names = {"".join(groups) for groups in re.findall(_UNDECLARED, log)}
+    if re.search("error: .*complete (object )?type", log):  # the signature probe declares these two, and no more
+        code = "\n".join([*map(scan.device_code, source.unit.files.values()), source.entry])
+        names |= {name for name in ("__half", "__nv_bfloat16") if name in code and f"struct {name}" not in code}
+    if INT128_OPTION in log:
+        names.add("__int128")
+    lines = [line for pattern, line in DECLARATIONS.items() if any(re.fullmatch(pattern, name) for name in names)]
+    homes = filter(None, map(_header_with, set(re.findall(_UNDECLARED_IN_STD, log))))
+    return [*lines, *sorted({f"#include <{header}>" for header in homes})]
+
+
+def _header_with(member: str) -> str | None:
+    folders = (includes.standard_dir(), libraries.supplied_dir("c"), libraries.supplied_dir("cxx"))
+    for header in _STD_HEADERS.split():
+        (path,) = filter(os.path.isfile, (os.path.join(folder, header) for folder in folders))
+        if re.search(rf"(?:::|\busing ){member}(?:[,;]| =)", text.read(path)):
+            return header
+    return None
