@@ -84,6 +84,13 @@ def test_the_line_that_is_reported_holds_the_instruction():
     assert "st.global" in kernel.compile().ptx.splitlines()[number - 1]
 
 
+def test_with_line_information_a_fault_names_the_source(write):
+    write("put.cuh", "\n__device__ inline void put(int* x, int i) {\n  x[i] = 1;\n}\n")
+    path = write("k.cu", '#include "put.cuh"\n__global__ void k(int* x) {\n  x[0] = 2;\n  put(x, 1);\n}\n')
+    with pytest.raises(LaunchError, match=r"st\.global.*\n *from \S*put\.cuh:3, inlined at \S*k\.cu:4"):
+        jitcache.get(path, options="-lineinfo")[1, 1](np.zeros(1, np.int32))
+
+
 @pytest.mark.parametrize("grid", [2, 600])
 @pytest.mark.parametrize("body", ["if (t == 0) x[0] += 1;", "if (t == 0) x[b] = x[(b + 1) % gridDim.x];", "x[0] = b;"])
 def test_a_race_between_blocks_is_reported(body, grid):

@@ -21,10 +21,13 @@ class Access(NamedTuple):
     size: int
     data: Values | None = None  # for a write: one `size`-byte cell for each lane
     ordered: bool = False  # volatile, or with a memory order: meant to be seen by other threads
+    reaches_cluster: bool = False  # a shared address may be another block's
+    undefined: Values | None = None  # for a write: each lane's mark, as `undefined.py` keeps them
 
     def subset(self, chosen: Values | slice) -> "Access":
         data = None if self.data is None else self.data[chosen]
-        return self._replace(lanes=self.lanes[chosen], addresses=self.addresses[chosen], data=data)
+        marks = None if self.undefined is None else self.undefined[chosen]
+        return self._replace(lanes=self.lanes[chosen], addresses=self.addresses[chosen], data=data, undefined=marks)
 
     def fault(self, code: Error, position: int, adjective: str, detail: str) -> Fault:
         address = int(self.addresses[position]) % 2**64
@@ -49,6 +52,11 @@ class Piece(NamedTuple):
 class Space(Protocol):
     def touch(self, access: Access) -> list[Piece]:
         """Check an access and find its cells. A write is carried out too."""
+
+
+def undefined_value(line: int | None = None) -> str:
+    shuffle = f"the shuffle at PTX line {line}" if line else "a shuffle"
+    return f"a value that {shuffle} took from a lane that is outside its mask, or has exited"
 
 
 def cells_of(memory: Values, size: int) -> Values:

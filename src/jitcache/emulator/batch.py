@@ -10,10 +10,12 @@ import numpy as np
 from jitcache.driver_api import Error
 from jitcache.emulator import local_memory
 from jitcache.emulator.access import Access, Piece, Space
+from jitcache.emulator.async_copies import AsyncCopies
 from jitcache.emulator.faults import Fault
 from jitcache.emulator.geometry import Geometry
 from jitcache.emulator.global_memory import GlobalMemory
 from jitcache.emulator.local_memory import LocalMemory
+from jitcache.emulator.mbarrier import Mbarrier
 from jitcache.emulator.profile import Profile
 from jitcache.emulator.ptx import Function, Register, Variable, lay_out
 from jitcache.emulator.shared_memory import SharedLayout, SharedMemory
@@ -22,6 +24,7 @@ from jitcache.emulator.values import Values
 # A generic address names its space in its top byte. Global addresses are the host's own.
 WINDOWS = {"global": 0, "const": 0, "param": 0, "shared": 1 << 56, "local": 2 << 56}
 MAX_CALL_DEPTH = 128
+_WORKSPACE_HALVES = {"%envreg1": 32, "%envreg2": 0}  # where cooperative groups looks for the grid's barrier
 
 # The call sites that lead to a function, then an instruction's index. Tuples sort in program order.
 Position = tuple[int, ...]
@@ -34,6 +37,7 @@ class Frame:
     end: int  # of its part of the stack
     on_return: Callable[["Batch"], None] | None = None
     registers: dict[Register, Values] = field(default_factory=dict)
+    undefined: dict[Register, Values] = field(default_factory=dict)  # the marks that `undefined.py` keeps
 
 
 class Active:
@@ -69,6 +73,7 @@ class Waiting(NamedTuple):
     position: Position
     resume: Position
     mask: Values
+    timed: bool  # if no lane can run, these give up and go on with the next instruction
 
 
 @dataclass
@@ -91,6 +96,11 @@ class Batch:
         self.live = self.threads < launch.geometry.threads
         self.live_count = int(self.live.sum())
         self.shared = SharedMemory(launch.shared_layout, len(blocks), launch.geometry, launch.profile)
+        self.copies = AsyncCopies(self.shared, len(self.live))
+        self.mbarriers: dict[int, Mbarrier] = {}  # by their place in the batch's shared memory
+        self.timeouts = 0  # of waits, since the last arrival at an mbarrier
+        self.cluster_arrivals, self.cluster_waits = np.zeros((2, len(self.live)), np.int64)  # made by each lane
+        self.sought_grid_barrier = False
         self.local = LocalMemory(len(self.live))
         self.runnable: dict[Position, Values] = {(0,): self.live}
         self.waiting: list[Waiting] = []
@@ -118,6 +128,10 @@ class Batch:
         registers[register] = values
 
     def special(self, name: str) -> Values:
+        if name in _WORKSPACE_HALVES:
+            self.sought_grid_barrier = True
+            workspace = self.launch.memory.workspace
+            return np.array([(workspace.start if workspace else 0) >> _WORKSPACE_HALVES[name] & 0xFFFFFFFF], np.uint64)
         if name not in self._specials or "clock" in name or "timer" in name:
             self._specials[name] = self.launch.geometry.special(name, self.threads, self.blocks)
         return self._specials[name]
@@ -130,10 +144,21 @@ class Batch:
         there = self.runnable.get(position)
         self.runnable[position] = mask if there is None else there | mask
 
-    def wait(self, group: Hashable, release: Callable[[Values], Values], mask: Values, again: bool = False) -> None:
+    @property
+    def next_position(self) -> Position:
+        return (*self.position[:-1], self.position[-1] + 1)
+
+    def wait(
+        self,
+        group: Hashable,
+        release: Callable[[Values], Values],
+        mask: Values,
+        again: bool = False,
+        timed: bool = False,
+    ) -> None:
         """Park some lanes. They go on with the next instruction, or with this one `again`."""
-        resume = self.position if again else (*self.position[:-1], self.position[-1] + 1)
-        self.waiting.append(Waiting(group, release, self.position, resume, mask))
+        resume = self.position if again else self.next_position
+        self.waiting.append(Waiting(group, release, self.position, resume, mask, timed))
 
     def exit(self, mask: Values) -> None:
         self.live = self.live & ~mask
@@ -150,7 +175,7 @@ class Batch:
         for space in ("global", "shared", "local"):
             if len(chosen := np.flatnonzero(windows == WINDOWS[space])):
                 part = access.subset(chosen)
-                part = part._replace(space=space, addresses=part.addresses - WINDOWS[space])
+                part = part._replace(space=space, addresses=part.addresses - WINDOWS[space], reaches_cluster=True)
                 pieces += [piece._replace(chosen=chosen[piece.chosen]) for piece in self._space(space).touch(part)]
         return pieces
 

@@ -8,7 +8,7 @@ import numpy as np
 from jitcache.emulator import ptx
 from jitcache.emulator.batch import WINDOWS, Batch
 from jitcache.emulator.faults import UnsupportedError
-from jitcache.emulator.ptx import Function, Instruction, Register, Variable
+from jitcache.emulator.ptx import Function, Instruction, Register, Variable, Vector
 from jitcache.emulator.values import Values, cast, dtype, literal
 
 Step = Callable[[Batch], bool | None]  # returns True if the active lanes have gone elsewhere
@@ -31,7 +31,8 @@ def instruction(*opcodes: str, types: tuple[str, ...] = ()) -> Callable[[Builder
     return register
 
 
-def decode(source: Instruction) -> Step:
+def decode(source: Instruction) -> tuple[Step, "Decoder"]:
+    """The step, and the decoder that has noted which registers it reads and writes."""
     name = ".".join((source.opcode, *source.modifiers))
     for builder, types in _builders.get(source.opcode, []):
         if not types or (source.modifiers and source.modifiers[-1] in types):
@@ -39,7 +40,7 @@ def decode(source: Instruction) -> Step:
             step = builder(decoder)
             if decoder.modifiers:  # a modifier that nothing asked about could change the meaning
                 raise UnsupportedError(f".{decoder.modifiers[0]} in the instruction {name}")
-            return step
+            return step, decoder
     raise UnsupportedError(f"the instruction {name}")
 
 
@@ -48,7 +49,9 @@ class Decoder:
         self.opcode = source.opcode
         self.operands = source.operands
         self.modifiers = list(source.modifiers)  # those not yet accounted for
-        self._scope = source.scope
+        self.source = source
+        self.reads: list[Register] = []
+        self.writes: list[Register] = []
 
     def option(self, *names: str) -> str | None:
         """Take the first modifier that is one of `names`."""
@@ -63,28 +66,33 @@ class Decoder:
     def require(self, *names: str) -> str:
         if found := self.option(*names):
             return found
-        raise UnsupportedError(f"{'.'.join([self.opcode, *self.modifiers])}, where it expects .{' or .'.join(names)}")
+        raise UnsupportedError(f"the instruction {'.'.join([self.opcode, *self.source.modifiers])}")
 
     def ignore(self, pattern: str) -> None:
         """Drop the modifiers, such as cache hints, that have no effect on the result."""
         self.modifiers = [modifier for modifier in self.modifiers if not re.fullmatch(pattern, modifier)]
 
-    def lookup(self, name: str) -> Register | Variable | Function | int | None:
-        return self._scope.get(name)
+    def lookup(self, name: str) -> Register | Vector | Variable | Function | int | None:
+        return self.source.scope.get(name)
 
     def items(self, operand: str) -> tuple[str, ...]:
-        """The parts of `{a, b}` or `(a, b)`; anything else is its own one part."""
+        """The parts of `{a, b}`, `(a, b)` or a vector register; anything else is its own one part."""
+        if isinstance(found := self.lookup(operand), Vector):
+            return found.elements
         return ptx.split_operands(operand[1:-1]) if operand[0] in "{(" else (operand,)
 
     def reader(self, operand: str, kind: str) -> Reader:
         wanted, found = dtype(kind), self.lookup(operand)
         if isinstance(found, Register):
+            self.reads.append(found)
             # Compilers do read registers that hold nothing yet, for values that they never use.
             undefined = _UNDEFINED.astype(wanted)
             return lambda batch: cast(batch.frame.registers.get(found, undefined), wanted)
         if isinstance(found, Variable):
             local = found.space == "local"
             return lambda batch: np.array([(batch.frame if local else batch.launch).addresses[found]], wanted)
+        if isinstance(found, Vector):
+            raise UnsupportedError(f"the whole of the vector register {operand} in {self.opcode}")
         if found is not None:
             raise UnsupportedError("the address of a function or a label")
         if operand.startswith("!"):
@@ -105,6 +113,7 @@ class Decoder:
         register = self.lookup(operand)
         if not isinstance(register, Register):
             raise UnsupportedError(f"the destination `{operand}`")
+        self.writes.append(register)
         stored = dtype("pred" if register.bits == 1 else f"b{register.bits}")
         return lambda batch, values: batch.assign(register, cast(values, stored))
 
@@ -120,7 +129,7 @@ class Decoder:
         if isinstance(found, Variable) and space == "generic":
             offset = offset + WINDOWS[found.space]
         read = self.reader(base, "s64")
-        if space == "shared":  # these addresses have 32 bits, and wrap
+        if space.startswith("shared"):  # these addresses have 32 bits, and wrap
             return lambda batch: (read(batch) + offset) & 0xFFFFFFFF
         return lambda batch: read(batch) + offset
 

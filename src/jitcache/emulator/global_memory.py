@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jitcache.driver_api import Error
-from jitcache.emulator.access import Access, Piece, cells_of, locate, touch_watched
+from jitcache.emulator.access import Access, Piece, cells_of, locate, touch_watched, undefined_value
 from jitcache.emulator.geometry import Geometry
 from jitcache.emulator.profile import Profile
 from jitcache.emulator.ptx import round_up
@@ -31,14 +31,21 @@ class _Region:
         self.base = extent.start - extent.start % _WIDEST_ACCESS
         size = round_up(extent.end - self.base, _WIDEST_ACCESS)
         self.memory = np.frombuffer(memoryview((ctypes.c_char * size).from_address(self.base)), np.uint8)
-        self.history = History(size, party_shift=0)
+        self.forget()
+
+    def forget(self) -> None:
+        self.history = History(len(self.memory), party_shift=0)
 
 
 class GlobalMemory:
     """It also holds constant memory and the kernel's parameters, as extents that cannot be written."""
 
-    def __init__(self, extents: Iterable[Extent], geometry: Geometry, profile: Profile | None) -> None:
-        self._regions = [_Region(extent) for extent in _merged(extents)]
+    def __init__(
+        self, extents: Iterable[Extent], geometry: Geometry, profile: Profile | None, workspace: Extent | None
+    ) -> None:
+        self.workspace = workspace  # of a cooperative launch: its size, then the word of the grid's barrier
+        self._grid_phase = 0
+        self._regions = [_Region(extent) for extent in _merged([*extents, *filter(None, [workspace])])]
         self._starts = np.array([region.extent.start for region in self._regions], np.int64)
         self._ends = np.array([region.extent.end for region in self._regions], np.int64)
         self._geometry = geometry
@@ -62,6 +69,12 @@ class GlobalMemory:
         piece = Piece(chosen, cells_of(region.memory, access.size), (access.addresses - region.base) // access.size)
         if not extent.writable and access.kind != "read":
             raise access.fault(Error.ILLEGAL_ADDRESS, 0, "forbidden", f"{extent.label} is read-only")
+        if access.undefined is not None and access.undefined.any():
+            position = int(np.flatnonzero(access.undefined)[0])
+            detail = f"it stores {undefined_value(access.undefined[position])}"
+            raise access.fault(Error.LAUNCH_FAILED, position, "undefined", detail)
+        if extent is self.workspace:
+            self._watch_grid_barrier(extent)
         if self._profile is not None and access.space == "global":
             self._profile.count_global(access, extent.start, extent.end)
         if extent.writable:
@@ -71,6 +84,14 @@ class GlobalMemory:
                 detail = f"block {other} makes a {race.kind} of {extent.label} there, and blocks run in any order"
                 raise access.fault(Error.LAUNCH_FAILED, race.position, "race between blocks in a", detail)
         return piece
+
+    def _watch_grid_barrier(self, workspace: Extent) -> None:
+        """Its top bit flips when the last block arrives. That orders all that came before, and nothing after."""
+        phase = ctypes.c_uint32.from_address(workspace.start + 4).value >> 31
+        if phase != self._grid_phase:
+            self._grid_phase, self._fenced = phase, None
+            for region in self._regions:
+                region.forget()
 
 
 def _merged(extents: Iterable[Extent]) -> list[Extent]:

@@ -23,6 +23,7 @@ class Module:
     def __init__(self, code: ptx.Module, cubin: bytes | None) -> None:
         self.code = code
         self.cubin = cubin
+        self._shared: dict[str, list[ptx.Variable]] = {}
 
     @cached_property
     def extents(self) -> dict[ptx.Variable, Extent]:
@@ -38,11 +39,19 @@ class Module:
             ctypes.memmove(extent.start, data, min(len(data), variable.size))
         return extents
 
+    def shared_variables(self, kernel: str) -> list[ptx.Variable]:
+        """Those of one kernel. The others' take no room in its blocks."""
+        if kernel not in self._shared:
+            declared = [each for each in self.code.variables if each.space == "shared"]
+            named = ptx.named_by(self.code.kernels[kernel]) if len(self.code.kernels) > 1 else set(declared)
+            self._shared[kernel] = [each for each in declared if each in named]
+        return self._shared[kernel]
+
     def info_from_ptx(self, name: str) -> KernelInfo | None:
         if name not in self.code.kernels:
             return None
         offsets, _ = ptx.lay_out(self.code.kernels[name].params)
-        shared = sum(each.size for each in self.code.variables if each.space == "shared")
+        shared = sum(each.size for each in self.shared_variables(name))
         return KernelInfo(tuple((offset, each.size) for each, offset in offsets.items()), 0, shared, 0, None)
 
 
@@ -103,6 +112,7 @@ class Kernel:
         for variable, (offset, _), data in zip(code.params, self.info.parameters, arguments, strict=True):
             addresses[variable] = parameters.start + offset
             ctypes.memmove(addresses[variable], data, len(data))
-        layout = SharedLayout(self.module.code.variables, geometry.shared_bytes)
-        memory = GlobalMemory([*extents, parameters, *self.module.extents.values()], geometry, profile)
+        layout = SharedLayout(self.module.shared_variables(self.name), geometry.shared_bytes)
+        workspace = allocate(8, "the grid's barrier", fill=0) if geometry.cooperative else None
+        memory = GlobalMemory([*extents, parameters, *self.module.extents.values()], geometry, profile, workspace)
         return scheduler.run(Launch(code, geometry, addresses | layout.addresses, memory, layout, profile), seed)

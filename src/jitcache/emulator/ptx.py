@@ -4,11 +4,13 @@ import itertools
 import re
 from collections import ChainMap
 from dataclasses import dataclass, field
+from typing import Any
 
 from jitcache.emulator.faults import UnsupportedError
+from jitcache.emulator.lineinfo import LineInfo
 
 _COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
-_LINE_DIRECTIVE = re.compile(r"^[ \t]*\.(?:version|target|address_size|file|loc)\b[^\n;]*", re.MULTILINE)
+_LINE_DIRECTIVE = re.compile(r"^[ \t]*\.(?:file\b.*|(?:version|target|address_size|loc)\b[^\n;]*)", re.MULTILINE)
 _DEBUG_SECTION = re.compile(r"\.section\s+\.debug\w*\s*\{[^}]*\}")
 _NAME = r"[\w$%]+"
 _STATEMENT = re.compile(
@@ -32,6 +34,13 @@ class Register:
 
 
 @dataclass(frozen=True, eq=False)
+class Vector:
+    """A vector register. Each element is a register of its own, in scope under its name."""
+
+    elements: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Variable:
     name: str
     space: str  # a device function's parameters, and a call's arguments, count as "local"
@@ -50,6 +59,7 @@ class Instruction:
     scope: "Scope"
     text: str
     line: int
+    origin: str | None  # in the source, if it was compiled with -lineinfo
 
 
 @dataclass(eq=False)
@@ -65,9 +75,10 @@ class Function:
     required_cluster: tuple[int, ...] | None = None
     max_cluster_blocks: int | None = None
     needs_cluster: bool = False
+    decoded: dict[int, Any] = field(default_factory=dict)  # the scheduler's, by the instruction's index
 
 
-Scope = ChainMap[str, Register | Variable | Function | int]  # a label is its instruction's index
+Scope = ChainMap[str, Register | Vector | Variable | Function | int]  # a label is its instruction's index
 
 
 @dataclass
@@ -97,8 +108,9 @@ def parse(text: str) -> Module:
     if not version or not target:
         raise UnsupportedError("PTX without .version and .target")
     text = _COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
+    lines = LineInfo(text)
     text = _DEBUG_SECTION.sub(lambda match: "\n" * match[0].count("\n"), _LINE_DIRECTIVE.sub("", text))
-    parser = _Parser(Module((int(version[1]), int(version[2])), target[1]))
+    parser = _Parser(Module((int(version[1]), int(version[2])), target[1]), lines)
     position, line = 0, 1
     while match := _STATEMENT.match(text, position):
         parser.take(match, line + text.count("\n", position, match.start("text")))
@@ -108,8 +120,10 @@ def parse(text: str) -> Module:
 
 
 class _Parser:
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, lines: LineInfo) -> None:
         self.module = module
+        self.lines = lines
+        self.function_line = 0
         self.scope: Scope = ChainMap()
         self.function = Function("")
 
@@ -120,14 +134,15 @@ class _Parser:
             self.scope[match["label"]] = len(self.function.body)
             self.function.joins.add(len(self.function.body))
         elif match["kind"]:
+            self.function_line = line
             self._function(match["kind"], match["header"], match["opens"] == "{")
         elif (statement := " ".join(match["statement"].split())).startswith("."):
             self._directive(statement)
         elif parts := _INSTRUCTION.fullmatch(statement):
             opcode, *modifiers = parts[2].split(".")
-            operands = split_operands(parts[3])
+            operands, origin = split_operands(parts[3]), self.lines.origin(line, self.function_line)
             self.function.body.append(
-                Instruction(parts[1], opcode, tuple(modifiers), operands, self.scope, statement, line)
+                Instruction(parts[1], opcode, tuple(modifiers), operands, self.scope, statement, line, origin)
             )
         elif statement:
             raise UnsupportedError(f"the statement `{statement}` at PTX line {line}")
@@ -161,11 +176,24 @@ class _Parser:
         if space[1] != "reg":
             self._declare(statement, "local" if space[1] == "param" else space[1])
             return
-        kind, names = re.split(r"\s+|(?=%)", statement.removeprefix(".reg").strip(), maxsplit=1)
+        parts = re.fullmatch(r"\.reg\s*(?:\.v(\d)\s*)?\.(\w+)(.*)", statement)
+        if not parts:
+            raise UnsupportedError(f"the declaration `{statement}`")
+        length, kind, names = parts.groups()
         for name, count in re.findall(rf"({_NAME})(?:<(\d+)>)?", names):
             for each in [f"{name}{number}" for number in range(int(count))] if count else [name]:
-                self.scope[each] = Register(each, type_bits(kind[1:]))
-                self.function.register_count += 1
+                if length:
+                    self._declare_vector(each, int(length), type_bits(kind))
+                else:
+                    self.scope[each] = Register(each, type_bits(kind))
+                self.function.register_count += int(length or 1)
+
+    def _declare_vector(self, name: str, length: int, bits: int) -> None:
+        self.scope[name] = vector = Vector(tuple(f"{name}.{index}" for index in range(length)))
+        for index, element in enumerate(vector.elements):
+            self.scope[element] = register = Register(element, bits)
+            for suffix in "xyzw"[index : index + 1] + "rgba"[index : index + 1]:
+                self.scope[f"{name}.{suffix}"] = register
 
     def _declare(self, text: str, space: str) -> list[Variable]:
         if not text.strip():
@@ -175,7 +203,8 @@ class _Parser:
         name = re.search(rf"({_NAME})\s*((?:\[\d*\])*)\s*$", declaration)
         if not kind or not name:
             raise UnsupportedError(f"the declaration `{text.strip()}`")
-        size = width = type_bits(kind[1]) // 8
+        vector = re.search(r"\.v(\d)\b", declaration)
+        size = width = type_bits(kind[1]) // 8 * (int(vector[1]) if vector else 1)
         for extent in re.findall(r"\[(\d*)\]", name[2]):
             size *= int(extent or 0)
         # After .ptr, an alignment is the pointee's.
@@ -191,6 +220,19 @@ class _Parser:
 def _dimensions(directive: str, header: str) -> tuple[int, ...] | None:
     found = re.search(rf"\.{directive}([\d,\s]+)", header)
     return (*map(int, found[1].split(",")), 1, 1)[:3] if found else None
+
+
+def named_by(kernel: Function) -> set[Variable]:
+    """The variables that a kernel names, itself or in the functions that it calls."""
+    variables, functions = set(), [kernel]
+    for function in functions:
+        for each in function.body:
+            for found in map(each.scope.get, re.findall(r"(?<![%\w$])[A-Za-z_$][\w$]*", " ".join(each.operands))):
+                if isinstance(found, Variable):
+                    variables.add(found)
+                elif isinstance(found, Function) and found not in functions:
+                    functions.append(found)
+    return variables
 
 
 def lay_out(variables: list[Variable], start: int = 0, gap: int = 0) -> tuple[dict[Variable, int], int]:

@@ -1,31 +1,47 @@
 """Run a launch: batch after batch of blocks, and in each the lanes that are furthest behind first."""
 
 import itertools
-import math
-import weakref
+from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 
 from jitcache.driver_api import Error
-from jitcache.emulator import instructions  # noqa: F401  (importing it registers the builders)
+from jitcache.emulator import instructions, undefined  # noqa: F401  (importing the first registers the builders)
 from jitcache.emulator.batch import Active, Batch, Launch, Position
-from jitcache.emulator.decoder import Decoder, Reader, Step, decode
+from jitcache.emulator.decoder import Decoder, decode
 from jitcache.emulator.faults import Fault
-from jitcache.emulator.ptx import Function
+from jitcache.emulator.ptx import Instruction
 from jitcache.emulator.values import Values
 
 _LANES_PER_BATCH = 16384  # enough to hide NumPy's cost per call, few enough to stay in the CPU's cache
 _REGISTER_BUDGET = 64 << 20  # lanes times registers
 _FAIRNESS = 64  # every so many turns go to someone else, so that a spin loop cannot starve what it awaits
+_MAX_TIMEOUTS = 1000  # in a row, after which threads that poll an mbarrier are taken to be stuck
 
-_decoded: weakref.WeakKeyDictionary[Function, dict[int, tuple[Step, Reader | None]]] = weakref.WeakKeyDictionary()
+_NOT_COOPERATIVE = (
+    "This kernel uses cooperative groups' this_grid(), whose sync() traps unless the launch is cooperative. "
+    "Launch it with cooperative=True."
+)
+
+
+class _Decoded:
+    def __init__(self, source: Instruction) -> None:
+        self.step, self._decoder = decode(source)
+        self.guard = Decoder(source).reader(source.guard, "pred") if source.guard else None
+
+    @cached_property
+    def follow_undefined(self) -> Callable[[Batch], None]:
+        return undefined.follow(self._decoder)
 
 
 def run(launch: Launch, seed: int) -> int:
     """Returns the number of instructions executed, each counted once for a warp."""
-    order = np.random.default_rng(seed).permutation(math.prod(launch.geometry.grid))
+    geometry = launch.geometry
+    order = geometry.block_order(seed)
     lanes = min(_LANES_PER_BATCH, _REGISTER_BUDGET // max(launch.kernel.register_count, 1))
-    count = max(lanes // launch.geometry.lanes_per_block, 1)
+    together = len(order) if geometry.cooperative else geometry.cluster_blocks  # blocks that wait for one another
+    count = max(lanes // geometry.lanes_per_block // together, 1) * together
     executed = 0
     with np.errstate(all="ignore"):  # lanes that are switched off compute on garbage
         for start in range(0, len(order), count):
@@ -43,17 +59,30 @@ def _run_batch(batch: Batch) -> None:
         fair = turn % _FAIRNESS == 0
         if fair or not batch.runnable:
             _release(batch)
-        if not batch.runnable:
+        if not batch.runnable and not _time_out(batch):
             break
         positions = sorted(batch.runnable)
         position = positions[turn // _FAIRNESS % len(positions) if fair and _spinning(batch) else 0]
         _run_straight(batch, position, batch.runnable.pop(position))
     if batch.waiting:
-        batch.position, batch.active = (
-            batch.waiting[0].position,
-            Active(batch.waiting[0].mask, batch.live_count),
-        )
+        stuck = max(batch.waiting, key=lambda each: each.timed)
+        batch.position, batch.active = stuck.position, Active(stuck.mask, batch.live_count)
         raise Fault(Error.LAUNCH_TIMEOUT, "deadlock: this thread waits for others that never come here")
+    if batch.shared.visited.any():
+        lane = int(np.flatnonzero(batch.shared.visited)[0]) * batch.launch.geometry.lanes_per_block
+        message = "this block can exit while another accesses its shared memory. Is a last cluster.sync() missing?"
+        raise Fault(Error.LAUNCH_FAILED, message, lane)
+
+
+def _time_out(batch: Batch) -> bool:
+    """End the waits that have a time limit. Returns whether any did."""
+    batch.timeouts += 1
+    if batch.timeouts <= _MAX_TIMEOUTS:
+        for each in batch.waiting:
+            if each.timed:
+                batch.send((*each.position[:-1], each.position[-1] + 1), each.mask)
+        batch.waiting = [each for each in batch.waiting if not each.timed]
+    return bool(batch.runnable)
 
 
 def _spinning(batch: Batch) -> bool:
@@ -67,7 +96,7 @@ def _run_straight(batch: Batch, position: Position, mask: Values) -> None:
     path, first = position[:-1], position[-1]
     batch.frame = batch.frames[path]
     function, profile = batch.frame.function, batch.launch.profile
-    steps = _decoded.setdefault(function, {})
+    steps: dict[int, _Decoded] = function.decoded
     group = Active(mask, batch.live_count)
     warps = int(np.count_nonzero(np.packbits(mask).view(np.uint32)))
     for index in range(first, len(function.body)):
@@ -77,19 +106,17 @@ def _run_straight(batch: Batch, position: Position, mask: Values) -> None:
             return
         batch.executed += warps
         if index not in steps:
-            source = function.body[index]
-            steps[index] = (
-                decode(source),
-                Decoder(source).reader(source.guard, "pred") if source.guard else None,
-            )
-        step, guard = steps[index]
-        if guard:
-            batch.active = Active(mask & guard(batch), batch.live_count)
+            steps[index] = _Decoded(function.body[index])
+        decoded = steps[index]
+        if decoded.guard:
+            batch.active = Active(mask & decoded.guard(batch), batch.live_count)
             if not batch.active.count:
                 continue
         if profile is not None:
             profile.opcodes[function.body[index].opcode] += batch.active.count
-        if step(batch):
+        if batch.frame.undefined:
+            decoded.follow_undefined(batch)
+        if decoded.step(batch):
             if batch.active.count < group.count:
                 batch.send((*path, index + 1), mask & ~batch.active.mask)
             return
@@ -117,5 +144,9 @@ def _located(fault: Fault, batch: Batch) -> Fault:
         geometry.thread_index(int(batch.threads[lane])),
         geometry.block_index(int(batch.blocks[lane])),
     )
-    where = f"in thread {thread} of block {block}, at PTX line {source.line}: {source.text}"
-    return Fault(fault.code, f"{fault}\n{where}")
+    lines = [str(fault), f"in thread {thread} of block {block}, at PTX line {source.line}: {source.text}"]
+    if source.origin:
+        lines.append(f"from {source.origin}")
+    if source.opcode == "trap" and batch.sought_grid_barrier and not geometry.cooperative:
+        lines.append(_NOT_COOPERATIVE)
+    return Fault(fault.code, "\n".join(lines))

@@ -1,9 +1,9 @@
-"""Shared memory for a batch of blocks, checked for bounds, uninitialised reads and races between warps."""
+"""Shared memory for a batch of blocks, checked for bounds, uninitialised reads and races."""
 
 import numpy as np
 
 from jitcache.driver_api import Error
-from jitcache.emulator.access import POISON, Access, Piece, cells_of, locate, touch_watched
+from jitcache.emulator.access import POISON, Access, Piece, cells_of, locate, touch_watched, undefined_value
 from jitcache.emulator.geometry import Geometry
 from jitcache.emulator.profile import Profile
 from jitcache.emulator.ptx import Variable, lay_out, round_up
@@ -11,8 +11,16 @@ from jitcache.emulator.races import History
 from jitcache.emulator.values import Values
 
 _FIRST_ADDRESS = 1024  # so that a null pointer is out of bounds
-_IN_FLIGHT = 2  # among the marks of unwritten bytes
 _GAP = 128  # between variables, so that an overrun lands in none of them
+RANK_SHIFT = 24  # an address in another block of the cluster has 1 + that block's rank above these bits
+
+# The marks of bytes that may not be read.
+_UNWRITTEN, _UNDEFINED, _IN_FLIGHT = 1, 2, 3
+_REASONS = {
+    _UNWRITTEN: "no thread has written there yet. Is a __syncthreads() missing?",
+    _UNDEFINED: f"it holds {undefined_value()}",
+    _IN_FLIGHT: "a cp.async to there has not been waited for",
+}
 
 
 class SharedLayout:
@@ -30,56 +38,88 @@ class SharedLayout:
 
 
 class SharedMemory:
+    """The blocks of a cluster are neighbours in the batch, in the order of their ranks."""
+
     def __init__(self, layout: SharedLayout, blocks: int, geometry: Geometry, profile: Profile | None) -> None:
         self._layout = layout
         self._geometry = geometry
         self._profile = profile
+        self._blocks = blocks
+        self._cluster_blocks = geometry.cluster_blocks
         self._memory = np.full(blocks * layout.size, POISON, np.uint8)
-        self._unwritten = np.ones(blocks * layout.size, np.uint8)
-        self._history = History(blocks * layout.size, party_shift=5)
-        self._copies: list[tuple[Access, Values]] = []  # in flight, each with its lanes' group numbers
-        self._groups = np.zeros(blocks * geometry.lanes_per_block, np.int64)  # committed by each lane
+        self._marks = np.full(blocks * layout.size, _UNWRITTEN, np.uint8)
+        self._between_warps = History(blocks * layout.size, party_shift=5)
+        self._between_blocks = History(blocks * layout.size, party_shift=0)
+        self.visited = np.zeros(blocks, bool)  # by another block, since the cluster last synchronised
 
-    def start_copy(self, write: Access) -> None:
-        """From now until it lands, its destination may change at any moment."""
+    def reserve(self, write: Access) -> None:
+        """For an asynchronous copy: from now until it lands, its destination may change at any moment."""
         (piece,) = self.touch(write, counted=False)
-        self._unwritten.reshape(-1, write.size)[piece.slots] = _IN_FLIGHT
-        self._copies.append((write, self._groups[write.lanes]))
-
-    def commit_copies(self, lanes: Values) -> None:
-        self._groups += lanes
-
-    def land_copies(self, lanes: Values, still_pending: int) -> None:
-        copies, self._copies = self._copies, []
-        for write, groups in copies:
-            due = lanes[write.lanes] & (groups < self._groups[write.lanes] - still_pending)
-            if due.any():
-                self.touch(write.subset(due))
-            if not due.all():
-                self._copies.append((write.subset(~due), groups[~due]))
+        self._marks.reshape(-1, write.size)[piece.slots] = _IN_FLIGHT
 
     def barrier(self, blocks: Values) -> None:
-        self._history.forget(blocks)
+        """These blocks, given as a mask, have each synchronised their warps."""
+        self._between_warps.forget(blocks)
+
+    def cluster_barrier(self, blocks: Values) -> None:
+        """The clusters of these blocks have each synchronised all their threads."""
+        blocks = np.repeat(blocks.reshape(-1, self._cluster_blocks).any(axis=1), self._cluster_blocks)
+        self._between_warps.forget(blocks)
+        self._between_blocks.forget(blocks)
+        self.visited &= ~blocks
+
+    def acquire(self, lanes: Values) -> None:
+        """These lanes have seen others' signal. Who signalled is not tracked, so all earlier accesses are trusted."""
+        self.cluster_barrier(np.bincount(lanes // self._geometry.lanes_per_block, minlength=self._blocks) > 0)
 
     def touch(self, access: Access, counted: bool = True) -> list[Piece]:
         layout = self._layout
+        own, threads = np.divmod(access.lanes, self._geometry.lanes_per_block)
+        blocks = own
+        if self._cluster_blocks > 1 and access.reaches_cluster:
+            access, blocks = self._in_cluster(access, own)
         locate(access, layout.starts, layout.ends, layout.labels.__getitem__)
-        blocks, threads = np.divmod(access.lanes, self._geometry.lanes_per_block)
         index = (blocks * layout.size + access.addresses) // access.size
         piece = Piece(slice(None), cells_of(self._memory, access.size), index)
-        if race := touch_watched(access, piece, self._history, threads):
-            other = self._geometry.thread_index(race.other)
-            detail = f"thread {other} makes a {race.kind} there, with no barrier between. Is a __syncthreads() missing?"
-            raise access.fault(Error.LAUNCH_FAILED, race.position, "race in a", detail)
-        unwritten = cells_of(self._unwritten, access.size)
-        if access.kind == "write":
-            unwritten[index] = np.zeros(1, unwritten.dtype)
-        elif (marks := unwritten[index].view(np.uint8)).any():
-            position = int(np.flatnonzero(marks)[0]) // access.size
-            detail = "no thread has written there yet. Is a __syncthreads() missing?"
-            if marks.max() == _IN_FLIGHT:
-                detail = "a cp.async to there has not been waited for"
-            raise access.fault(Error.LAUNCH_FAILED, position, "uninitialised", detail)
+        if self._cluster_blocks > 1:
+            self._watch_cluster(access, piece, own, blocks, threads)
+        else:
+            self._watch_block(access, piece, threads)
+        self._check_marks(access, index)
         if self._profile is not None and counted:
             self._profile.count_shared(access)
         return [piece]
+
+    def _in_cluster(self, access: Access, own: Values) -> tuple[Access, Values]:
+        """The access with the ranks taken off its addresses, and the block that each one names."""
+        ranks = (access.addresses >> RANK_SHIFT) - 1
+        remote = (ranks >= 0) & (ranks < self._cluster_blocks)
+        addresses = np.where(remote, access.addresses % (1 << RANK_SHIFT), access.addresses)
+        return access._replace(addresses=addresses), np.where(remote, own - own % self._cluster_blocks + ranks, own)
+
+    def _watch_block(self, access: Access, piece: Piece, threads: Values) -> None:
+        if race := touch_watched(access, piece, self._between_warps, threads):
+            other = self._geometry.thread_index(race.other)
+            detail = f"thread {other} makes a {race.kind} there, with no barrier between. Is a __syncthreads() missing?"
+            raise access.fault(Error.LAUNCH_FAILED, race.position, "race in a", detail)
+
+    def _watch_cluster(self, access: Access, piece: Piece, own: Values, blocks: Values, threads: Values) -> None:
+        local, before = own == blocks, piece.cells[piece.slots]
+        if local.any():
+            self._watch_block(access.subset(local), piece._replace(slots=piece.slots[local]), threads[local])
+            piece.cells[piece.slots] = before  # the next check, too, must see what a write replaces
+        if race := touch_watched(access, piece, self._between_blocks, own % self._cluster_blocks):
+            detail = f"the block of rank {race.other} makes a {race.kind} there. Is a cluster.sync() missing?"
+            raise access.fault(Error.LAUNCH_FAILED, race.position, "race between blocks in a", detail)
+        if not access.ordered:
+            self.visited[blocks[~local]] = True
+
+    def _check_marks(self, access: Access, index: Values) -> None:
+        cells = cells_of(self._marks, access.size)
+        if access.kind == "write":
+            cells[index] = np.zeros(1, cells.dtype)
+            if access.undefined is not None:
+                self._marks.reshape(-1, access.size)[index[access.undefined != 0]] = _UNDEFINED
+        elif (marks := cells[index].view(np.uint8)).any():
+            worst = int(marks.argmax())
+            raise access.fault(Error.LAUNCH_FAILED, worst // access.size, "uninitialised", _REASONS[marks[worst]])

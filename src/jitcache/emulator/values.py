@@ -32,6 +32,8 @@ def dtype(kind: str) -> np.dtype[Any]:
     """Floating-point values travel as their bits; `formats` gives them meaning."""
     if kind == "pred":
         return np.dtype(bool)
+    if type_bits(kind) not in (8, 16, 32, 64):
+        raise UnsupportedError(f"the type .{kind}")
     return np.dtype(f"{'i' if kind in SIGNED else 'u'}{type_bits(kind) // 8}")
 
 

@@ -114,3 +114,17 @@ def test_edge_cases(device, name, operands, expected):
 def test_a_packed_operation_works_on_each_half(device):
     a, b = np.array([1.5, -2], np.float16), np.array([4, 0.25], np.float16)
     assert run(device, "mul.f16x2 %0, %1, %2;", "rrr", a.view("u4"), b.view("u4")) == (a * b).view("u4").tolist()
+
+
+@on(90)
+@pytest.mark.parametrize(
+    ("operands", "expected"),
+    [
+        ((0x3F800800, 0x3F800800, 0x17800000), 0x3F801001),  # just above a tie
+        ((0x3F800800, 0x3F800800, 0x97800000), 0x3F801000),  # just below it
+        ((0x3F800800, 0x3F800800, 0), 0x3F801000),  # on it
+        ((0x1A000001, 0x19FFFFFE, 0x00400001), 0x00400001),  # just below a tie between subnormals
+    ],
+)
+def test_a_fused_multiply_add_rounds_once(device, operands, expected):
+    assert run(device, "fma.rn.f32 %0, %1, %2, %3;", "rrrr", *[[each, 0] for each in operands]) == [expected, 0]

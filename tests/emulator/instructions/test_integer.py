@@ -56,6 +56,9 @@ def test_an_instruction_agrees_with_python(device, name, registers, reference):
     [
         ("add.cc.u32 t, %1, %2; addc.u32 %0, %3, 0;", lambda a, b, c: c + (a + b >> 32)),
         ("sub.cc.u32 t, %1, %2; subc.u32 %0, %3, 0;", lambda a, b, c: c - (a < b)),
+        ("sub.cc.u32 t, %1, %2; addc.u32 %0, %3, 0;", lambda a, b, c: c + (a >= b)),
+        ("add.cc.u32 t, %1, %2; subc.u32 %0, %3, 0;", lambda a, b, c: c - 1 + (a + b >> 32)),
+        ("sub.cc.u32 t, %1, %2; subc.cc.u32 t, %3, %2; subc.u32 %0, 0, 0;", lambda a, b, c: -(c < b + (a < b))),
         ("mad.lo.cc.u32 t, %1, %2, %3; madc.hi.u32 %0, %1, %2, 0;", lambda a, b, c: a * b + c >> 32),
     ],
 )

@@ -6,6 +6,8 @@ import torch
 import triton
 import triton.language as tl
 from support import foreign
+from support.devices import on
+from support.kernels import per_thread
 from support.numerics import normal
 
 
@@ -37,3 +39,19 @@ def test_a_matmul_compiled_by_triton_gives_numpys_answer(cache, monkeypatch, sm,
     launch = foreign.run(matmul, sm, tensors, {"K": 160, "B_TRANSPOSED": transposed}, cache, monkeypatch)
     np.testing.assert_allclose(tensors["c"], a.double().numpy() @ b.double().numpy(), atol=1e-4)
     assert all(launch.opcodes[name] for name in ("mma", "ldmatrix", "cp"))
+
+
+@on(90)
+@pytest.mark.parametrize("transposed", ["", ".trans"])
+def test_stored_matrices_land_in_the_rows_that_the_lanes_name(device, transposed):
+    body = f"""
+        __shared__ alignas(16) short s[16][8];
+        const unsigned row = __cvta_generic_to_shared(s[t % 16]), pair = 2 * t | 2 * t + 1 << 16;
+        asm volatile("stmatrix.sync.aligned.m8n8.x2{transposed}.shared.b16 [%0], {{%1, %2}};"
+                     :: "r"(row), "r"(pair), "r"(pair + 0x400040) : "memory");
+        __syncwarp();
+        out[t] = s[t / 2][t % 8];
+    """
+    matrices = np.arange(128).reshape(2, 8, 8)
+    rows = (matrices.swapaxes(1, 2) if transposed else matrices).reshape(16, 8)
+    assert per_thread(device, body, threads=32) == [rows[t // 2, t % 8] for t in range(32)]

@@ -40,3 +40,10 @@ def test_a_warp_operation_gives_each_lane_its_value(device, expression, referenc
 def test_lanes_that_left_a_loop_at_different_times_meet_at_a_shuffle(device):
     body = f"int n = 0; for (int v = t + 1; v != 1; ++n) v = v % 2 ? 3 * v + 1 : v / 2; out[t] = __shfl_sync({ALL}, n, 26);"
     assert per_thread(device, body, threads=32) == [111] * 32
+
+
+@on(90)
+def test_one_lane_of_each_warp_is_elected(device):
+    elect = "{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }"
+    elected = per_thread(device, f'unsigned one; asm volatile("{elect}" : "=r"(one)); out[t] = one;')
+    assert sum(elected[:32]) == sum(elected[32:]) == 1

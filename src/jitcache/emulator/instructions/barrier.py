@@ -4,6 +4,7 @@ import numpy as np
 
 from jitcache.emulator.batch import Batch
 from jitcache.emulator.decoder import Decoder, Step, instruction
+from jitcache.emulator.instructions.cluster import cluster_barrier
 from jitcache.emulator.instructions.warp import complete
 from jitcache.emulator.values import Values
 
@@ -11,6 +12,8 @@ from jitcache.emulator.values import Values
 @instruction("bar", "barrier")
 def barrier(op: Decoder) -> Step:
     op.ignore("cta|aligned")
+    if op.flag("cluster"):
+        return cluster_barrier(op)
     if op.flag("warp"):
         return _warp_barrier(op)
     if op.require("sync", "red") == "red":

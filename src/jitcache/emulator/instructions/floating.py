@@ -64,18 +64,26 @@ def arithmetic(op: Decoder) -> Step:
     plain, with_error = _ROUNDED[op.opcode]
     fused = op.opcode in ("fma", "mad")
     if kind == "f32" and rounding == "rn" and not op.modifiers:  # by far the commonest, so kept quick
-        wide = np.float64 if fused else np.float32
-
-        def quick(first: Values, *others: Values) -> Values:
-            result = plain(first.view(np.float32).astype(wide, copy=False), *[x.view(np.float32) for x in others])
-            return result.astype(np.float32, copy=False)
-
-        return op.compute(quick, *[kind] * (len(op.operands) - 1))
+        quick = _fma_f32 if fused else plain
+        kinds = [kind] * (len(op.operands) - 1)
+        return op.compute(lambda *operands: quick(*[each.view(np.float32) for each in operands]), *kinds)
     if rounding == "rn" and not fused:
         return _on_values(op, kind, plain)
     if kind == "f64":
         return _on_values(op, kind, lambda *operands: exact.directed(*with_error(*operands), rounding))
     return _on_values(op, kind, lambda *operands: exact.to_odd(*with_error(*operands)), rounding)
+
+
+def _fma_f32(a: Values, b: Values, c: Values) -> Values:
+    """In float64 the product is exact. Rounding the sum twice is wrong only if it first lands on a float's tie."""
+    product = np.multiply(a, b, dtype=np.float64)
+    total = product + c
+    result = total.astype(np.float32)
+    short = total.view(np.uint64).astype(np.uint32) << 4 == 0  # it has at most one bit more than a float
+    if short.any() and len(lanes := np.flatnonzero(short & (total != result))):
+        terms = [np.broadcast_to(each, total.shape)[lanes].astype(np.float64) for each in (product, c)]
+        result[lanes] = exact.to_odd(*exact.add(*terms))
+    return result
 
 
 @instruction(*_APPROXIMATE, types=FLOATS)

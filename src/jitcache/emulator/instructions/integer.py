@@ -98,20 +98,24 @@ def _high_half(a: Values, b: Values) -> Values:
 
 
 def _with_carry(op: Decoder, kind: str, terms: Callable[..., tuple[Values, Values]], subtract: bool) -> Step:
-    """The extended-precision forms: `.cc` sets the carry, and an opcode that ends in `c` takes it in."""
+    """The extended-precision forms: `.cc` sets the carry, and an opcode that ends in `c` takes it in.
+
+    The flag is the adder's carry-out, and a - b is a + ~b + 1. So after a subtraction it is set if there was no
+    borrow, which shows when a chain mixes additions with subtractions.
+    """
     if type_bits(kind) < 32:
         raise UnsupportedError(f"a carry on .{kind}")
     sets, takes = op.flag("cc"), op.opcode.endswith("c")
     write, readers = op.writer(op.operands[0]), [op.reader(operand, kind) for operand in op.operands[1:]]
-    unsigned, clear = dtype(f"u{type_bits(kind)}"), np.zeros(1, bool)
+    unsigned, neutral = dtype(f"u{type_bits(kind)}"), np.array([subtract])
 
     def step(batch: Batch) -> None:
         a, b = (cast(term, unsigned) for term in terms(*[read(batch) for read in readers]))
-        carry = batch.frame.registers.get(_CARRY, clear) if takes else clear
-        partial = a - b if subtract else a + b
-        result = partial - carry if subtract else partial + carry
+        carry = batch.frame.registers.get(_CARRY, neutral) if takes else neutral
+        partial = a + (~b if subtract else b)
+        result = partial + carry
         write(batch, result)
         if sets:
-            batch.assign(_CARRY, (a < b) | (partial < carry) if subtract else (partial < a) | (result < partial))
+            batch.assign(_CARRY, (partial < a) | (result < partial))
 
     return step

@@ -1,68 +1,103 @@
-"""Tensor-core instructions, and the loads that feed them."""
+"""`mma.sync`, and the loads and stores of its fragments."""
 
 import re
+from collections.abc import Callable
 
 import numpy as np
 
-from jitcache.emulator import formats
-from jitcache.emulator.access import Access
+from jitcache.emulator.access import Access, cells_of
 from jitcache.emulator.batch import Batch
 from jitcache.emulator.decoder import Decoder, Step, instruction
 from jitcache.emulator.faults import UnsupportedError
-from jitcache.emulator.instructions.warp import collective
+from jitcache.emulator.fragments import BYTES, Fragment
+from jitcache.emulator.instructions.warp import whole_warp
 from jitcache.emulator.values import WARP, Values, columns
 
-_WHOLE_WARP = np.array([0xFFFFFFFF], np.uint32)
-_BYTES = {"f16": 2, "bf16": 2, "tf32": 4, "e4m3": 1, "e5m2": 1}
+Shape = tuple[int, int, int]  # M, N and K
 
 
-@instruction("ldmatrix")
-def load_matrices(op: Decoder) -> Step:
+def rows_reader(op: Decoder, items: tuple[str, ...], kind: str) -> Callable[[Batch], Values]:
+    """Read these registers, as a row for each active lane."""
+    readers = [op.reader(item, kind) for item in items]
+    return lambda batch: np.stack([batch.active.take(read(batch)) for read in readers], axis=1)
+
+
+def rows_writer(op: Decoder, items: tuple[str, ...]) -> Callable[[Batch, Values], None]:
+    writers = [op.writer(item) for item in items]
+
+    def write_rows(batch: Batch, rows: Values) -> None:
+        for write, column in zip(writers, columns(batch.active.spread(rows)), strict=True):
+            write(batch, column)
+
+    return write_rows
+
+
+def shape_of(op: Decoder) -> Shape:
+    name = op.require(*filter(re.compile(r"m\d+n\d+k\d+").fullmatch, op.modifiers))
+    m, n, k = map(int, re.findall(r"\d+", name))
+    return m, n, k
+
+
+def multiply_accumulate(op: Decoder, shape: Shape, kinds: list[str]) -> Step:
+    """D = A B + C, where `kinds` are the types of D, A, B and C. Registers beyond a fragment's size are repeats."""
+    m, n, k = shape
+    result = Fragment.accumulator(kinds[0], m, n)
+    sources = Fragment.operand(kinds[1], m, k), Fragment.operand(kinds[2], n, k), Fragment.accumulator(kinds[3], m, n)
+    saturate = result.kind == "s32" and op.flag("satfinite")
+    op.flag("rn")
+    write = rows_writer(op, op.items(op.operands[0]))
+    readers = [
+        rows_reader(op, op.items(operand)[: fragment.register_count], fragment.register_type)
+        for fragment, operand in zip(sources, op.operands[1:], strict=True)
+    ]
+
+    def execute(batch: Batch) -> None:
+        a, b, c = (fragment.matrices(read(batch)) for fragment, read in zip(sources, readers, strict=True))
+        write(batch, result.registers(a @ b.swapaxes(1, 2) + c, saturate))
+
+    return whole_warp(execute)
+
+
+@instruction("mma")
+def mma(op: Decoder) -> Step:
+    shape, kinds = shape_of(op), [kind for kind in op.modifiers if kind in BYTES]
+    is_quad_pair = shape == (8, 8, 4) and "f64" not in kinds  # Volta's form, with a layout of its own
+    if len(kinds) != 4 or len(op.operands) != 4 or is_quad_pair or any("::" in each for each in op.modifiers):
+        raise UnsupportedError(f"the instruction mma.{'.'.join(op.source.modifiers)}")
+    for modifier in ("sync", "aligned", "row", "col", *kinds):
+        op.require(modifier)
+    return multiply_accumulate(op, shape, kinds)
+
+
+@instruction("ldmatrix", "stmatrix")
+def move_matrices(op: Decoder) -> Step:
     for modifier in ("sync", "aligned", "m8n8", "b16"):
         op.require(modifier)
     count, transposed = int(op.require("x1", "x2", "x4")[1]), op.flag("trans")
     space = "shared" if op.option("shared", "shared::cta") else "generic"
-    writers, address = [op.writer(item) for item in op.items(op.operands[0])], op.address(op.operands[1], space)
+    registers, place = op.operands if op.opcode == "ldmatrix" else op.operands[::-1]
+    address = op.address(place, space)
 
-    def execute(batch: Batch, present: Values) -> None:
+    def rows_at(batch: Batch, kind: str) -> Access:
         lanes = batch.active.lanes[batch.active.lanes % WARP < 8 * count]  # each names one row of one matrix
-        rows = batch.load(Access("read", space, lanes, batch.everywhere(address(batch))[lanes], 16))
-        matrices = rows.view(np.uint16).reshape(-1, count, 8, 8)
-        words = np.ascontiguousarray(matrices.swapaxes(2, 3) if transposed else matrices).view(np.uint32)
-        by_lane = words.reshape(-1, count, WARP).swapaxes(1, 2).reshape(-1, count)
-        for write, column in zip(writers, columns(batch.active.spread(by_lane)), strict=True):
-            write(batch, column)
+        return Access(kind, space, lanes, batch.everywhere(address(batch))[lanes], 16)
 
-    return collective(lambda _: _WHOLE_WARP, execute)
+    def oriented(elements: Values) -> Values:
+        matrices = elements.view(np.uint16).reshape(-1, count, 8, 8)
+        return np.ascontiguousarray(matrices.swapaxes(2, 3) if transposed else matrices)
 
+    if op.opcode == "ldmatrix":
+        write = rows_writer(op, op.items(registers))
 
-@instruction("mma")
-def multiply_accumulate(op: Decoder) -> Step:
-    """In every fragment, lane 4g + t holds part t of row g of some 8-row tiles, a register for each tile."""
-    for modifier in ("sync", "aligned", "row", "col"):
-        op.require(modifier)
-    if not re.fullmatch(r"m16n8k\d+", op.modifiers[0]):
-        raise UnsupportedError(f"mma.{op.modifiers[0]}")
-    op.modifiers.pop(0)  # the depth follows from the number of registers
-    op.require("f32"), op.require("f32")
-    kinds = op.require(*_BYTES), op.require(*_BYTES)
-    writers = [op.writer(item) for item in op.items(op.operands[0])]
-    readers = [[op.reader(item, "b32") for item in op.items(operand)] for operand in op.operands[1:]]
+        def load(batch: Batch) -> None:
+            words = oriented(batch.load(rows_at(batch, "read"))).view(np.uint32)
+            write(batch, words.reshape(-1, count, WARP).swapaxes(1, 2).reshape(-1, count))
 
-    def execute(batch: Batch, present: Values) -> None:
-        a, b, c = (np.stack([batch.active.take(read(batch)) for read in each], axis=1) for each in readers)
-        left, right = _matrix(a, kinds[0], halves=2), _matrix(b, kinds[1], halves=1)
-        product = (left @ right.swapaxes(1, 2)).reshape(-1, 2, 8, 4, 2).transpose(0, 2, 3, 1, 4).reshape(-1, 4)
-        result = (product + c.view(np.float32)).astype(np.float32)
-        for write, column in zip(writers, columns(batch.active.spread(result)), strict=True):
-            write(batch, column)
+        return whole_warp(load)
+    read = rows_reader(op, op.items(registers), "b32")
 
-    return collective(lambda _: _WHOLE_WARP, execute)
+    def store(batch: Batch) -> None:
+        words = np.ascontiguousarray(read(batch).reshape(-1, WARP, count).swapaxes(1, 2))
+        batch.touch(rows_at(batch, "write")._replace(data=cells_of(oriented(words), 16).ravel()))
 
-
-def _matrix(registers: Values, kind: str, halves: int) -> Values:
-    """Each warp's operand, with the depth along its last axis."""
-    bits = registers & np.uint32(0xFFFFE000) if kind == "tf32" else registers.view(f"u{_BYTES[kind]}")
-    values = formats.FORMATS[kind].decode(bits)
-    tiles = values.reshape(len(values) // WARP, 8, 4, registers.shape[1] // halves, halves, -1)
-    return tiles.transpose(0, 4, 1, 3, 2, 5).reshape(len(tiles), 8 * halves, -1)
+    return whole_warp(store)

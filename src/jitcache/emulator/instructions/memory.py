@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jitcache.emulator import undefined
 from jitcache.emulator.access import Access, cells_of
 from jitcache.emulator.batch import Batch
 from jitcache.emulator.decoder import Decoder, Step, instruction
@@ -11,16 +12,17 @@ from jitcache.emulator.ptx import Variable
 from jitcache.emulator.values import SCALARS, columns, dtype
 
 CACHE_HINTS = r"ca|cg|cs|cv|lu|wb|wt|nc|weak|L[12]::\w+"
-SCOPES = r"cta|gpu|sys"
+SCOPES = r"cta|cluster|gpu|sys"
 
 
 def space_of(op: Decoder) -> str:
-    return (op.option("global", "shared", "shared::cta", "local", "const", "param") or "generic").split("::")[0]
+    space = op.option("global", "shared", "shared::cta", "shared::cluster", "local", "const", "param")
+    return (space or "generic").split("::")[0]
 
 
 def accessor(op: Decoder, kind: str, operand: str, size: int) -> Callable[[Batch], Access]:
     """Take an instruction's space and memory order, and give the access of its active lanes."""
-    space = space_of(op)
+    reaches_cluster, space = "shared::cluster" in op.modifiers, space_of(op)
     order = op.option("volatile", "relaxed", "acquire", "release", "acq_rel")
     op.ignore(f"{CACHE_HINTS}|{SCOPES}")
     named = op.lookup(operand.strip("[]").partition("+")[0].strip())
@@ -37,7 +39,9 @@ def accessor(op: Decoder, kind: str, operand: str, size: int) -> Callable[[Batch
         if where in ("param", "const") and len(addresses) == 1:
             return Access(kind, where, active.lanes[:1], addresses, size)
         ordered = order is not None and (order != "volatile" or where != "shared")
-        return Access(kind, where, active.lanes, active.take(addresses), size, ordered=ordered)
+        if order in ("acquire", "acq_rel") and space in ("shared", "generic"):
+            batch.shared.acquire(active.lanes)  # as a barrier that is built from atomics does
+        return Access(kind, where, active.lanes, active.take(addresses), size, None, ordered, reaches_cluster)
 
     return access
 
@@ -64,18 +68,24 @@ def store(op: Decoder) -> Step:
     readers = [op.reader(item, kind) for item in op.items(op.operands[1])]
     size = dtype(kind).itemsize * len(readers)
     access = accessor(op, "write", op.operands[0], size)
+    read_marks = undefined.marks_of(op, op.operands[1])
 
     def step(batch: Batch) -> None:
         rows = np.stack([batch.active.take(read(batch)) for read in readers], axis=1)
-        batch.touch(access(batch)._replace(data=cells_of(rows, size)[:, 0]))
+        marks = batch.active.take(read_marks(batch)) if batch.frame.undefined else None
+        batch.touch(access(batch)._replace(data=cells_of(rows, size)[:, 0], undefined=marks))
 
     return step
 
 
 @instruction("membar", "fence")
 def fence(op: Decoder) -> Step:
+    if op.flag("proxy"):  # the emulator has one view of memory, whichever unit accesses it
+        op.require("async", "alias")
+        op.option("global", "shared::cta", "shared::cluster")
+        return lambda batch: None
     op.option("sc", "acq_rel", "acquire", "release")
-    if op.require("cta", "gl", "gpu", "sys") == "cta":
+    if op.require("cta", "cluster", "gl", "gpu", "sys") == "cta" or op.flag("mbarrier_init"):
         return lambda batch: None
     return lambda batch: batch.launch.memory.fence(batch.active.lanes)
 
@@ -83,6 +93,13 @@ def fence(op: Decoder) -> Step:
 @instruction("prefetch", "nanosleep")
 def hint(op: Decoder) -> Step:
     op.ignore(rf"global|local|L[12]|u32|{CACHE_HINTS}")
+    return lambda batch: None
+
+
+@instruction("griddepcontrol")
+def grid_dependency(op: Decoder) -> Step:
+    """Kernels never overlap here: the one before has finished, and the one after has not started."""
+    op.require("wait", "launch_dependents")
     return lambda batch: None
 
 

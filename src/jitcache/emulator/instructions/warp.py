@@ -5,12 +5,14 @@ from collections.abc import Callable
 import numpy as np
 
 from jitcache.driver_api import Error
+from jitcache.emulator import undefined
 from jitcache.emulator.batch import Batch
 from jitcache.emulator.decoder import Decoder, Reader, Step, instruction
 from jitcache.emulator.faults import Fault
 from jitcache.emulator.values import WARP, Values, dtype
 
 _LANES = np.arange(WARP, dtype=np.uint32)
+_EVERYONE = np.array([0xFFFFFFFF], np.uint32)
 
 
 def ballot(mask: Values) -> Values:
@@ -40,6 +42,18 @@ def collective(read_members: Reader, execute: Callable[[Batch, Values], None]) -
     return step
 
 
+def whole_warp(execute: Callable[[Batch], None]) -> Step:
+    """A step that all 32 lanes of a warp must take together, as every matrix instruction is."""
+
+    def checked(batch: Batch, present: Values) -> None:
+        if (short := batch.active.mask & (present != _EVERYONE)).any():
+            lane = int(np.flatnonzero(short)[0])
+            raise Fault(Error.ILLEGAL_INSTRUCTION, "this instruction needs all 32 threads of the warp", lane)
+        execute(batch)
+
+    return collective(lambda _: _EVERYONE, checked)
+
+
 def _members(op: Decoder) -> Reader:
     op.require("sync")
     return op.reader(op.operands[-1], "b32")
@@ -50,6 +64,7 @@ def shuffle(op: Decoder) -> Step:
     mode, kind = op.require("up", "down", "bfly", "idx"), op.require("b32")
     write, write_valid = op.pair(op.operands[0])
     read_value, read_step, read_bounds = (op.reader(operand, kind) for operand in op.operands[1:4])
+    value_marks, choice_marks = undefined.marks_of(op, op.operands[1]), undefined.marks_of(op, *op.operands[2:4])
 
     def execute(batch: Batch, present: Values) -> None:
         lane, step, bounds = batch.threads % WARP, read_step(batch) & 31, read_bounds(batch)
@@ -61,9 +76,12 @@ def shuffle(op: Decoder) -> Step:
             source = lane - step if mode == "up" else lane + step if mode == "down" else lane ^ step
         valid = source >= limit if mode == "up" else source <= limit
         source = np.where(valid, source, lane)
-        values = batch.everywhere(read_value(batch))[np.arange(len(lane)) - lane + source]
-        # What comes from a lane that takes no part is undefined. NaN shows it, if it is ever used.
-        write(batch, np.where(present >> source & 1, values, np.uint32(0xFFFFFFFF)))
+        sources, absent = np.arange(len(lane)) - lane + source, present >> source & 1 == 0
+        if batch.frame.undefined or (absent & batch.active.mask).any():
+            inherited = np.maximum(batch.everywhere(value_marks(batch))[sources], choice_marks(batch))
+            undefined.mark(batch, op.writes[0], np.where(absent, op.source.line, inherited))
+        # Where the marks lose track of an undefined value, NaN may still show it.
+        write(batch, np.where(absent, np.uint32(0xFFFFFFFF), batch.everywhere(read_value(batch))[sources]))
         write_valid(batch, valid)
 
     return collective(_members(op), execute)
@@ -79,6 +97,18 @@ def vote(op: Decoder) -> Step:
         ayes = ballot(batch.everywhere(read(batch))) & present
         everyone, anyone = ayes == present, ayes != 0
         write(batch, {"ballot": ayes, "all": everyone, "any": anyone, "uni": everyone | ~anyone}[mode])
+
+    return collective(_members(op), execute)
+
+
+@instruction("elect")
+def elect(op: Decoder) -> Step:
+    write_leader, write_elected = op.pair(op.operands[0])
+
+    def execute(batch: Batch, present: Values) -> None:
+        leader = (present[:, None] >> _LANES & 1).argmax(axis=1)
+        write_leader(batch, leader)
+        write_elected(batch, leader == batch.threads % WARP)
 
     return collective(_members(op), execute)
 
