@@ -8,7 +8,7 @@ from support import wait_until
 
 import jitcache
 from jitcache import CompileError, TemplateError
-from jitcache.templates import directives, includes, text
+from jitcache.templates import includes, scan, text
 
 USES_VALUE = "\n__global__ void k(int* out) { *out = VALUE; }"
 
@@ -199,11 +199,11 @@ def test_a_repeat_neither_reads_nor_scans_unchanged_headers_but_sees_each_change
         return list(jitcache.get(path, include_dirs=[far.parent]).source.unit.headers.values())
 
     headers()
-    scans = directives.references.cache_info().misses
+    scans = scan.references.cache_info().misses
     with monkeypatch.context() as patch:
         patch.setattr(text, "open", None, raising=False)
         assert headers() == ["#define VALUE 1"]
-    assert directives.references.cache_info().misses == scans
+    assert scan.references.cache_info().misses == scans
 
     before = far.stat()
     far.write_text("#define VALUE 2")

@@ -17,7 +17,7 @@ CUTLASS_PREFIXES = ("cute/", "cutlass/")
 _PART_BY_FILE = {"cuda_fp16.h": "runtime", "crt/mma.h": "crt", "cuda/std": "cccl", "cccl/cuda/std": "cccl"}
 _CUDA12_WHEELS = ("cuda_runtime", "cuda_cccl", "cuda_nvcc")
 # With --no-source-include a header no longer finds its siblings, so their folders are listed too.
-_SUBFOLDERS = ("", "cccl", "crt", "cooperative_groups/details", "cooperative_groups")
+_SUBFOLDERS = ("", "cccl", "crt", "cooperative_groups/details", "cooperative_groups", "cuda/std/__concepts")
 
 _PACKAGE_BY_HEADER = (
     (r"(cccl|cuda|cub|thrust|nv)/", {12: "nvidia-cuda-cccl-cu12", 13: "nvidia-cuda-cccl"}),

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from jitcache.templates import directives, includes, scan
+from jitcache.templates import includes, scan
 
 _HOST_HEADER = re.compile(
     r"(torch|ATen|c10|pybind11|nanobind|tvm|boost|nvtx3|sys(?!/types)|GL)/.*|thrust/(host|device)_\w+\.h"
@@ -46,7 +46,7 @@ def spans(text: str, error_lines: Collection[int] = ()) -> list[Span]:
     code = scan.device_code(text)
     signs = {
         range(each.start, each.end): f"#include <{each.header.removeprefix(includes.PREFIX)}>"
-        for each in directives.references(text)
+        for each in scan.references(text)
         if each.header and is_host_header(each.header) and not each.host_only
     }
     macros = dict(_DEFINE.findall(code))

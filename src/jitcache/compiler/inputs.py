@@ -3,7 +3,7 @@
 import re
 
 from jitcache.compiler import libraries
-from jitcache.templates import directives, includes, scan
+from jitcache.templates import includes, scan
 from jitcache.templates.options import wants_line_info
 from jitcache.templates.template import Source
 
@@ -48,7 +48,7 @@ def _with_reported_includes(source: Source, name: str) -> dict[str, str]:
     """Move each include by a macro to a header that logs the name. More lines in place would shift the file's own."""
     text = source.unit.files[name]
     moved = {}
-    for each in reversed(directives.references(text)):
+    for each in reversed(scan.references(text)):
         if each.header is None and not each.unsupported_reason:
             operand, header = text[each.start : each.end], f"{MACRO_INCLUDE}/{name}/{each.start}"
             line = _line(source, name, text.count("\n", 0, each.start) + 1)

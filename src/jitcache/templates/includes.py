@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from jitcache.errors import TemplateError
-from jitcache.templates import directives, scan, search, text
+from jitcache.templates import scan, search, text
 from jitcache.wording import byte_size
 
 MAX_DEPTH = 64
@@ -138,7 +138,7 @@ class _Gatherer:
 
         self.sources.append(source)
         pieces, copied = [], 0
-        for start, end, header, quoted, host_only, unsupported_reason in directives.references(source):
+        for start, end, header, quoted, host_only, unsupported_reason in scan.references(source):
             found = None
             if host_only and not self.follow_host:
                 self.skipped_host = True

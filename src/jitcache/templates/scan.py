@@ -1,5 +1,6 @@
-"""Just enough reading of C++ to skip comments and host-only code, and to find kernels and their parameters' names."""
+"""Just enough reading of C++ to skip comments and host-only code, and to find includes, kernels and their parameters."""
 
+import functools
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -13,11 +14,29 @@ _COMMENT_OR_LITERAL = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _DIRECTIVE = r"(?m)^[ \t]*#(?:\\\n|[^\n])*"
+_SPACE = r"(?:[^\S\n]|\\\n)*+"
+_REFERENCE = (
+    rf"(?m)^{_SPACE}(?:#|%:){_SPACE}(?P<directive>include_next|include|import|embed)\b{_SPACE}"
+    rf"|\b__has_include{_SPACE}\({_SPACE}"
+)
+_OPERAND = r'"([^"\n]+)"|<([^>\n]+)>'
+_SPLIT_DIRECTIVE = rf"(?m)^{_SPACE}(?:#|%:){_SPACE}[a-z]+\\\n[a-z]"
 GUARD = "__CUDACC_RTC__"  # NVRTC defines it, and nvcc does not
 _CONDITIONAL = r"(?m)^[ \t]*#[ \t]*(if|ifdef|ifndef|elif|elifdef|elifndef|else|endif)\b((?:\\\n|[^\n])*)"
 _TOKEN = r"[\w$]+|::|\S"
 _ATTRIBUTES = ("__launch_bounds__", "__cluster_dims__", "__maxnreg__", "__attribute__", "__block_size__")
 _TYPE_WORDS = ("const", "volatile", "__restrict__", "__restrict", "int", "long", "short", "char", "unsigned")
+
+
+class Reference(NamedTuple):
+    """The operand of an `#include` or a `__has_include`."""
+
+    start: int
+    end: int
+    header: str | None  # None where a macro names it
+    quoted: bool = False
+    host_only: bool = False  # behind `#ifndef __CUDACC_RTC__`
+    unsupported_reason: str | None = None
 
 
 class Declaration(NamedTuple):
@@ -35,6 +54,29 @@ def blank(text: str, literals: bool = True) -> str:
         return '"' + " " * (size - 2) + '"' if literals else match[0]
 
     return _COMMENT_OR_LITERAL.sub(spaces, text)
+
+
+@functools.lru_cache(maxsize=4096)
+def references(source: str) -> tuple[Reference, ...]:
+    """Each place where `source` names a header, in order."""
+    code = blank(source)
+    found = []
+    for match in re.finditer(_REFERENCE, code):
+        start = match.end()
+        if match["directive"] not in (None, "include"):
+            reason = f"#{match['directive']} is not supported. Use #include."
+            found.append(Reference(start, start, None, unsupported_reason=reason))
+        elif operand := re.compile(_OPERAND).match(source, start):
+            header = (operand[1] or operand[2]).replace("\\", "/")
+            found.append(Reference(start, operand.end(), header, quoted=bool(operand[1])))
+        elif match["directive"]:
+            found.append(Reference(start, end_of_line(code, start), None))
+    for split in re.finditer(_SPLIT_DIRECTIVE, code) if "\\\n" in code else ():
+        reason = "write the directive's name on one line."
+        found.append(Reference(split.end(), split.end(), None, unsupported_reason=reason))
+    guarded = host_only(code)
+    found.sort(key=lambda each: each.start)
+    return tuple(each._replace(host_only=any(each.start in span for span in guarded)) for each in found)
 
 
 def end_of_line(code: str, position: int) -> int:
