@@ -1,4 +1,4 @@
-"""Just enough reading of C++ to skip comments and host-only code, and to find includes, kernels and their parameters."""
+"""Just enough reading of C++ to skip comments and host-only code, and to find includes and kernels."""
 
 import functools
 import re
