@@ -21,6 +21,8 @@ struct {
   char arguments[kMaxArguments][kMaxArgumentBytes];
 } standin;
 
+int standin_sm = 89;
+
 static char object;          // the one context, module, function and event
 static char variable[4096];  // every variable of every module
 static __thread CUcontext current, pushed_over;
@@ -43,9 +45,9 @@ static __thread CUcontext current, pushed_over;
 static int device_attribute(CUdevice_attribute attribute) {
   switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
-      return 8;
+      return standin_sm / 10;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
-      return 9;
+      return standin_sm % 10;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
       return 99 * 1024;
     case CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH:
@@ -100,6 +102,10 @@ CUresult cuPointerGetAttribute(void* result, CUpointer_attribute what, CUdevicep
   if (what == CU_POINTER_ATTRIBUTE_DEVICE_POINTER) *(CUdeviceptr*)result = address; else *(int*)result = 0;
   return 0;
 }
+CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* what, void** results, CUdeviceptr address) {
+  for (unsigned i = 0; i < count; i++) *(int*)results[i] = what[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE ? CU_MEMORYTYPE_DEVICE : 0;
+  return 0;
+}
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t size, CUstream stream) COPIES
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t size, CUstream stream) COPIES
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) COPIES
@@ -127,6 +133,15 @@ CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** arguments, void** extra) {
   return cuLaunchKernel(function, c->gridDimX, c->gridDimY, c->gridDimZ, c->blockDimX, c->blockDimY, c->blockDimZ,
                         c->sharedMemBytes, c->hStream, arguments, extra);
+}
+
+// A map holds the tensor's address and then a count, so that a test can recognise it.
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* address,
+                                const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
+                                const cuuint32_t* steps, CUtensorMapInterleave a, CUtensorMapSwizzle b,
+                                CUtensorMapL2promotion c, CUtensorMapFloatOOBfill d) {
+  for (int i = 0; i < 16; i++) map->opaque[i] = (size_t)address + i;
+  return 0;
 }
 
 CUresult cuGetProcAddress(const char* name, void** result, int version, cuuint64_t flags,

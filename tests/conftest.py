@@ -66,6 +66,7 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))  # where the node-local tier goes
     jitcache.configure(**dict.fromkeys(settings.Settings._fields))
     as_a_new_process()
+    state.prebuilt.clear()
     machine.reset()
     if state.host:
         state.host.close()

@@ -12,7 +12,7 @@ import tarfile
 
 import numpy as np
 import pytest
-from support import ROOT, cli, cli_json
+from support import ROOT, cli, cli_json, entry_files
 
 import jitcache
 
@@ -200,3 +200,16 @@ def test_kernels_that_are_only_in_redis_are_upgraded_too(release, redis, tmp_pat
     assert "warmup --upgrade" in cli(*wanted, "--check", status=1, **node("before")).stderr
     assert cli_json("warmup", "--upgrade", **node("builder"))["compiled"] == 2
     cli(*wanted, "--check", **node("after"))
+
+
+def test_the_releases_repair_and_prune_leave_the_new_kinds_alone(release, emulator, cache, tmp_path):
+    jitcache.configure(local_dir=tmp_path / "local")
+    module = jitcache.module(source="__global__ void a() {}\n__global__ void b() {}")
+    jitcache.autotune({"name": ["a", "b"]})(lambda name: module[name][1, 1]())()
+    before = entry_files(cache)
+    assert len(before) == 2
+    local = {"JITCACHE_LOCAL_DIR": tmp_path / "local"}
+    assert json.loads(release("-m", "jitcache", "verify", "--repair", "--json", **local))["damaged"] == []
+    release("-m", "jitcache", "prune", "--max-size", "1KiB", **local)
+    assert entry_files(cache) == before
+    assert cli_json("verify", **local) == {"checked": 4, "damaged": []}

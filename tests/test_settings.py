@@ -73,3 +73,11 @@ def test_the_log_is_quiet_unless_asked():
     code = f"jitcache.from_source({FILL!r}).compile(%d)"
     assert finish(start_python(code % 80)).stderr == ""
     assert "jitcache: compiled fill for sm_90" in finish(start_python(code % 90, JITCACHE_LOG="INFO")).stderr
+
+
+def test_dropping_the_log_setting_gives_the_logger_its_level_back(caplog):
+    for level, expected in (("info", 1), (None, 0)):
+        jitcache.configure(log=level)
+        caplog.clear()
+        jitcache.from_source(f"__global__ void {level}() {{}}").compile(89)
+        assert len(caplog.records) == expected

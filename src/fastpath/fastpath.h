@@ -10,7 +10,7 @@
 #include <stdint.h>
 #include <string.h>
 
-enum { kMaxArguments = 64, kMaxBytes = 4096, kMaxRank = 8, kMaxDevices = 64 };
+enum { kMaxArguments = 64, kMaxBytes = 4096, kMaxRank = 8, kMaxDevices = 64, kTensorMapBytes = 128 };
 
 // The result of an attempt. kDeclined leaves no exception set, and nothing launched.
 typedef enum { kRaised = -1, kDeclined, kDone } Outcome;
@@ -69,6 +69,8 @@ bool wants_gradient(PyObject* tensor);
 bool mark_written(PyObject* const* arguments, Py_ssize_t count, unsigned long written);
 bool current_stream(ValueType library, int ordinal, void** stream);
 bool is_current_in(unsigned libraries, int ordinal, void* stream);
+const void* tensor_map_of(PyObject* object);
+PyObject* register_tensor_map(PyObject* module, PyObject* arguments);
 PyObject* register_torch(PyObject* module, PyObject* arguments);
 PyObject* register_cupy(PyObject* module, PyObject* arguments);
 PyObject* register_scalar(PyObject* module, PyObject* arguments);
@@ -106,10 +108,17 @@ typedef struct {
 
 typedef enum { kPointer, kInteger, kHalf, kBfloat16, kFloat, kDouble, kBytes } Kind;
 
-// These two are packed by fastpath.py.
+// These three are packed by fastpath.py.
+typedef struct {
+  void* attributes;
+  int64_t max_blocks;
+  uint32_t attribute_count, multiple[3];
+} Approval;
+
 typedef struct {
   int32_t kind, size, alignment, offset;
   int32_t dtype, other_dtype;  // those that a pointer takes, or -1 for any
+  uint64_t suspect_dtypes;     // up to four that Python warns of, in 16 bits each
   int64_t least, most;
 } Parameter;
 

@@ -6,6 +6,7 @@
 typedef struct {
   PyObject_HEAD long generation;
   int last_device;
+  bool is_bound;                     // even its plain launches have rules, as with __cluster_dims__
   PyObject* records[kMaxDevices];    // bytes that hold a Loaded
   PyObject* functions[kMaxDevices];  // the Python objects that word the driver's errors
 } Kernel;
@@ -27,16 +28,16 @@ static bool read_dim3(PyObject* object, const int64_t limits[3], unsigned sizes[
   return rank > 0;
 }
 
-// From (grid, block, stream, shared_bytes), whose last two are optional. `config` has the current stream already.
+// From (grid, block, stream, shared_bytes, modes), whose last three are optional. `config` has the current stream already.
 static bool read_config(PyObject* given, const Loaded* loaded, const Origin* origin, int device, LaunchConfig* config) {
   static const int64_t max_grid[] = {INT32_MAX, 65535, 65535}, max_block[] = {1024, 1024, 64};
   const Py_ssize_t length = PyTuple_CheckExact(given) ? PyTuple_Size(given) : 0;
-  if (length < 2 || length > 4 || !read_dim3(PyTuple_GetItem(given, 0), max_grid, config->grid) ||
+  if (length < 2 || length > 5 || !read_dim3(PyTuple_GetItem(given, 0), max_grid, config->grid) ||
       !read_dim3(PyTuple_GetItem(given, 1), max_block, config->block) ||
       config->block[0] * config->block[1] * config->block[2] > loaded->max_threads) {
     return false;
   }
-  if (length == 4 && !read_count(PyTuple_GetItem(given, 3), 0, loaded->max_shared_bytes, &config->shared_bytes)) {
+  if (length >= 4 && !read_count(PyTuple_GetItem(given, 3), 0, loaded->max_shared_bytes, &config->shared_bytes)) {
     return false;
   }
   // A launch that needs events is left to Python. In torch, whoever names a stream also orders it.
@@ -48,10 +49,36 @@ static bool read_config(PyObject* given, const Loaded* loaded, const Origin* ori
   return handle >= 0 && is_current_in(origin->libraries & kCupy, device, config->stream);
 }
 
+// Python must have approved these modes for this block size and shared memory. That leaves the grid to check.
+static bool read_modes(PyObject* given, PyObject* function, LaunchConfig* config) {
+  const bool is_plain = PyTuple_Size(given) < 5;
+  PyObject* modes = is_plain ? Py_None : PyTuple_GetItem(given, 4);
+  if (!is_plain && modes == Py_None) return false;
+  const unsigned *grid = config->grid, threads = config->block[0] * config->block[1] * config->block[2];
+  PyObject* key = Py_BuildValue("OII", modes, threads, config->shared_bytes);
+  PyObject* approved = key ? PyObject_GetAttrString(function, "approved") : NULL;
+  PyObject* record = approved ? PyDict_GetItemWithError(approved, key) : NULL;
+  const Approval approval = record ? *(const Approval*)PyBytes_AsString(record) : (Approval){0};
+  Py_XDECREF(key);
+  Py_XDECREF(approved);
+  config->attributes = approval.attributes;
+  config->attribute_count = approval.attribute_count;
+  return (int64_t)grid[0] * grid[1] * grid[2] <= approval.max_blocks && grid[0] % approval.multiple[0] == 0 &&
+         grid[1] % approval.multiple[1] == 0 && grid[2] % approval.multiple[2] == 0;
+}
+
+static bool is_suspect(const Parameter* parameter, int dtype) {
+  for (uint64_t codes = parameter->suspect_dtypes; codes; codes >>= 16) {
+    if ((codes & 0xffff) == dtype) return true;
+  }
+  return false;
+}
+
 static bool pack_pointer(const Parameter* parameter, PyObject* value, Origin* origin, uint64_t* address) {
   *address = 0;
   if (value == Py_None) return true;
   const bool unchecked = (PyObject*)Py_TYPE(value) == session.pointer_type;
+  const bool any_dtype = unchecked && PyTuple_GetItem(value, 1) == Py_False;
   if (unchecked && PyLong_CheckExact(value = PyTuple_GetItem(value, 0))) {
     *address = PyLong_AsUnsignedLongLong(value);
     if (!origin->has_address) origin->address = *address;
@@ -62,9 +89,10 @@ static bool pack_pointer(const Parameter* parameter, PyObject* value, Origin* or
   if (!read_array(value, false, array) || array->device != origin->first.device) return false;
   origin->libraries |= array->library;
   *address = array->address;
-  const bool is_taken =
-      parameter->dtype < 0 || array->dtype == parameter->dtype || array->dtype == parameter->other_dtype;
-  return (unchecked || (is_taken && array->contiguous)) && array->address % parameter->alignment == 0;
+  const bool is_taken = parameter->dtype < 0
+                            ? !is_suspect(parameter, array->dtype) || unchecked
+                            : array->dtype == parameter->dtype || array->dtype == parameter->other_dtype;
+  return (any_dtype || is_taken) && (unchecked || array->contiguous) && array->address % parameter->alignment == 0;
 }
 
 // These two round to the nearest even, and return whether a finite value stayed finite.
@@ -105,6 +133,9 @@ static bool pack_number(const Parameter* parameter, PyObject* value, void* out) 
 }
 
 static bool pack_bytes(const Parameter* parameter, PyObject* value, void* out) {
+  const void* tensor_map = parameter->size == kTensorMapBytes ? tensor_map_of(value) : NULL;
+  if (tensor_map) return memcpy(out, tensor_map, kTensorMapBytes);
+  if (PyErr_Occurred()) return false;
   Py_buffer buffer;
   // What has a length may be an array, which is never passed by value.
   if (!PyBytes_CheckExact(value) && PySequence_Check(value)) return false;
@@ -138,7 +169,8 @@ static Outcome launch_on(Kernel* self, int expected, PyObject* given, PyObject* 
   Origin origin = {0};
   const bool fine = pack(loaded, arguments, count, &origin, data) &&
                     place(function, arguments, count, &origin, device, &config.stream) && *device == expected &&
-                    read_config(given, loaded, &origin, *device, &config);
+                    read_config(given, loaded, &origin, *device, &config) &&
+                    ((PyTuple_Size(given) < 5 && !self->is_bound) || read_modes(given, function, &config));
   const Outcome outcome = fine ? launch(loaded, &config, data, function) : decline();
   Py_DECREF(record);
   Py_DECREF(function);
@@ -146,8 +178,10 @@ static Outcome launch_on(Kernel* self, int expected, PyObject* given, PyObject* 
 }
 
 // `bound` is (kernel, what was in the brackets).
-static PyObject* call_configured(PyObject* bound, PyObject* const* arguments, Py_ssize_t count) {
+static PyObject* call_configured(PyObject* bound, PyObject* const* arguments, Py_ssize_t count, PyObject* keywords) {
   Kernel* self = (Kernel*)PyTuple_GetItem(bound, 0);
+  if (keywords && PyTuple_Size(keywords))
+    return PyObject_CallMethod((PyObject*)self, "_refuse_keywords", "(O)", keywords);
   PyObject* given = PyTuple_GetItem(bound, 1);
   Outcome outcome = kDeclined;
   int device = self->last_device;
@@ -161,7 +195,7 @@ static PyObject* call_configured(PyObject* bound, PyObject* const* arguments, Py
 }
 
 static PyObject* configure(PyObject* self, PyObject* given) {
-  static PyMethodDef method = {"launch", (PyCFunction)(void*)call_configured, METH_FASTCALL};
+  static PyMethodDef method = {"launch", (PyCFunction)(void*)call_configured, METH_FASTCALL | METH_KEYWORDS};
   PyObject* bound = PyTuple_Pack(2, self, given);
   PyObject* callable = bound ? PyCFunction_NewEx(&method, bound, NULL) : NULL;
   Py_XDECREF(bound);
@@ -176,9 +210,10 @@ static void forget(Kernel* self) {
 }
 
 static PyObject* register_function(Kernel* self, PyObject* arguments) {
-  int device;
+  int device, is_bound;
   PyObject *record, *function;
-  if (!PyArg_ParseTuple(arguments, "iSO", &device, &record, &function)) return NULL;
+  if (!PyArg_ParseTuple(arguments, "iSOp", &device, &record, &function, &is_bound)) return NULL;
+  self->is_bound |= is_bound;
   if (self->generation != session.generation) forget(self);
   self->generation = session.generation;
   if (0 <= device && device < kMaxDevices && !self->records[device]) {

@@ -8,6 +8,7 @@ static PyMethodDef functions[] = {
     {"register_torch", register_torch, METH_VARARGS},
     {"register_cupy", register_cupy, METH_VARARGS},
     {"register_scalar", register_scalar, METH_VARARGS},
+    {"register_tensor_map", register_tensor_map, METH_VARARGS},
     {NULL},
 };
 

@@ -3,7 +3,8 @@
 
 #include "dlpack.h"
 
-static PyObject* types;  // a dict from each exact type that Python has registered to its ValueType
+static PyObject* types;        // a dict from each exact type that Python has registered to its ValueType
+static PyObject* tensor_maps;  // a dict from each type of CUtensorMap to a function that gives one's address
 static PyTypeObject* last_type;
 static ValueType last_value_type;
 
@@ -25,7 +26,7 @@ bool values_init(void) {
 #define INTERN(field, text) (name.field = PyUnicode_InternFromString(text))
   return INTERN(data, "data") && INTERN(ptr, "ptr") && INTERN(device_id, "device_id") && INTERN(dtype, "dtype") &&
          INTERN(contiguous, "_c_contiguous") && INTERN(shape, "shape") && INTERN(strides, "strides") &&
-         INTERN(requires_grad, "requires_grad") && (types = PyDict_New());
+         INTERN(requires_grad, "requires_grad") && (types = PyDict_New()) && (tensor_maps = PyDict_New());
 }
 
 static PyObject* register_type(PyObject* type, ValueType value_type) {
@@ -76,6 +77,20 @@ PyObject* register_scalar(PyObject* module, PyObject* arguments) {
   PyObject* type;
   int value_type;
   return PyArg_ParseTuple(arguments, "Oi", &type, &value_type) ? register_type(type, value_type) : NULL;
+}
+
+// (type, address_of)
+PyObject* register_tensor_map(PyObject* module, PyObject* arguments) {
+  PyObject *type, *address_of;
+  if (!PyArg_ParseTuple(arguments, "OO", &type, &address_of)) return NULL;
+  return PyDict_SetItem(tensor_maps, type, address_of) ? NULL : Py_NewRef(Py_None);
+}
+
+// Its bytes, or NULL.
+const void* tensor_map_of(PyObject* object) {
+  PyObject* address_of = PyDict_GetItem(tensor_maps, (PyObject*)Py_TYPE(object));
+  const int64_t address = address_of ? take_int(call1(address_of, object)) : -1;
+  return address > 0 ? (const void*)address : NULL;
 }
 
 ValueType type_of(PyObject* object) {

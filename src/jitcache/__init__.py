@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from jitcache import ops
 from jitcache.artifacts.artifact import Artifact
+from jitcache.artifacts.stores import add_prebuilt
 from jitcache.counters import snapshot as stats
 from jitcache.errors import (
     ArgumentError,
@@ -17,8 +18,9 @@ from jitcache.errors import (
     ToolchainError,
     UnsupportedDeviceError,
 )
-from jitcache.lookup import from_source, get
+from jitcache.lookup import from_source, get, module
 from jitcache.runtime.kernel import Kernel
+from jitcache.runtime.module import Module
 from jitcache.settings import configure, freeze
 
 if TYPE_CHECKING:
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
     from jitcache.integrations import custom_op, patch
     from jitcache.ops.framework.operator import Operator
     from jitcache.runtime.arrays import pointer
+    from jitcache.runtime.devices import device
+    from jitcache.tuning.autotune import autotune
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,17 +41,22 @@ __all__ = [
     "JitCacheError",
     "Kernel",
     "LaunchError",
+    "Module",
     "NoDeviceError",
     "NotWarmedError",
     "Operator",
     "TemplateError",
     "ToolchainError",
     "UnsupportedDeviceError",
+    "add_prebuilt",
+    "autotune",
     "configure",
     "custom_op",
+    "device",
     "freeze",
     "from_source",
     "get",
+    "module",
     "ops",
     "patch",
     "pointer",
@@ -63,6 +72,8 @@ _LAZY = {
     "patch": "integrations",
     "warmup": "aot.warmup",
     "pointer": "runtime.arrays",
+    "device": "runtime.devices",
+    "autotune": "tuning.autotune",
     "compat": "compat",
     "emulator": "emulator",
 }
@@ -72,5 +83,5 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = importlib.import_module(f"{__name__}.{_LAZY[name]}")
-        return globals().setdefault(name, getattr(module, name, module))
+        home = importlib.import_module(f"{__name__}.{_LAZY[name]}")
+        return globals().setdefault(name, getattr(home, name, home))

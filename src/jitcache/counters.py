@@ -16,6 +16,7 @@ NAMES = (
     "lock_waits",
     "lock_timeouts",
     "loads",
+    "tunings",
 )
 
 

@@ -69,6 +69,8 @@ class LaunchError(JitCacheError):
 
     __module__ = "jitcache"
 
+    _does_not_fit = False  # it passes one of the GPU's limits, and nothing has run
+
 
 class NotWarmedError(JitCacheError):
     """A kernel is not in the cache, and compiling is switched off."""

@@ -29,7 +29,11 @@ def _emit(level: int, message: str) -> None:
 
     logger = logging.getLogger("jitcache")
     if chosen := settings.current().log:
+        state.logger_level = logger.level if state.logger_level is None else state.logger_level
         logger.setLevel(chosen.upper())
+    elif state.logger_level is not None:
+        logger.setLevel(state.logger_level)
+        state.logger_level = None
     if logger.hasHandlers():
         logger.log(level, "%s", printable(message))
     elif logger.isEnabledFor(level):

@@ -1,4 +1,4 @@
-"""`get` and `from_source`."""
+"""`get`, `from_source` and `module`."""
 
 import os
 from collections.abc import Iterable
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from jitcache import ops
 from jitcache.errors import ArgumentError, TemplateError
 from jitcache.runtime.kernel import Kernel
+from jitcache.runtime.module import Module
 from jitcache.settings import template_path
 from jitcache.templates import search
 from jitcache.templates.options import Defines, normalise
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from jitcache.ops.framework.operator import Operator
 
 Name = str | os.PathLike[str]
-KEYWORDS = ("entry", "options", "include_dirs", "defines")
+KEYWORDS = ("entry", "entries", "options", "include_dirs", "defines")
 _OPERATORS = frozenset(ops.__all__)
 
 
@@ -37,6 +38,12 @@ def resolve(name: Name) -> "Operator[..., Any] | str":
     return operator
 
 
+def load(name: Name, path: str, include_dirs: Iterable[str]) -> Template:
+    """The template at `path`, which `name` led to. A recording keeps "package:path", which outlives an install."""
+    template = Template.from_file(path, include_dirs)
+    return template._replace(resource=str(name)) if search.in_package(name) == path else template
+
+
 def get(
     name: Name,
     /,
@@ -50,7 +57,7 @@ def get(
     """A built-in operator, or the `Kernel` of a template given by name or path. Nothing is compiled yet.
 
     Args:
-        name: a path, a template on JITCACHE_PATH, or an operator, in that order.
+        name: a path, a template on JITCACHE_PATH, "package:path", or an operator, in that order.
         entry: the kernel's name, where the file has several and no block says which.
         options: for NVRTC.
         include_dirs: where to look for headers, after the including file's own folder.
@@ -62,7 +69,7 @@ def get(
         return getattr(ops, name)
     found = resolve(name)
     if isinstance(found, str):
-        template = Template.from_file(found, search.directories(include_dirs))
+        template = load(name, found, search.directories(include_dirs))
         return instantiate(template, params, entry, normalise(options, defines))
     if not is_bare:
         raise TemplateError(f"{name} is a built-in operator. It takes no parameters: its arguments pick its kernel.")
@@ -87,14 +94,69 @@ def from_source(
     return instantiate(template, params, entry, normalise(options, defines))
 
 
+def module(
+    name: Name | None = None,
+    /,
+    *,
+    source: str | None = None,
+    entries: str | Iterable[str] | None = None,
+    options: str | Iterable[str] = (),
+    include_dirs: Name | Iterable[Name] = (),
+    defines: Defines = (),
+    **params: object,
+) -> Module:
+    """Several kernels of one file, which are compiled and loaded together, and so share its variables.
+
+    Args:
+        name: a template, as for `get`.
+        source: CUDA source text, in place of a name.
+        entries: the kernels' names, each template with its arguments. "*" stands for every kernel that is not a
+            template. By default those in the file's block, or else "*".
+        options, include_dirs, defines, params: as for `get`.
+    """
+    if (name is None) == (source is None) or not isinstance(source, str | None):
+        raise ArgumentError("module takes either a template's name, or CUDA source as a str in source=.")
+    if isinstance(name, str) and "__global__" in name:
+        raise ArgumentError("module takes CUDA source as a keyword: jitcache.module(source=text).")
+    folders = search.directories(include_dirs)
+    if name is None:
+        template = Template.from_text(str(source), folders)
+    elif isinstance(found := resolve(name), str):
+        template = load(name, found, folders)
+    else:
+        raise TemplateError(f"{name} is a built-in operator, not a file of kernels. Use jitcache.get.")
+    return instantiate_module(template, params, entries, normalise(options, defines))
+
+
 def instantiate(template: Template, params: dict[str, object], entry: str | None, options: tuple[str, ...]) -> Kernel:
     if not isinstance(entry, str | None):
-        raise ArgumentError(f"entry must be a string, not {entry!r}.")
+        raise ArgumentError(f"entry must be a string, not {entry!r}. For several kernels, use jitcache.module.")
+    _check_keywords(template, params, "entries")
+    return Kernel(template.instantiate(params, entry, options))
+
+
+def instantiate_module(
+    template: Template, params: dict[str, object], entries: object, options: tuple[str, ...]
+) -> Module:
+    _check_keywords(template, params, "entry")
+    return Module(template.instantiate_module(params, listed_entries(entries), options))
+
+
+def listed_entries(given: object) -> tuple[str, ...]:
+    if given is None:
+        return ()
+    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not names or not all(isinstance(name, str) and name.strip() for name in names):
+        raise ArgumentError(f"entries must be a list of kernels' names, not {given!r}.")
+    return tuple(map(str, names))
+
+
+def _check_keywords(template: Template, params: dict[str, object], not_taken: str) -> None:
     for name in params:
         if not name[:1].isupper():
-            known = [*KEYWORDS, *(parameter.name for parameter in template.block.params)]
+            known = [each for each in KEYWORDS if each != not_taken] + [each.name for each in template.block.params]
+            hint = " Use jitcache.module." if name == "entries" else suggest(name, known)
             raise TemplateError(
                 f"{name!r} is neither one of jitcache's keywords nor a parameter of {template.name}."
-                f"{suggest(name, known)} It takes {', '.join(known)}."
+                f"{hint} It takes {', '.join(known)}."
             )
-    return Kernel(template.instantiate(params, entry, options))

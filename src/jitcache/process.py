@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from jitcache.compiler.pool import Worker
     from jitcache.compiler.toolchain import Toolchain
     from jitcache.runtime.devices import Host
+    from jitcache.runtime.watching import Launched
 
 
 class State:
@@ -16,6 +17,8 @@ class State:
         # A child inherits these.
         self.warned: set[object] = set()  # the topics of warnings that are given once
         self.recorded: set[tuple[str, str]] = set()  # each manifest's path with each table that it is known to hold
+        self.prebuilt: list[str] = []  # from add_prebuilt
+        self.logger_level: int | None = None  # the program's own, while a setting overrides it
         self.cuda_started_in: int | None = None  # a process id
         self._start_afresh()
 
@@ -25,6 +28,7 @@ class State:
         self.counters: dict[str, int] = {}
         self.stores: dict[object, Store] = {}  # at most one, by the settings that it was made from
         self.host: Host | None = None
+        self.watched: dict[int, list[Launched]] = {}  # by thread
         self.idle_workers: dict[Toolchain, list[Worker]] = {}
 
     def after_fork(self) -> None:

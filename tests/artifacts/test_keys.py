@@ -1,12 +1,14 @@
+import sys
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import FILL, SCALE
+from support import FILL, SCALE, as_a_new_process
 
 import jitcache
 from jitcache.artifacts import keys
 from jitcache.cache.key import digest
-from jitcache.compiler import discovery, headers
+from jitcache.compiler import discovery, headers, libraries
 from jitcache.compiler.target import Target
 
 # A tiny alphabet, so that inputs often differ only in where one field ends and the next begins.
@@ -58,10 +60,46 @@ def test_each_thing_that_a_caller_can_change_reaches_the_key(write):
     assert len({key(**change) for change in changes}) == len(changes)
 
 
-@pytest.mark.parametrize(("text", "matter"), [(FILL, False), ("#include <cuda_fp16.h>\n" + FILL, True)])
+@pytest.mark.parametrize(
+    ("text", "matter"),
+    [
+        (FILL, False),
+        ("#include <stdint.h>\nuint8_t f();" + FILL, False),
+        ("#include <cuda_fp16.h>\n" + FILL, True),
+        ("half f();" + FILL, True),
+    ],
+)
 def test_the_toolkits_headers_matter_only_to_a_source_that_includes_them(monkeypatch, text, matter):
     source, (first, second, *_) = jitcache.from_source(text).source, discovery.survey().toolchains
-    before = keys.toolchains(source, first)
-    assert keys.toolchains(source, second) != before
+    before = keys.toolchain(source, first)
+    assert keys.toolchain(source, second) != before
     monkeypatch.setattr(headers, "of", lambda toolchain: headers.Headers((), "upgraded", "upgraded"))
-    assert (keys.toolchains(source, first) != before) == matter
+    assert (keys.toolchain(source, first) != before) == matter
+
+
+@pytest.mark.parametrize("start", ["#include <stdlib.h>\n", "uint f();"])
+def test_new_supplied_headers_compile_again(monkeypatch, start):
+    kernel = jitcache.from_source(start + FILL)
+    assert [kernel.compile(89).origin for _ in range(2)] == ["compiled", "memory"]
+    monkeypatch.setattr(headers, "SUPPLIED_VERSION", 0)
+    assert kernel.compile(89).origin == "compiled"
+
+
+def test_another_cutlass_compiles_again_and_a_frozen_node_needs_none(write, tmp_path, monkeypatch):
+    kernel = jitcache.from_source("#include <cute/v.h>\n__global__ void k(int* x) { *x = VALUE; }")
+    for version in (111, 222):
+        write(f"{version}/cutlass_library/source/include/cute/v.h", f"#define VALUE {version}")
+        write(f"{version}/nvidia_cutlass-{version}.dist-info/METADATA", "")
+        monkeypatch.setattr(sys, "path", [str(tmp_path / str(version)), *sys.path])
+        assert f", {version};" in kernel.compile(89).ptx
+    monkeypatch.setattr(libraries, "_cutlass_in", lambda folders: None)
+    as_a_new_process()
+    jitcache.freeze()
+    assert kernel.compile(89).cubin
+
+
+def test_with_line_info_a_moved_tree_compiles_again_unless_frozen(write, tmp_path):
+    for folder, on_miss, named in (("a", "compile", "a"), ("b", "error", "a"), ('c"\u00e9', "compile", "c?")):
+        path = write(f"{folder}/k.cu", FILL)
+        jitcache.configure(on_miss=on_miss)
+        assert f"{tmp_path}/{named}" in jitcache.get(path, options="-lineinfo").compile(89).ptx

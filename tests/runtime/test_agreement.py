@@ -57,7 +57,7 @@ OTHERS += [bytearray(8), ctypes.c_int64(3), (ctypes.c_int * 2)(1, 2), np.zeros((
 OTHERS += [pointer(0), pointer(3)]
 SIZES = [0, -1, 1, 2, 64, 65, 256, 257, 1025, 65535, 65536, 2**31 - 1, 2**31, 2**32 + 1, True, 1.0, np.int64(2), None]
 DIMENSIONS = st.sampled_from(SIZES) | st.lists(st.sampled_from([1, 2] * 8 + SIZES), max_size=4).map(tuple)
-STREAMS = [None, 0, 1, 0x70, -1, 2**64, "default", True, types.SimpleNamespace(cuda_stream=0x80)]
+STREAMS = [None, 0, 1, 0x70, 0x700000, -1, 2**64, "default", True, types.SimpleNamespace(cuda_stream=0x80)]
 SHARED_BYTES = [0, 16, 49153, 99 * 1024, 99 * 1024 + 1, 227 * 1024, 227 * 1024 + 1, 2**32, -1, 0.0, None]
 
 

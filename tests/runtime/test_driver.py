@@ -44,11 +44,30 @@ def test_a_launch_delivers_its_shape_stream_and_arguments(run):
 def test_an_interfaces_stream_is_used_or_else_waited_for(run):
     assert run("""
         seen = []
-        for stream in (None, 0x50, 0x60):
-            kernel.launch(1, 8, Array(stream=0x50), 1, stream=stream)
+        for stream in (None, 0x500000, 0x600000):
+            kernel.launch(1, 8, Array(stream=0x500000), 1, stream=stream)
             seen.append([state.stream, state.waits])
         print(seen)
-    """) == [[0x50, 0], [0x50, 0], [0x60, 2]]
+    """) == [[0x500000, 0], [0x500000, 0], [0x600000, 2]]
+
+
+def test_a_tensor_map_that_cuda_core_encodes_is_delivered_by_both_launchers(run):
+    delivered = run("""
+        import ctypes
+        ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), "standin_sm").value = 90
+        from cuda.core import Device
+        from cuda.core.utils import StridedMemoryView
+        Device().set_current()
+        view = StridedMemoryView.from_any_interface(Array(), stream_ptr=-1)
+        tensor_map, seen = view.as_tensor_map(box_dim=(4,)), []
+        kernel = jitcache.from_source("#include <cuda.h>\\n__global__ void k(const __grid_constant__ CUtensorMap m) {}")
+        state.expect(128)
+        for _ in range(2):
+            kernel[1, 1](tensor_map)
+            seen.append(state.delivered()[0].hex())
+        print(json.dumps(seen))
+    """)
+    assert delivered == [struct.pack("<16Q", *range(0x7000, 0x7010)).hex()] * 2
 
 
 def test_with_no_driver_the_error_says_so_and_names_the_ways_out(monkeypatch):

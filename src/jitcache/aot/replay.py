@@ -3,8 +3,8 @@
 import os
 
 from jitcache import log, ops
-from jitcache.aot import warmup
-from jitcache.aot.warmup import Selection
+from jitcache.aot import selecting
+from jitcache.aot.selecting import Selection
 from jitcache.artifacts import manifest
 from jitcache.artifacts.manifest import Manifest, Table
 from jitcache.errors import ArgumentError, TemplateError
@@ -30,18 +30,20 @@ def _selection(table: Table, parsed: Manifest, home: str) -> Selection:
     if (name := table.pop("operator", None)) is not None:
         if name not in ops.__all__:
             raise ArgumentError(f"there is no operator {name!r}.{suggest(name, ops.__all__)}")
-        return warmup.of_operator(getattr(ops, name), table)
+        return selecting.of_operator(getattr(ops, name), table)
+    table.setdefault("entries", None)  # a recorded kernel is built alone, whatever else its file could be
     folders = [os.path.join(home, os.path.expanduser(folder)) for folder in table.pop("include_dirs", [])]
     if "source" in table:
-        return warmup.of_template(Template.from_text(table.pop("source"), search.directories(folders)), table)
+        return selecting.of_template(Template.from_text(table.pop("source"), search.directories(folders)), table)
     name, copy = table.pop("template", ""), table.pop("copy", None)
     beside = os.path.normpath(os.path.join(home, os.path.expanduser(name)))
-    path = beside if os.path.isfile(beside) else name and search.find_on_path(os.path.basename(name))
+    places = [beside, search.in_package(name), name and search.find_on_path(os.path.basename(name))]
+    path = next((each for each in places if each and os.path.isfile(each)), None)
     # The files themselves come first, so that a committed manifest follows edits to them.
     if path and (copy is None or all(map(os.path.isdir, folders))):
-        return warmup.of_template(Template.from_file(path, search.directories(folders)), table)
+        return selecting.of_template(Template.from_file(path, search.directories(folders)), table)
     if copy not in parsed.copies:
         raise ArgumentError(f"{beside} is not there, nor on JITCACHE_PATH, nor copied in the manifest.")
     if name:
         log.warn_once(beside, f"{beside} or its headers are not here, so the manifest's copy is built.")
-    return warmup.of_template(Template.from_unit(includes.regather(parsed.copies[copy])), table)
+    return selecting.of_template(Template.from_unit(includes.regather(parsed.copies[copy])), table)

@@ -9,6 +9,7 @@ from jitcache.artifacts.fetch import Destination
 from jitcache.artifacts.successors import successor
 from jitcache.cache.circuit_breaker import RefusedError
 from jitcache.cache.entry import Entry
+from jitcache.cache.key import KERNEL
 from jitcache.cache.remote import Remote
 from jitcache.cache.store import Store
 from jitcache.compiler.target import Target
@@ -26,7 +27,7 @@ def jobs() -> list[Job]:
 
 
 def _stored(store: Store) -> Iterator[Entry]:
-    yield from (hit.entry for hit in store.walk())
+    yield from (hit.entry for hit in store.walk() if hit.entry.key.kind == KERNEL)
     for tier in store.tiers:
         if isinstance(tier, Remote):  # which a walk does not list
             try:

@@ -1,18 +1,25 @@
-"""A compiled kernel, and how it is laid out in a cache entry."""
+"""A compiled kernel or module, and how it is laid out in a cache entry."""
 
 import json
 import zlib
 from typing import Any, NamedTuple
 
 from jitcache.cache.entry import MAX_BYTES, DamagedError, Entry
-from jitcache.compiler.signature import Parameter, Signature
+from jitcache.cache.key import MODULE
+from jitcache.compiler.signature import Parameter, Signature, Variable
 from jitcache.compiler.target import Target
 
+RESOURCES = ("registers", "shared_bytes", "local_bytes")
+
 _PARAMETER_TYPES = (str, str, bool, bool, int, int)
+_VARIABLE_TYPES = (str, str, int, list, bool)
 
 
 class Metadata(NamedTuple):
-    """What an entry says of its kernel. It is stored as a JSON object with these keys."""
+    """What an entry says of its kernel. It is stored as a JSON object with these keys.
+
+    A module stores the last four for each of its kernels, and has them empty as a whole.
+    """
 
     name: str
     entry: str
@@ -23,11 +30,17 @@ class Metadata(NamedTuple):
     nvrtc: list[int]
     symbol: str
     signature: list[list[Any]]  # the fields of each `Parameter`
-    resources: dict[str, int]  # registers, shared_bytes and local_bytes; empty without a cubin
+    resources: dict[str, int]  # the `RESOURCES`; empty without a cubin
+    pairs: list[str]  # for each parameter, the dtype behind a pointer such as half2*; may be left out
 
     @classmethod
-    def of(cls, entry: Entry) -> "Metadata":
-        return cls(*(entry.metadata[name] for name in cls._fields))
+    def of(cls, entry: Entry, kernel: str | None = None) -> "Metadata":
+        fields = {"pairs": [], **entry.metadata}
+        if kernel is not None:
+            fields |= {"entry": kernel, **fields["kernels"][kernel]}
+        elif entry.key.kind == MODULE:
+            fields |= {"symbol": "", "signature": [], "resources": {}}
+        return cls(*(fields[name] for name in cls._fields))
 
     @property
     def release(self) -> tuple[int, int]:
@@ -39,11 +52,12 @@ class Metadata(NamedTuple):
 
 
 class Artifact:
-    """One kernel built for one target, as `Kernel.compile` and `warmup` return it."""
+    """One kernel or module built for one target, as `compile` and `warmup` return it."""
 
-    __slots__ = ("_entry", "_origin")
+    __slots__ = ("_entry", "_kernel", "_origin")
 
-    def __init__(self, entry: Entry, origin: str) -> None:
+    def __init__(self, entry: Entry, origin: str, kernel: str | None = None) -> None:
+        self._kernel = kernel  # the one that is meant, in a module's entry
         self._entry = entry
         self._origin = origin
 
@@ -82,7 +96,19 @@ def entry_of(artifact: Artifact) -> Entry:
 
 
 def metadata_of(artifact: Artifact) -> Metadata:
-    return Metadata.of(artifact._entry)
+    return Metadata.of(artifact._entry, artifact._kernel)
+
+
+def kernels_of(artifact: Artifact) -> list[Artifact]:
+    """A module's artifact as that of each of its kernels. A kernel's is its own."""
+    if artifact._entry.key.kind != MODULE:
+        return [artifact]
+    return [Artifact(artifact._entry, artifact.origin, name) for name in artifact._entry.metadata["kernels"]]
+
+
+def variables_of(artifact: Artifact) -> dict[str, Variable]:
+    rows = artifact._entry.metadata.get("variables", {})
+    return {name: Variable(*row)._replace(shape=tuple(row[3])) for name, row in rows.items()}
 
 
 def sources(entry: Entry) -> dict[str, str]:
@@ -91,22 +117,44 @@ def sources(entry: Entry) -> dict[str, str]:
 
 
 def validate(entry: Entry) -> None:
-    """Raise DamagedError unless the entry describes a kernel. Its checksum has only shown that it is intact."""
+    """Raise DamagedError unless the entry describes its code. Its checksum has only shown that it is intact."""
     try:
-        metadata = Metadata.of(entry)
-        Target.parse(metadata.target), Target.parse(metadata.wanted)
-        kinds = [getattr(kind, "__origin__", kind) for kind in Metadata.__annotations__.values()]
-        whole = (
-            len(entry.blobs) >= 3
-            and list(map(type, metadata)) == kinds
-            and all(tuple(map(type, row)) == _PARAMETER_TYPES for row in metadata.signature)
-            and list(map(type, metadata.nvrtc)) == [int, int]
-            and all(type(option) is str for option in metadata.options)
-        )
-    except (KeyError, TypeError, ValueError):
+        whole = len(entry.blobs) >= 3 and _is_well_typed(Metadata.of(entry))
+        if entry.key.kind == MODULE:
+            whole &= all(_is_well_typed(Metadata.of(entry, name)) for name in entry.metadata["kernels"].keys())  # noqa: SIM118
+            whole &= all(tuple(map(type, row)) == _VARIABLE_TYPES for row in entry.metadata["variables"].values())
+    except (KeyError, TypeError, ValueError, AttributeError):
         whole = False
     if not whole:
-        raise DamagedError("its metadata does not describe a kernel")
+        raise DamagedError(f"its metadata does not describe a {entry.key.kind}")
+
+
+def _is_well_typed(metadata: Metadata) -> bool:
+    Target.parse(metadata.target), Target.parse(metadata.wanted)
+    types = [getattr(each, "__origin__", each) for each in Metadata.__annotations__.values()]
+    return (
+        list(map(type, metadata)) == types
+        and all(tuple(map(type, row)) == _PARAMETER_TYPES for row in metadata.signature)
+        and list(map(type, metadata.nvrtc)) == [int, int]
+        and all(type(each) is str for each in (*metadata.options, *metadata.pairs))
+        and len(metadata.pairs) in (0, len(metadata.signature))
+    )
+
+
+def describe(entry: Entry) -> dict[str, Any]:
+    metadata, artifact = Metadata.of(entry), Artifact(entry, "")
+    description = {name: getattr(metadata, name) for name in ("name", "entry", "params", "options", "target")}
+    description |= {"compiler": metadata.compiler, "cubin_bytes": len(artifact.cubin), **_describe_kernel(artifact)}
+    if entry.key.kind == MODULE:
+        kernels = {metadata_of(each).entry: _describe_kernel(each) for each in kernels_of(artifact)}
+        variables = {name: variable.type for name, variable in variables_of(artifact).items()}
+        description |= {"entry": ", ".join(kernels), "kernels": kernels, "variables": variables}
+    return description
+
+
+def _describe_kernel(artifact: Artifact) -> dict[str, Any]:
+    resources = metadata_of(artifact).resources
+    return {"signature": list(map(str, artifact.signature)), **{name: resources.get(name) for name in RESOURCES}}
 
 
 def _inflate(blob: bytes) -> bytes:

@@ -5,15 +5,15 @@ import time
 import zlib
 
 from jitcache import counters, log
-from jitcache.artifacts.artifact import Metadata
+from jitcache.artifacts.artifact import RESOURCES
 from jitcache.cache.entry import Entry
 from jitcache.cache.key import Key
 from jitcache.compiler import cubin, probing
 from jitcache.compiler.choice import Choice
-from jitcache.compiler.probing import Compiled
+from jitcache.compiler.probing import Compiled, CompiledKernel
 from jitcache.compiler.target import Target
 from jitcache.errors import CompileError
-from jitcache.templates.template import Source
+from jitcache.templates.template import Source, label
 
 
 def build(key: Key, source: Source, wanted: Target, choice: Choice, subject: str) -> Entry:
@@ -24,29 +24,36 @@ def build(key: Key, source: Source, wanted: Target, choice: Choice, subject: str
         counters.add("compile_errors")
         raise
     counters.add("compiles")
-    log.info(f"compiled {source.entry} for {wanted} with {choice.toolchain} in {time.monotonic() - started:.2f} s")
+    log.info(f"compiled {label(source)} for {wanted} with {choice.toolchain} in {time.monotonic() - started:.2f} s")
     return _to_entry(key, source, wanted, choice, compiled)
 
 
 def _to_entry(key: Key, source: Source, wanted: Target, choice: Choice, compiled: Compiled) -> Entry:
-    resources = {}
-    if info := compiled.cubin and cubin.kernel_info(compiled.cubin, compiled.symbol):
-        resources = {
-            "registers": info.registers,
-            "shared_bytes": info.shared_bytes,
-            "local_bytes": info.local_bytes,
-        }
-    metadata = Metadata(
-        name=source.name,
-        entry=source.entry,
-        params=dict(source.call.params),
-        options=list(source.options),
-        wanted=str(wanted),
-        target=str(choice.target),
-        nvrtc=list(choice.toolchain.release),
-        symbol=compiled.symbol,
-        signature=[list(parameter) for parameter in compiled.signature],
-        resources=resources,
-    )
+    metadata: dict[str, object] = {
+        "name": source.name,
+        "entry": source.entry,
+        "params": dict(source.call.params),
+        "options": list(source.options),
+        "wanted": str(wanted),
+        "target": str(choice.target),
+        "nvrtc": list(choice.toolchain.release),
+    }
+    kernels = {entry: _describe(kernel, compiled.cubin) for entry, kernel in compiled.kernels.items()}
+    if source.entries:
+        variables = {name: [*each[:3], list(each.shape), each.const] for name, each in compiled.variables.items()}
+        metadata |= {"kernels": kernels, "variables": variables}
+    else:
+        metadata |= kernels[source.entry]
     texts = json.dumps(list(source.unit.files.items()))
-    return Entry(key, metadata._asdict(), (compiled.cubin, zlib.compress(compiled.ptx), zlib.compress(texts.encode())))
+    return Entry(key, metadata, (compiled.cubin, zlib.compress(compiled.ptx), zlib.compress(texts.encode())))
+
+
+def _describe(kernel: CompiledKernel, image: bytes) -> dict[str, object]:
+    """The fields of `Metadata` that each kernel of a module has for itself."""
+    info = cubin.kernel_info(image, kernel.symbol) if image else None
+    return {
+        "symbol": kernel.symbol,
+        "signature": [list(parameter) for parameter in kernel.signature],
+        "resources": {name: getattr(info, name) for name in RESOURCES if info},
+        **({"pairs": kernel.pairs} if any(kernel.pairs) else {}),
+    }

@@ -17,7 +17,7 @@ Table = dict[str, Any]
 
 _SUBJECTS = ("operator", "template", "source", "copy")
 _STRINGS = (*_SUBJECTS, "entry")
-_LISTS = ("options", "defines", "include_dirs")
+_LISTS = ("entries", "options", "defines", "include_dirs")
 
 
 class Manifest(NamedTuple):

@@ -9,6 +9,7 @@ from jitcache.artifacts import keys
 from jitcache.artifacts.artifact import Metadata, sources
 from jitcache.artifacts.successors import successor
 from jitcache.cache.entry import Entry
+from jitcache.cache.key import COMPILED
 from jitcache.cache.store import Store
 from jitcache.compiler.target import Target
 from jitcache.templates import builtin
@@ -20,7 +21,9 @@ _SEARCH_SECONDS = 3
 def explain(store: Store, source: Source, wanted: Target, request: str) -> str:
     """Why the kernel is missing, and then how to build it."""
     found = []
-    for entry, _ in store.walk(request, time.monotonic() + _SEARCH_SECONDS):
+    for entry, _ in store.walk(request, time.monotonic() + _SEARCH_SECONDS, keys.kind(source)):
+        if entry.key.kind not in COMPILED:
+            continue
         metadata = Metadata.of(entry)
         if Target.parse(metadata.wanted).sm == wanted.sm and _is_earlier_form(entry, source):
             return (
@@ -65,7 +68,8 @@ def _differences(entry: Entry, source: Source, wanted: Target) -> dict[str, str]
         if headers.get(name) != unit.headers.get(name):
             found[name] = f"the header {unit.paths.get(name, name)}"
     for what, theirs, ours in (
-        ("template parameters", metadata.entry, source.entry),
+        ("kind", f"a {entry.key.kind}", f"a {keys.kind(source)}"),
+        ("entries" if source.entries else "template parameters", metadata.entry, source.entry),
         ("options", " ".join(metadata.options) or "none", " ".join(source.options) or "none"),
         ("target", metadata.wanted, str(wanted)),
     ):

@@ -27,12 +27,17 @@ def note_source(path: str, source: Source) -> None:
     table: Table = {}
     if template := unit.paths.get(unit.filename):
         relative = os.path.relpath(template, home)
-        table["template"] = relative if "/" in relative else f"./{relative}"
+        table["template"] = call.resource or (relative if "/" in relative else f"./{relative}")
     elif not unit.headers:
         table["source"] = unit.text
     table |= call.params
     include_dirs = [os.path.relpath(folder, home) for folder in unit.include_dirs if template]
-    keywords = {"entry": call.entry, "options": list(call.options), "include_dirs": include_dirs}
+    keywords = {
+        "entry": call.entry,
+        "entries": list(call.entries),
+        "options": list(call.options),
+        "include_dirs": include_dirs,
+    }
     table |= {name: value for name, value in keywords.items() if value}
     if "source" not in table:
         table["copy"] = digest(unit.files.items())[:12]

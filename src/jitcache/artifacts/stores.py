@@ -3,24 +3,37 @@
 import os
 
 from jitcache import log, settings
-from jitcache.artifacts.artifact import validate
+from jitcache.artifacts.kinds import validate
 from jitcache.cache import location
 from jitcache.cache.directory import Directory
 from jitcache.cache.store import Store
 from jitcache.cache.tier import Tier
-from jitcache.errors import JitCacheError
+from jitcache.errors import ArgumentError, JitCacheError
 from jitcache.process import state
+from jitcache.templates import search
 
 
 def current() -> Store:
     chosen = settings.current()
     home = chosen.dir or location.home_directory()
-    identity = home, chosen.local_dir, chosen.prebuilt, chosen.remote, chosen.max_size
+    identity = home, chosen.local_dir, chosen.prebuilt, tuple(state.prebuilt), chosen.remote, chosen.max_size
     with state.lock:
         if identity not in state.stores:
             state.stores.clear()
             state.stores[identity] = Store(_tiers(chosen, home), validate)
         return state.stores[identity]
+
+
+def add_prebuilt(directory: str | os.PathLike[str]) -> None:
+    """Also look for entries in a read-only cache, such as one that a library ships. No other cache is hidden.
+
+    Args:
+        directory: what JITCACHE_DIR named when it was warmed, as a path or as "package:path".
+    """
+    if not isinstance(directory, str | os.PathLike):
+        raise ArgumentError(f"add_prebuilt takes one directory, not {directory!r}.")
+    if (folder := search.locate(directory)) not in state.prebuilt:
+        state.prebuilt.append(folder)
 
 
 def shared() -> Directory:
@@ -32,10 +45,11 @@ def shared() -> Directory:
 
 
 def _tiers(chosen: settings.Settings, directory: str | None) -> list[Tier]:
-    prebuilt = list(chosen.prebuilt)
+    prebuilt = list(dict.fromkeys([*chosen.prebuilt, *state.prebuilt]))
     for folder in prebuilt:
-        if not os.path.isdir(Directory(folder).root):
-            log.warn_once(folder, f"JITCACHE_PREBUILT names {folder}, which holds no cache.")
+        if not any(map(os.path.isdir, Directory(folder).roots.values())):
+            who = "JITCACHE_PREBUILT" if folder in chosen.prebuilt else "add_prebuilt"
+            log.warn_once(folder, f"{who} names {folder}, which holds no cache.")
     if not chosen.dir and not (directory and location.claim(directory)):
         problem = f"cannot write to {directory}" if directory else "this user has no home directory"
         prebuilt += [directory] if directory else []  # an image may have been built with a cache there

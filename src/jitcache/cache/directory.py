@@ -5,14 +5,14 @@ import errno
 import os
 import re
 import time
+from collections.abc import Iterable
 
 from jitcache import counters
 from jitcache.cache import entry, eviction, files
-from jitcache.cache.key import PATTERN, Key
+from jitcache.cache.key import KERNEL, KINDS, PATTERN, Key, qualifier
 from jitcache.cache.tier import Lock
 from jitcache.wording import byte_size
 
-SUBDIRECTORY = f"jitcache-v{entry.FORMAT_VERSION}"
 SUFFIX = ".entry"
 TOUCH_SECONDS = 600
 
@@ -28,11 +28,13 @@ class Directory:
         self.max_size = max_size
         self.writable = max_size > 0
         self.name = "shared" if self.writable else "prebuilt"
-        self.root = os.path.join(where, SUBDIRECTORY)
-        self.ledger = eviction.Ledger(self.root)
+        self.roots = {
+            kind: os.path.join(where, f"jitcache-{qualifier(kind, '-')}v{entry.FORMAT_VERSION}") for kind in KINDS
+        }
+        self.ledger = eviction.Ledger(self.roots[KERNEL])  # one size bound covers all kinds
 
     def path(self, key: Key, suffix: str = SUFFIX) -> str:
-        return os.path.join(self.root, key.request[:2], f"{key}{suffix}")
+        return os.path.join(self.roots[key.kind], key.request[:2], f"{key}{suffix}")
 
     def get(self, key: Key, use: bool) -> bytes | None:
         for _ in range(_ATTEMPTS):
@@ -76,16 +78,22 @@ class Directory:
                 if error.errno not in (*_PASSING_ERRORS, errno.ENOENT) or attempt == _ATTEMPTS:
                     raise
 
-    def keys(self, request: str | None = None) -> list[Key]:
-        shards = [os.path.join(self.root, request[:2])] if request else self.shards()
-        names = [name for shard in shards for name in files.listing(shard) if name.startswith(request or "")]
-        return [Key.parse(match[1]) for name in names if (match := re.fullmatch(rf"({PATTERN})\.entry", name))]
+    def keys(self, request: str | None = None, kind: str = KERNEL) -> list[Key]:
+        if request:
+            return _keys_in(os.path.join(self.roots[kind], request[:2]), kind, request)
+        return [key for kind in KINDS for shard in self.shards([kind]) for key in _keys_in(shard, kind)]
 
-    def shards(self) -> list[str]:
-        paths = [os.path.join(self.root, name) for name in files.listing(self.root) if name in _SHARDS]
+    def shards(self, kinds: Iterable[str] = KINDS) -> list[str]:
+        roots = [self.roots[kind] for kind in kinds]
+        paths = [os.path.join(root, name) for root in roots for name in files.listing(root) if name in _SHARDS]
         return [path for path in paths if not os.path.islink(path)]
 
     def lock(self, key: Key) -> Lock:
         from jitcache.cache.lockfile import LockFile
 
         return LockFile(self.path(key, ".lock"))
+
+
+def _keys_in(shard: str, kind: str, prefix: str = "") -> list[Key]:
+    names = [name for name in files.listing(shard) if name.startswith(prefix)]
+    return [Key.parse(match[1], kind) for name in names if (match := re.fullmatch(rf"({PATTERN})\.entry", name))]

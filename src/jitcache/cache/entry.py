@@ -6,7 +6,7 @@ import json
 import struct
 from typing import Any, NamedTuple
 
-from jitcache.cache.key import Key
+from jitcache.cache.key import KERNEL, KINDS, Key
 
 MAGIC = b"JITCACHE"
 FORMAT_VERSION = 1
@@ -26,8 +26,10 @@ class Entry(NamedTuple):
     blobs: tuple[bytes, ...]
 
     def pack(self) -> bytes:
-        sections = [json.dumps(self.metadata, sort_keys=True).encode(), *self.blobs]
-        header = _HEADER.pack(MAGIC, FORMAT_VERSION, *map(bytes.fromhex, self.key), len(sections))
+        request, toolchain, kind = self.key
+        metadata = self.metadata if kind == KERNEL else self.metadata | {"kind": kind}
+        sections = [json.dumps(metadata, sort_keys=True).encode(), *self.blobs]
+        header = _HEADER.pack(MAGIC, FORMAT_VERSION, bytes.fromhex(request), bytes.fromhex(toolchain), len(sections))
         body = b"".join([header, struct.pack(f"<{len(sections)}Q", *map(len, sections)), *sections])
         return body + hashlib.sha256(body).digest()
 
@@ -40,15 +42,18 @@ def unpack(data: bytes, expected: Key | None = None) -> Entry:
         raise DamagedError(f"its format version is {version}, not {FORMAT_VERSION}")
     if hashlib.sha256(memoryview(data)[:-_CHECKSUM_BYTES]).digest() != data[-_CHECKSUM_BYTES:]:
         raise DamagedError("its checksum does not match")
-    key = Key(request.hex(), toolchain.hex())
-    if expected not in (None, key):
-        raise DamagedError("it holds another key's entry")
     try:
         sizes = struct.unpack_from(f"<{count}Q", data, _HEADER.size)
         edges = list(itertools.accumulate(sizes, initial=_HEADER.size + 8 * count))
         if edges[-1] != len(data) - _CHECKSUM_BYTES:
             raise DamagedError("its sections do not add up to its size")
-        metadata, *blobs = (data[start:end] for start, end in itertools.pairwise(edges))
-        return Entry(key, {**json.loads(metadata)}, tuple(blobs))
+        first, *blobs = (data[start:end] for start, end in itertools.pairwise(edges))
+        metadata = {**json.loads(first)}
     except (struct.error, ValueError, TypeError, RecursionError):
         raise DamagedError("its sections cannot be read") from None
+    key = Key(request.hex(), toolchain.hex(), metadata.pop("kind", KERNEL))
+    if key.kind not in KINDS:
+        raise DamagedError(f"it is of the kind {key.kind!r:.40}, which this jitcache does not know")
+    if expected not in (None, key):
+        raise DamagedError("it holds another key's entry")
+    return Entry(key, metadata, tuple(blobs))

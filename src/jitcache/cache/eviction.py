@@ -87,6 +87,7 @@ class Ledger:
         """Add an entry. Returns whether it is time to count the directory properly."""
         units, limit = _units(size), max_size // UNIT
         try:
+            files.make_directories(os.path.dirname(self.path))
             with open(self.path, "ab", buffering=0, opener=_open_ledger) as file:
                 file.write(bytes(units))
                 total = file.tell()

@@ -11,7 +11,7 @@ import diskcache
 from jitcache.cache import files, location
 from jitcache.cache.circuit_breaker import CircuitBreaker
 from jitcache.cache.entry import FORMAT_VERSION
-from jitcache.cache.key import PATTERN, Key
+from jitcache.cache.key import KERNEL, KINDS, PATTERN, Key, qualifier
 
 T = TypeVar("T")
 
@@ -49,18 +49,20 @@ class Local:
         self._cache: Any = None
 
     def get(self, key: Key, use: bool) -> bytes | None:
-        data: bytes | None = self._use(lambda cache: cache.get(str(key)))
+        data: bytes | None = self._use(lambda cache: cache.get(_name(key)))
         return data
 
     def put(self, key: Key, data: bytes) -> None:
-        self._use(lambda cache: cache.set(str(key), data))
+        self._use(lambda cache: cache.set(_name(key), data))
 
     def remove(self, key: Key) -> bool:
-        return bool(self._use(lambda cache: cache.delete(str(key))))
+        return bool(self._use(lambda cache: cache.delete(_name(key))))
 
-    def keys(self, request: str | None = None) -> list[Key]:
-        names = self._use(lambda cache: [name for name in cache if name.startswith(request or "")])
-        return [Key.parse(name) for name in names if re.fullmatch(PATTERN, name)]
+    def keys(self, request: str | None = None, kind: str = KERNEL) -> list[Key]:
+        prefix = qualifier(kind, ":") + request if request else ""
+        names = self._use(lambda cache: [name for name in cache if name.startswith(prefix)])
+        matches = [re.fullmatch(rf"(?:({'|'.join(KINDS)}):)?({PATTERN})", name) for name in names]
+        return [Key.parse(match[2], match[1] or KERNEL) for match in matches if match]
 
     def size(self) -> int:
         return int(self._use(lambda cache: cache.volume()))
@@ -97,3 +99,7 @@ class Local:
         options = {"size_limit": self._max_size, "eviction_policy": "least-recently-used"}
         # Without a memory map, a full disk or a truncated file is an error and not a SIGBUS.
         return diskcache.Cache(self._root, TIMEOUT_SECONDS, _BytesOnly, sqlite_mmap_size=0, **options)
+
+
+def _name(key: Key) -> str:
+    return f"{qualifier(key.kind, ':')}{key}"

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from jitcache.cache.circuit_breaker import CircuitBreaker, RefusedError
 from jitcache.cache.entry import FORMAT_VERSION, MAX_BYTES
-from jitcache.cache.key import PATTERN, Key
+from jitcache.cache.key import KERNEL, PATTERN, Key, qualifier
 from jitcache.cache.tier import Lock, this_process
 
 T = TypeVar("T")
@@ -18,9 +18,12 @@ T = TypeVar("T")
 TIMEOUT_SECONDS = 5
 LEASE_SECONDS = 3
 KEEP_SECONDS = 30 * 86400
-PREFIX = f"jitcache:v{FORMAT_VERSION}:"
 
 _URL = re.compile(r"(rediss?://)(?:[^/?#]*@)?([\w.\-]+|\[[0-9a-fA-F:]+\])(:\d+)?(/\d*)?(?:\?[^@]*)?")
+
+
+def prefix(kind: str) -> str:
+    return f"jitcache:{qualifier(kind, ':')}v{FORMAT_VERSION}:"
 
 
 class Remote:
@@ -39,7 +42,7 @@ class Remote:
 
     def get(self, key: Key, use: bool) -> bytes | None:
         def fetch(client: Any) -> bytes | None:
-            name = PREFIX + key.request
+            name = prefix(key.kind) + key.request
             if client.hstrlen(name, key.toolchain) > MAX_BYTES:
                 return b""
             data: bytes | None = client.hget(name, key.toolchain)
@@ -50,25 +53,25 @@ class Remote:
         return self.ask(fetch)
 
     def put(self, key: Key, data: bytes) -> None:
-        name = PREFIX + key.request
+        name = prefix(key.kind) + key.request
         self.ask(lambda client: (client.hset(name, key.toolchain, data), client.expire(name, KEEP_SECONDS)))
 
-    def keys(self, request: str | None = None) -> list[Key]:
+    def keys(self, request: str | None = None, kind: str = KERNEL) -> list[Key]:
         """List the keys of one request. With none it lists nothing, since a fleet's whole store is too large."""
-        fields = self.ask(lambda client: client.hkeys(PREFIX + request)) if request else []
+        fields = self.ask(lambda client: client.hkeys(prefix(kind) + request)) if request else []
         names = [f"{request}-{field.decode(errors='replace')}" for field in sorted(fields)]
-        return [Key.parse(name) for name in names if re.fullmatch(PATTERN, name)]
+        return [Key.parse(name, kind) for name in names if re.fullmatch(PATTERN, name)]
 
     def scan(self) -> Iterator[Key]:
-        """Every key, a page at a time. Only a command that needs them all should ask."""
+        """Every kernel's key, a page at a time. Only a command that needs them all should ask."""
         cursor = None
         while cursor != 0:
             cursor, names = self.ask(functools.partial(_page, cursor or 0))
             for name in names:
-                yield from self.keys(name.decode(errors="replace").removeprefix(PREFIX))
+                yield from self.keys(name.decode(errors="replace").removeprefix(prefix(KERNEL)))
 
     def lock(self, key: Key) -> Lock:
-        return _Lease(self, f"{PREFIX}lock:{key}")
+        return _Lease(self, f"{prefix(key.kind)}lock:{key}")
 
     def ask(self, work: Callable[[Any], T]) -> T:
         if not _URL.fullmatch(self._url):
@@ -101,7 +104,7 @@ class Remote:
 
 
 def _page(cursor: int, client: Any) -> Any:
-    return client.scan(cursor, match=PREFIX + "[0-9a-f]" * 64, count=1000)
+    return client.scan(cursor, match=prefix(KERNEL) + "[0-9a-f]" * 64, count=1000)
 
 
 class _Lease:

@@ -16,8 +16,11 @@ _ANNOUNCE_SECONDS = 10
 
 
 @contextlib.contextmanager
-def acquire(tiers: Sequence[Tier], key: Key, what: str, timeout: float, arrived: Callable[[], bool]) -> Iterator[None]:
-    """Hold each tier's lock on `key`, or stop waiting early because the entry has `arrived`."""
+def acquire(tiers: Sequence[Tier], key: Key, task: str, timeout: float, arrived: Callable[[], bool]) -> Iterator[None]:
+    """Hold each tier's lock on `key`, or stop waiting early because the entry has `arrived`.
+
+    `task` completes "waiting for another process to ...".
+    """
     deadline = time.monotonic() + timeout
     with contextlib.ExitStack() as held:
         for tier in tiers:
@@ -25,7 +28,7 @@ def acquire(tiers: Sequence[Tier], key: Key, what: str, timeout: float, arrived:
                 lock = tier.lock(key)
                 if lock is None:
                     continue
-                if not _wait_for(lock, what, deadline, arrived):
+                if not _wait_for(lock, task, deadline, arrived):
                     break
                 held.callback(_release, lock)
             except Exception as error:
@@ -36,7 +39,7 @@ def acquire(tiers: Sequence[Tier], key: Key, what: str, timeout: float, arrived:
         yield
 
 
-def _wait_for(lock: Lock, what: str, deadline: float, arrived: Callable[[], bool]) -> bool:
+def _wait_for(lock: Lock, task: str, deadline: float, arrived: Callable[[], bool]) -> bool:
     if lock.try_acquire():
         return True
     counters.add("lock_waits")
@@ -44,7 +47,7 @@ def _wait_for(lock: Lock, what: str, deadline: float, arrived: Callable[[], bool
     while (now := time.monotonic()) < deadline:
         if not announced and now - started > _ANNOUNCE_SECONDS:
             announced = True
-            log.warning(f"waiting up to {deadline - now:.0f} s more for {lock.holder()} to compile {what}.")
+            log.warning(f"waiting up to {deadline - now:.0f} s more for {lock.holder()} to {task}.")
         time.sleep(min(pause, deadline - now))
         pause = min(pause * 1.5, _LONGEST_POLL)
         if arrived():
@@ -52,7 +55,7 @@ def _wait_for(lock: Lock, what: str, deadline: float, arrived: Callable[[], bool
         if lock.try_acquire():
             return True
     counters.add("lock_timeouts")
-    log.warning(f"{lock.holder()} still holds the lock on {what} after JITCACHE_LOCK_TIMEOUT; compiling it here.")
+    log.warning(f"{lock.holder()} still holds the lock after JITCACHE_LOCK_TIMEOUT, so this one will {task}.")
     return False
 
 

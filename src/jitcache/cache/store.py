@@ -1,5 +1,6 @@
 """Look an entry up through the tiers, or have it built once. A cache fault is never the caller's."""
 
+import contextlib
 import math
 import time
 from _thread import LockType, allocate_lock  # `threading` would add a millisecond to a warm start
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from jitcache import counters, log
 from jitcache.cache import single_flight
 from jitcache.cache.entry import MAX_BYTES, DamagedError, Entry, unpack
-from jitcache.cache.key import Key
+from jitcache.cache.key import KERNEL, Key
 from jitcache.cache.tier import Tier
 from jitcache.wording import byte_size
 
@@ -18,6 +19,7 @@ class Query(NamedTuple):
     requests: tuple[str, ...]  # any of them will do; the best comes first
     toolchain: str | None  # None: whichever built it
     usable: Callable[[Entry], bool]  # asked of an entry from another toolchain
+    kind: str = KERNEL
 
 
 class Hit(NamedTuple):
@@ -40,11 +42,10 @@ class Store:
                 if entry.key.toolchain == query.toolchain or (query.toolchain is None and query.usable(entry)):
                     counters.add("memory_hits")
                     return Hit(entry, "memory")
-        for depth, tier in enumerate(self.tiers):
+        for tier in self.tiers:
             for entry in self._candidates(tier, query):
-                counters.add(f"{tier.name}_hits")
-                self._keep(entry, self.tiers[:depth])
-                return Hit(entry, tier.name)
+                self.use(hit := Hit(entry, tier.name))
+                return hit
         return None
 
     def find_or_build(self, query: Query, key: Key, what: str, timeout: float, build: Callable[[], Entry]) -> Hit:
@@ -56,16 +57,40 @@ class Store:
             hit = hit or self.find(query)
             return hit is not None
 
+        with self.single_flight(key, f"compile {what}", timeout, arrived):
+            if not arrived():
+                hit = Hit(build(), "compiled")
+                self.publish(hit.entry)
+        assert hit
+        return hit
+
+    def find_all(self, request: str, kind: str) -> list[Hit]:
+        """The entries of one request in every tier. One that is chosen from them should be passed to `use`."""
+        found = {key: Hit(entry, "memory") for key, entry in self._memory.get(request, {}).copy().items()}
+        for tier in self.tiers:
+            for key in self.keys(tier, request, kind):
+                if key not in found and (entry := self.read(tier, key)):
+                    found[key] = Hit(entry, tier.name)
+        return list(found.values())
+
+    def use(self, hit: Hit) -> None:
+        """Count a hit, and fill the nearer tiers with it."""
+        counters.add(f"{hit.origin}_hits")
+        names = [tier.name for tier in self.tiers]
+        self._keep(hit.entry, self.tiers[: names.index(hit.origin)] if hit.origin in names else ())
+
+    def publish(self, entry: Entry) -> None:
+        self._keep(entry, self.tiers)
+
+    @contextlib.contextmanager
+    def single_flight(self, key: Key, task: str, timeout: float, arrived: Callable[[], bool]) -> Iterator[None]:
+        """Be the one thread of all ranks that works on `key`, unless its entry has `arrived` or the wait runs out."""
         writable = [tier for tier in self.tiers if tier.writable]
         with (
             self._building.setdefault(key, allocate_lock()),
-            single_flight.acquire(writable, key, what, timeout, arrived),
+            single_flight.acquire(writable, key, task, timeout, arrived),
         ):
-            if not arrived():
-                hit = Hit(build(), "compiled")
-                self._keep(hit.entry, self.tiers)
-        assert hit
-        return hit
+            yield
 
     def read(self, tier: Tier, key: Key, use: bool = True) -> Entry | None:
         try:
@@ -83,12 +108,12 @@ class Store:
             log.warn_once(("damage", tier.where), message)
             return None
 
-    def walk(self, first: str | None = None, deadline: float = math.inf) -> Iterator[Hit]:
-        """Each sound entry of each tier, once, starting with those of the request `first`. None counts as used."""
+    def walk(self, first: str | None = None, deadline: float = math.inf, kind: str = KERNEL) -> Iterator[Hit]:
+        """Each sound entry, once, starting with those of the request `first` of this kind. None counts as used."""
         seen: set[Key] = set()
         for request in dict.fromkeys((first, None)):
             for tier in self.tiers:
-                for key in self.keys(tier, request):
+                for key in self.keys(tier, request, kind):
                     if time.monotonic() > deadline:
                         return
                     if key not in seen and (entry := self.read(tier, key, use=False)):
@@ -117,9 +142,9 @@ class Store:
             return _warn(tier, "write to", error)
         return None
 
-    def keys(self, tier: Tier, request: str | None = None) -> list[Key]:
+    def keys(self, tier: Tier, request: str | None = None, kind: str = KERNEL) -> list[Key]:
         try:
-            return tier.keys(request)
+            return tier.keys(request, kind)
         except Exception as error:
             _warn(tier, "list", error)
             return []
@@ -131,11 +156,11 @@ class Store:
 
     def _candidates(self, tier: Tier, query: Query) -> Iterator[Entry]:
         for request in query.requests:
-            if query.toolchain and (entry := self.read(tier, Key(request, query.toolchain))):
+            if query.toolchain and (entry := self.read(tier, Key(request, query.toolchain, query.kind))):
                 yield entry
             # Whoever built a read-only tier rarely had this machine's toolchain.
             if query.toolchain is None or not tier.writable:
-                for key in self.keys(tier, request):
+                for key in self.keys(tier, request, query.kind):
                     if (entry := self.read(tier, key)) and query.usable(entry):
                         yield entry
 

@@ -3,7 +3,7 @@
 import os
 from typing import Protocol
 
-from jitcache.cache.key import Key
+from jitcache.cache.key import KERNEL, Key
 from jitcache.errors import current_rank
 
 
@@ -27,8 +27,8 @@ class Tier(Protocol):
 
     def put(self, key: Key, data: bytes) -> None: ...
 
-    def keys(self, request: str | None = None) -> list[Key]:
-        """All the keys, or those of one request."""
+    def keys(self, request: str | None = None, kind: str = KERNEL) -> list[Key]:
+        """All the keys of every kind, or those of one request of one kind."""
 
     def lock(self, key: Key) -> Lock | None: ...
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import click
 
 from jitcache import counters
-from jitcache.artifacts.artifact import entry_of, metadata_of
 from jitcache.cache import bundle, files
 from jitcache.cli import entries
 from jitcache.cli.output import json_option, print_json, say
@@ -31,10 +30,10 @@ def command(path: str, arch: tuple[str, ...], as_json: bool) -> None:
 
     def chosen() -> Iterator[bytes]:
         nonlocal count
-        for artifact in entries.stored():
-            if not sms or Target.parse(metadata_of(artifact).wanted).sm in sms:
+        for entry, _ in entries.stored():
+            if not sms or Target.parse(entry.metadata.get("wanted") or entry.metadata["target"]).sm in sms:
                 count += 1
-                yield entry_of(artifact).pack()
+                yield entry.pack()
         if not count:
             raise JitCacheError("the cache has nothing to export. `jitcache warmup` fills it.")
 

@@ -1,11 +1,16 @@
 """`jitcache show`"""
 
+from collections.abc import Iterator
+from typing import Any
+
 import click
 
-from jitcache.artifacts.artifact import Artifact, entry_of, metadata_of, sources
+from jitcache.artifacts.artifact import Artifact, sources
+from jitcache.cache.key import COMPILED
+from jitcache.cache.store import Hit
 from jitcache.cli import entries
 from jitcache.cli.output import json_option, print_json, say, table
-from jitcache.compiler.target import parse_list
+from jitcache.compiler.target import Target, parse_list
 from jitcache.errors import JitCacheError
 from jitcache.wording import suggest
 
@@ -20,30 +25,56 @@ def command(wanted: str, arch: tuple[str, ...], source: bool, ptx: bool, as_json
     """Describe cache entries. Give the start of a key, or a kernel's name."""
     found = _matching(wanted, [target.sm for target in parse_list(arch)] if arch else [])
     if as_json:
-        print_json([entries.summary(a) | {"source": sources(entry_of(a)), "ptx": a.ptx} for a in found])
+        print_json([entries.summary(hit) | _code(hit) for hit in found])
         return
-    for artifact in found:
-        summary = entries.summary(artifact)
-        say(summary.pop("entry"))
-        summary |= {"signature": artifact.signature, "options": " ".join(summary["options"])}
-        del summary["params"]
-        table([[name.replace("_", " "), value] for name, value in summary.items() if value not in (None, "")])
+    for hit in found:
+        summary, code = entries.summary(hit), _code(hit)
+        say(entries.title(summary))
+        table(list(_rows(summary)))
         if source:
-            for name, text in sources(entry_of(artifact)).items():
+            for name, text in code["source"].items():
                 say(f"\n// ---- {name}\n{text}")
-        say(f"\n{artifact.ptx}" if ptx else "")
-    if not (source or ptx):
+        say(f"\n{code['ptx']}" if ptx else "")
+    if not (source or ptx) and any(hit.entry.key.kind in COMPILED for hit in found):
         say("--source and --ptx print the code.")
 
 
-def _matching(wanted: str, sms: list[int]) -> list[Artifact]:
+def _code(hit: Hit) -> dict[str, Any]:
+    if hit.entry.key.kind not in COMPILED:
+        return {"source": {}, "ptx": ""}
+    return {"source": sources(hit.entry), "ptx": Artifact(*hit).ptx}
+
+
+def _rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for field, value in summary.items():
+        if field in ("entry", "params") or value in (None, "", [], {}) or (field, value) == ("cubin_bytes", 0):
+            continue
+        if isinstance(value, dict):
+            yield from ((field, f"{name}: {_text(field, each)}") for name, each in value.items())
+        else:
+            yield field.replace("_", " "), _text(field, value)
+
+
+def _text(field: str, value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{name} {text}" for name, text in _rows(value))
+    if isinstance(value, list):
+        return f"({', '.join(value)})" if field == "signature" else " ".join(value)
+    if value is None:
+        return "passed over"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _matching(wanted: str, sms: list[int]) -> list[Hit]:
     found, names = [], set()
-    for artifact in entries.stored():
-        metadata = metadata_of(artifact)
-        names.add(metadata.name)
-        named = wanted in (metadata.name, metadata.entry) or artifact.key.startswith(wanted.lower())
-        if named and (not sms or artifact.target.sm in sms):
-            found.append(artifact)
+    for hit in entries.stored():
+        summary = entries.summary(hit)
+        names.add(summary["name"])
+        named = wanted in (summary["name"], summary["entry"], *summary.get("kernels", ()))
+        if (named or summary["key"].startswith(wanted.lower())) and (
+            not sms or Target.parse(summary["target"]).sm in sms
+        ):
+            found.append(hit)
     if not found:
         hint = " for that target." if wanted in names else f".{suggest(wanted, names)}"
         raise JitCacheError(f"the cache has no entry {wanted!r}{hint} `jitcache list` shows what it has.")

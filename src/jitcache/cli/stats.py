@@ -6,7 +6,6 @@ from typing import Any
 import click
 
 from jitcache.artifacts import stores
-from jitcache.artifacts.artifact import metadata_of
 from jitcache.cache import eviction
 from jitcache.cache.directory import Directory
 from jitcache.cache.local import Local
@@ -22,18 +21,20 @@ def command(as_json: bool) -> None:
     """Say where the cache is, and how much it holds."""
     shared = stores.shared()
     tiers = [_measure(tier) for tier in stores.current().tiers]
-    stored = [metadata_of(artifact) for artifact in entries.stored()]
+    stored = [entries.summary(hit) for hit in entries.stored()]
     counts = {
-        field: dict(sorted(Counter(getattr(each, field) for each in stored).items())) for field in ("name", "target")
+        field: dict(sorted(Counter(each[field] for each in stored).items())) for field in ("name", "target", "kind")
     }
     if as_json:
         (own,) = (tier for tier in tiers if tier["tier"] == shared.name)
         totals = {"dir": shared.where, "entries": own["entries"], "bytes": own["bytes"], "max_bytes": shared.max_size}
-        print_json({**totals, "tiers": tiers, "kernels": counts["name"], "targets": counts["target"]})
+        print_json(
+            {**totals, "tiers": tiers, "kernels": counts["name"], "targets": counts["target"], "kinds": counts["kind"]}
+        )
         return
     say(f"Tiers, in look-up order (size bound: {byte_size(shared.max_size)}):")
     table([[tier["tier"], tier["where"], _state(tier)] for tier in tiers])
-    for title, field in (("Kernels", "name"), ("Targets", "target")):
+    for title, field in (("Kernels", "name"), ("Targets", "target"), ("Kinds", "kind")):
         if counts[field]:
             say(f"\n{title}:")
             table(list(counts[field].items()))

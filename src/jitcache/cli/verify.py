@@ -10,7 +10,8 @@ from jitcache.cache.directory import Directory
 from jitcache.cache.entry import DamagedError
 from jitcache.cache.local import Local
 from jitcache.cli.entries import SHORT_KEY
-from jitcache.cli.output import json_option, print_json, progress, say, table
+from jitcache.cli.output import json_option, print_json, say, table
+from jitcache.progress import progress
 from jitcache.wording import plural
 
 

@@ -7,14 +7,16 @@ from typing import Any
 import click
 
 from jitcache import lookup, ops, settings
-from jitcache.aot import models, replay, upgrade, warmup
+from jitcache.aot import models, replay, selecting, upgrade, warmup
 from jitcache.aot.warmup import Job
 from jitcache.artifacts import stores
 from jitcache.artifacts.artifact import Artifact, entry_of
 from jitcache.artifacts.fetch import Destination
+from jitcache.cache.store import Hit
 from jitcache.cli import entries
-from jitcache.cli.output import as_usage, complain, json_option, print_json, progress, say, table
+from jitcache.cli.output import as_usage, complain, json_option, print_json, say, table
 from jitcache.errors import JitCacheError
+from jitcache.progress import progress
 from jitcache.runtime import devices
 from jitcache.wording import plural
 
@@ -42,8 +44,9 @@ def command(
 ) -> None:
     """Build kernels ahead of time.
 
-    NAME is an operator, a template on JITCACHE_PATH, or a file; the default is every operator.
-    With --arch, no GPU is needed. Nor is one for --upgrade, which keeps each kernel's target.
+    NAME is an operator, a template on JITCACHE_PATH, a file, a directory of them, or PACKAGE:PATH.
+    The default is every operator. With --arch, no GPU is needed. Nor is one for --upgrade, which keeps each
+    kernel's target.
     """
     started = time.monotonic()
     # This command is how a frozen cache gets filled, so JITCACHE_ON_MISS does not hold it back.
@@ -52,11 +55,11 @@ def command(
     if has_other_source and not names and set(given) - ({"dtype"} if model else set()):
         raise click.UsageError("--set applies to NAME, and --set dtype to --model.")
     with as_usage():
-        selections = warmup.selections(names, given) if names or not has_other_source else []
+        selections = selecting.selections(names, given) if names or not has_other_source else []
     selections += [selection for path in manifests for selection in replay.selections(path)]
     if model:
         needs = models.needs(model, given.get("dtype"))
-        selections += [warmup.of_operator(getattr(ops, name), own) for name, own in needs.items()]
+        selections += [selecting.of_operator(getattr(ops, name), own) for name, own in needs.items()]
     jobs = warmup.plan(selections, _destinations(arch)) if selections else []
     if upgrading:
         sms = {each.target.sm for each in warmup.destinations(arch)} if arch else None
@@ -66,7 +69,11 @@ def command(
         for job, result in warmup.run(jobs, Job.fetch if check else _build, workers):
             results[job] = result
             advance()
-    built = [entries.summary(result) for job in jobs if isinstance(result := results[job], Artifact)]
+    built = [
+        entries.summary(Hit(entry_of(result), result.origin))
+        for job in jobs
+        if isinstance(result := results[job], Artifact)
+    ]
     failed = {str(job): str(result) for job in jobs if not isinstance(result := results[job], Artifact)}
     compiled = sum(each["origin"] == "compiled" for each in built)
     if as_json:
@@ -107,11 +114,8 @@ def parse_settings(pairs: tuple[str, ...]) -> dict[str, Any]:
         key, equals, text = (part.strip() for part in pair.partition("="))
         if not (key and equals and text):
             raise click.BadParameter(f"{pair!r} is not KEY=VALUE.", param_hint="--set")
-        if key == "entry":
-            parsed[key] = text
-        else:
-            whole = key in lookup.KEYWORDS or "<" in text
-            parsed.setdefault(key, []).extend([text] if whole else map(_typed, text.split(",")))
+        whole = "<" in text or (key in lookup.KEYWORDS and key != "entry")
+        parsed.setdefault(key, []).extend([text] if whole else map(_typed, text.split(",")))
     return parsed
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from jitcache.artifacts import stores
 from jitcache.artifacts.fetch import Destination
 from jitcache.cache import eviction, location
+from jitcache.cache.key import KERNEL
 from jitcache.compiler import choice, probing
 from jitcache.compiler.toolchain import Release
 from jitcache.errors import ArgumentError, JitCacheError
@@ -62,7 +63,7 @@ def trial_compile(where: Destination) -> dict[str, Any]:
 
 def cache_health() -> dict[str, Any]:
     store, shared = stores.current(), stores.shared()
-    existing = shared.root
+    existing = shared.roots[KERNEL]
     while not os.path.exists(existing):
         existing = os.path.dirname(existing)
     entries = eviction.take_inventory(shared.shards()).entries

@@ -8,9 +8,10 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from jitcache import dtypes
+from jitcache import dtypes, log
 from jitcache.compiler.signature import Parameter, Signature
 from jitcache.errors import ArgumentError
+from jitcache.runtime import tensor_maps
 from jitcache.runtime.arrays import Array, Pointer
 from jitcache.wording import plural
 
@@ -21,6 +22,13 @@ _FLOAT_CODES = {"float16": "<e", "bfloat16": "<f", "float32": "<f", "float64": "
 _FIELD_CODES = {"pointer": "Q", "float16": "e", "bfloat16": "H", "float32": "f", "float64": "d"}
 _INTEGER_CODES = {1: "b", 2: "h", 4: "i", 8: "q"}
 _SLOT = 16  # each argument starts at a multiple of this, which suits any type
+# By the dtype in a pair. Narrower elements and integers are not suspect: a pair is a usual way to move several at once.
+_SUSPECT_DTYPES = {
+    "float16": ("bfloat16", "float32", "float64", "complex64", "complex128"),
+    "bfloat16": ("float16", "float32", "float64", "complex32", "complex64", "complex128"),
+    "float32": ("float64", "complex32", "complex128"),
+    "float64": ("complex32", "complex64"),
+}
 
 
 class Mismatch(Exception):
@@ -30,13 +38,16 @@ class Mismatch(Exception):
 class Packer:
     """Lays one kernel's arguments out in a buffer."""
 
-    def __init__(self, kernel: str, signature: Signature) -> None:
+    def __init__(self, kernel: str, signature: Signature, pairs: Sequence[str] = ()) -> None:
+        """`pairs` has, for each pointer such as half2*, the dtype of its halves."""
         self._kernel, self._signature = kernel, signature
         slots = [-(-parameter.size // _SLOT) * _SLOT for parameter in signature]
         *self.offsets, self.size = itertools.accumulate(slots, initial=0)
         codes = (f"{_code(each)}{slot - each.size}x" for each, slot in zip(signature, slots, strict=True))
         self.layout = struct.Struct("<" + "".join(codes))
         self._converters = [_converter(parameter) for parameter in signature]
+        self.suspect_dtypes = {index: _SUSPECT_DTYPES[dtype] for index, dtype in enumerate(pairs) if dtype}
+        self._pairs = pairs
 
     def convert(self, values: Sequence[object], device: "Device") -> list[Any]:
         """Check described values against the signature, and return the fields for `layout`."""
@@ -49,6 +60,9 @@ class Packer:
                 fields.append(convert(values[index], device))
         except Mismatch as mismatch:
             self._refuse(len(fields), mismatch)
+        for index, suspect in self.suspect_dtypes.items():
+            if type(array := values[index]) is Array and array.dtype in suspect:
+                self._warn_of_dtype(index, array.dtype)
         return fields
 
     def convert_relative(self, values: Sequence[Any]) -> tuple[list[Any], list[tuple[int, int]]]:
@@ -70,8 +84,21 @@ class Packer:
             self._refuse(len(fields), mismatch)
         return fields, references
 
+    def _warn_of_dtype(self, index: int, dtype: str) -> None:
+        name = f"argument {index + 1} {self._signature[index].name}".rstrip()
+        log.warn_once(
+            ("dtype", self._kernel, index),
+            f"{self._kernel}: {name} points to pairs of {self._pairs[index]}, but got an array of {dtype}, whose bits "
+            "will be misread. If that is meant, wrap it in jitcache.pointer().",
+        )
+
     def _refuse(self, index: int, mismatch: Mismatch) -> NoReturn:
         raise ArgumentError(f"{self._kernel}: argument {index + 1} ({self._signature[index]}) {mismatch}.") from None
+
+
+def to_bytes(parameter: Parameter, value: object, device: "Device") -> bytes:
+    """Check and convert one described value. Raises Mismatch."""
+    return struct.pack("<" + _code(parameter), _converter(parameter)(value, device))
 
 
 def kind_of(parameter: Parameter) -> str:
@@ -133,12 +160,12 @@ def _address(parameter: Parameter, accepted: tuple[str, ...] | None, value: Any,
         hint = ". Wrap a raw address in jitcache.pointer()" if isinstance(value, int) else ""
         raise Mismatch(f"needs an array or None, but got {_named(value)}{hint}")
     check_placement(array, device)
-    if is_checked and accepted and array.dtype not in accepted:
+    if (is_checked or value.check_dtype) and accepted and array.dtype not in accepted:
         raise Mismatch(f"needs an array of {' or '.join(accepted)}, but got one of {array.dtype}")
     if is_checked and not array.is_contiguous:
         raise Mismatch(
             f"is not contiguous (shape {array.shape}, strides {array.strides}). "
-            "If the kernel follows the strides, wrap it in jitcache.pointer()"
+            "If the kernel expects that layout, wrap it in jitcache.pointer(x, check_dtype=True)"
         )
     if array.readonly and not parameter.const:
         raise Mismatch("is a read-only array, and the kernel may write to it. Declare the parameter const")
@@ -189,10 +216,12 @@ def _float(parameter: Parameter, value: Any, device: object) -> float:
 
 
 def _struct(parameter: Parameter, value: Any, device: object) -> bytes:
+    if type(value) is Array and value.library == "numpy" and value.size == 1 and value.owner.dtype.names:
+        value = value.owner  # how CuPy's users pass a struct
     try:
-        data = value if type(value) is bytes else memoryview(value).tobytes()
+        data = value if type(value) is bytes else tensor_maps.read(value) or memoryview(value).tobytes()
     except (TypeError, ValueError):
-        raise _wrong_type("a ctypes structure, a NumPy record or bytes", value) from None
+        raise _wrong_type("a ctypes structure, a NumPy record, a CUtensorMap or bytes", value) from None
     if len(data) != parameter.size:
         raise Mismatch(f"has {parameter.size} bytes, but got a {type(value).__name__} of {len(data)}")
     return data

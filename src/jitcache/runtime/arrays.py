@@ -1,4 +1,4 @@
-"""One description for torch tensors, CuPy and NumPy arrays, and `__cuda_array_interface__`."""
+"""One description for torch tensors, CuPy and NumPy arrays, `__cuda_array_interface__` and DLPack."""
 
 import functools
 import math
@@ -48,20 +48,22 @@ class Array(NamedTuple):
 
 class Pointer(NamedTuple):
     target: Any
+    check_dtype: bool = False
 
 
-def pointer(array_or_address: object) -> Pointer:
+def pointer(array_or_address: object, *, check_dtype: bool = False) -> Pointer:
     """Mark a launch argument to be passed with no check of dtype or contiguity.
 
     Args:
         array_or_address: an array of any dtype and strides, or a device address as an integer.
+        check_dtype: waive only the check of contiguity, as for a channels-last or Fortran-ordered array.
     """
     if type(array_or_address) is int and 0 <= array_or_address < 1 << 64:
-        return tuple.__new__(Pointer, (array_or_address,))  # twice as fast as Pointer(), on the path of a launch
+        return tuple.__new__(Pointer, (array_or_address, False))  # twice as fast as Pointer(), on the path of a launch
     if isinstance(array_or_address, Pointer):
         return array_or_address
     if library_of(array_or_address):
-        return Pointer(array_or_address)
+        return Pointer(array_or_address, bool(check_dtype))
     try:
         address = operator.index(array_or_address)  # type: ignore[arg-type]
     except TypeError:
@@ -80,7 +82,7 @@ def library_of(value: object) -> str | None:
     for library, kind in (("torch", "Tensor"), ("cupy", "ndarray"), ("numpy", "ndarray")):
         if isinstance(value, getattr(sys.modules.get(library), kind, ())):
             return library
-    return "other" if hasattr(value, "__cuda_array_interface__") else None
+    return "other" if hasattr(value, "__cuda_array_interface__") or hasattr(value, "__dlpack__") else None
 
 
 def describe_all(values: Sequence[object], host: "Host") -> list[Any]:
@@ -103,12 +105,13 @@ def _described(value: Any, host: "Host") -> object:
     if torch and isinstance(value, torch.Tensor):
         array = _from_torch(value, torch)
     elif type(value) is Pointer:
-        return Pointer(_described(value.target, host))
+        return Pointer(_described(value.target, host), value.check_dtype)
     else:
         library = library_of(value)
         if library is None or (library == "numpy" and value.dtype.names and not value.shape):  # a struct by value
             return value
-        array = _from_interface(value, library)
+        has_interface = library != "other" or hasattr(value, "__cuda_array_interface__")
+        array = _from_interface(value, library) if has_interface else _from_dlpack(value)
     return array if array.invalid_reason else host.platform.locate(array, host.driver)
 
 
@@ -152,6 +155,15 @@ def _why_not_plain(tensor: Any, torch: Any, is_complex: bool) -> str | None:
     if is_complex and tensor.is_conj():
         return "is a lazy conjugate view: call .resolve_conj() first"
     return "is a lazy negative view: call .resolve_neg() first" if tensor.is_neg() else None
+
+
+def _from_dlpack(value: object) -> Array:
+    from jitcache.runtime import dlpack
+
+    try:
+        return _from_interface(dlpack.Exported(value), "other")
+    except (BufferError, RuntimeError, TypeError, ValueError, AttributeError) as error:
+        return Array.invalid(value, "other", "", f"cannot be exported through DLPack ({error})")
 
 
 def _from_interface(value: Any, library: str) -> Array:

@@ -1,48 +1,35 @@
-"""This process's GPUs, and the contexts that kernels are loaded in."""
+"""This process's GPUs."""
 
 import contextlib
 import ctypes
-from _thread import RLock
+import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 from jitcache import settings
-from jitcache.artifacts.artifact import Artifact
 from jitcache.artifacts.fetch import Destination
 from jitcache.compiler.capabilities import DeviceCaps
 from jitcache.compiler.target import Target
 from jitcache.driver_api import DeviceAttribute
-from jitcache.errors import NoDeviceError
+from jitcache.errors import ArgumentError, NoDeviceError
 from jitcache.process import state
 from jitcache.runtime import fastpath
 from jitcache.runtime.arrays import Array, Pointer
+from jitcache.runtime.context import Context
 from jitcache.runtime.driver import Driver
-from jitcache.runtime.function import Function
 from jitcache.runtime.platform import Platform, choose
+from jitcache.tracing import outside_graphs
 from jitcache.wording import plural
 
 
-class Context:
-    """A CUDA context, with the kernels that are loaded in it. As a context manager it does nothing."""
+class DeviceInfo(NamedTuple):
+    """What `jitcache.device` returns."""
 
-    def __init__(self, device: "Device", handle: int) -> None:
-        self.device = device
-        self.handle = handle
-        self.functions: dict[str, Function] = {}  # by key
-        self._lock = RLock()
-
-    def load(self, artifact: Artifact, stream: int) -> Function:
-        """Load each artifact once. The context must be current."""
-        with self._lock:
-            if artifact.key not in self.functions:
-                self.functions[artifact.key] = Function(artifact, self, stream)
-            return self.functions[artifact.key]
-
-    def __enter__(self) -> "Context":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        pass
+    name: str
+    sm: int
+    multiprocessors: int
+    shared_limit: int
 
 
 class Device:
@@ -54,9 +41,10 @@ class Device:
         name = ctypes.create_string_buffer(256)
         driver.call("cuDeviceGetName", name, len(name), self.handle)
         self.name = name.value.decode(errors="replace")
-        self.sm = 10 * self._attribute(DeviceAttribute.COMPUTE_CAPABILITY_MAJOR)
-        self.sm += self._attribute(DeviceAttribute.COMPUTE_CAPABILITY_MINOR)
-        self.shared_limit = self._attribute(DeviceAttribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+        self.sm = 10 * self.attribute(DeviceAttribute.COMPUTE_CAPABILITY_MAJOR)
+        self.sm += self.attribute(DeviceAttribute.COMPUTE_CAPABILITY_MINOR)
+        self.shared_limit = self.attribute(DeviceAttribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+        self.multiprocessors = self.attribute(DeviceAttribute.MULTIPROCESSOR_COUNT)
         self._other_contexts: dict[int, Context] = {}
 
     def __str__(self) -> str:
@@ -98,7 +86,7 @@ class Device:
         finally:
             self.driver.query("cuCtxPopCurrent_v2")
 
-    def _attribute(self, attribute: DeviceAttribute) -> int:
+    def attribute(self, attribute: DeviceAttribute) -> int:
         return self.driver.query("cuDeviceGetAttribute", attribute, self.handle)
 
 
@@ -121,6 +109,13 @@ class Host:
         if ordinal >= len(self.devices):
             raise NoDeviceError(f"there is no cuda:{ordinal}: the driver has {plural(len(self.devices), 'GPU')}.")
         return self.devices[ordinal]
+
+    def named(self, given: object) -> Device:
+        """The device that a user means by an ordinal, by "cuda:1", by torch's or CuPy's device, or by None."""
+        match = re.fullmatch(r"None|cuda|(?:cuda:)?([0-9]+)", str(getattr(given, "id", given)))
+        if not match:
+            raise ArgumentError(f"a device is an ordinal such as 0, or torch's or CuPy's CUDA device; not {given!r}.")
+        return self.device(int(match[1]) if match[1] else None)
 
     def device_for(self, values: Sequence[object]) -> Device:
         """The device of the first array among described arguments, else of the first address, else the current one."""
@@ -151,3 +146,14 @@ def host() -> Host:
         with state.lock:
             state.host = state.host or Host(choose()())
     return state.host
+
+
+@outside_graphs
+def device(ordinal: object = None) -> DeviceInfo:
+    """Describe a GPU: its `name`, `sm` (90 for an H100), `multiprocessors`, and `shared_limit` in bytes for a block.
+
+    Args:
+        ordinal: an integer, or torch's or CuPy's device. By default, this thread's current one.
+    """
+    found = host().named(ordinal)
+    return DeviceInfo(found.name, found.sm, found.multiprocessors, found.shared_limit)

@@ -4,16 +4,19 @@ import contextlib
 import ctypes
 import functools
 import itertools
+import math
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitcache import dtypes, structs
 from jitcache.compiler.signature import Parameter
-from jitcache.runtime import arguments, streams
+from jitcache.process import state
+from jitcache.runtime import arguments, streams, tensor_maps
 from jitcache.runtime.arrays import Array, Pointer
 from jitcache.runtime.config import LaunchConfig
 from jitcache.runtime.function import Function
+from jitcache.runtime.modes import GridLimits
 from jitcache.structs import i32, i64, u64
 
 if TYPE_CHECKING:
@@ -73,8 +76,20 @@ class _ParameterRecord(NamedTuple):
     offset: i32
     dtype: i32 = -1
     other_dtype: i32 = -1
+    suspect_dtypes: u64 = 0  # up to four, in 16 bits each
     least: i64 = 0
     most: i64 = 0
+
+
+class _ApprovalRecord(NamedTuple):
+    """`Approval` in fastpath.h."""
+
+    attributes: u64
+    max_blocks: i64
+    attribute_count: i32
+    multiple_x: i32
+    multiple_y: i32
+    multiple_z: i32
 
 
 class PlanCache:
@@ -97,7 +112,16 @@ class PlanCache:
 
 def register_kernel(kernel: Any, function: Function, values: Sequence[object]) -> None:
     if _register_types(values) and _can_launch(function):
-        kernel.register_function(function.device.ordinal, _record(function), function)
+        is_bound = function.mode_rules.bind_plain_launches
+        kernel.register_function(function.device.ordinal, _record(function), function, is_bound)
+
+
+def approve(function: Function, given_modes: object, config: LaunchConfig, limits: GridLimits) -> None:
+    """Let C repeat a launch with these modes, block size and shared memory, on any grid within the limits."""
+    packed = config.for_driver(0)
+    record = _ApprovalRecord(packed.attrs or 0, limits.max_blocks, packed.numAttrs, *limits.multiple)
+    with contextlib.suppress(TypeError):  # a cluster that is given as a list cannot be looked up
+        function.approved[given_modes, math.prod(config.block), config.shared_bytes] = structs.pack(record)
 
 
 def end_session() -> None:
@@ -108,7 +132,7 @@ def end_session() -> None:
 def _can_launch(function: Function) -> bool:
     """Whether C can launch this function. If so, C's session is started, unless it is running."""
     host = function.device.host
-    if host.settings.sync or function.context is not function.device.primary:
+    if host.settings.sync or state.watched or function.context is not function.device.primary:
         return False
     if len(function.signature) > _fastpath.MAX_ARGUMENTS or function.packer.size > _fastpath.MAX_BYTES:
         return False
@@ -137,6 +161,8 @@ def _register_types(values: Sequence[object]) -> bool:
                 _known_types[kind] = _register_array_type(kind, target)
             if not _known_types[kind]:
                 return False
+        elif getter := tensor_maps.address_getter(type(value)):
+            _fastpath.register_tensor_map(type(value), getter)
     return True
 
 
@@ -171,14 +197,20 @@ def _dtype_code(name: str) -> int:
 def _record(function: Function) -> bytes:
     limits = (function.max_threads, function.max_shared_bytes, len(function.signature))
     header = _LoadedRecord(function.handle, function.context.handle, function.device.handle, *limits)
-    return b"".join(map(structs.pack, [header, *map(_parameter_record, function.signature, function.packer.offsets)]))
+    parameters = [
+        _parameter_record(parameter, function.packer.offsets[index], function.packer.suspect_dtypes.get(index, ()))
+        for index, parameter in enumerate(function.signature)
+    ]
+    return b"".join(map(structs.pack, [header, *parameters]))
 
 
-def _parameter_record(parameter: Parameter, offset: int) -> _ParameterRecord:
+def _parameter_record(parameter: Parameter, offset: int, suspect: Sequence[str]) -> _ParameterRecord:
     kind = arguments.kind_of(parameter)
     record = _ParameterRecord(_KINDS.index(kind), parameter.size, parameter.alignment, offset)
     if kind == "pointer" and (accepted := arguments.accepted_dtypes(parameter)):
         return record._replace(dtype=_dtype_code(accepted[0]), other_dtype=_dtype_code(accepted[-1]))
+    if codes := [_dtype_code(name) for name in suspect if name in dtypes.ITEMSIZE]:  # C takes no complex array
+        return record._replace(suspect_dtypes=sum(code << 16 * index for index, code in enumerate(codes)))
     if kind == "integer":
         fitting = arguments.integer_range(parameter)
         return record._replace(least=fitting[0], most=min(fitting[-1], 2**63 - 1))

@@ -1,10 +1,12 @@
 """An artifact loaded in one context, and its launch."""
 
 import ctypes
+import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING
 
-from jitcache import counters, driver_api
+from jitcache import driver_api
 from jitcache.artifacts.artifact import Artifact, metadata_of
 from jitcache.driver_api import FunctionAttribute
 from jitcache.errors import LaunchError
@@ -13,9 +15,10 @@ from jitcache.runtime.arguments import Packer
 from jitcache.runtime.config import LaunchConfig
 from jitcache.runtime.driver import DriverError
 from jitcache.runtime.launch_errors import launch_error
+from jitcache.runtime.modes import ModeRules
 
 if TYPE_CHECKING:
-    from jitcache.runtime.devices import Context
+    from jitcache.runtime.context import Context
 
 
 class _Buffer:
@@ -35,34 +38,30 @@ class Function:
         self.artifact, self.context, self.device = artifact, context, context.device
         self.name = metadata.entry
         self.signature = artifact.signature
-        self.packer = Packer(self.name, self.signature)
+        self.packer = Packer(self.name, self.signature, metadata.pairs)
+        self.approved: dict[tuple[object, int, int], bytes] = {}  # the launches with modes that C may repeat
         self._spare_buffers: list[_Buffer] = []  # a launch borrows one, so that threads share none
-        driver = self.device.driver
-        if driver.version < driver_api.FIRST_TO_LOAD_DURING_CAPTURE and streams.is_capturing(driver, stream):
-            raise self._refuse(
-                "load",
-                "this driver cannot load a kernel while a CUDA graph is being captured. The capture is intact.\n"
-                "  Call jitcache.warmup(), or launch once, before it",
-            )
         static = metadata.resources.get("shared_bytes", 0)
         if static > driver_api.DEFAULT_SHARED_BYTES and not artifact.target.suffix:
-            raise self._refuse(
-                "load",
+            raise self.refusal(
                 f"it declares {static:,} bytes of static shared memory, and the limit is "
                 f"{driver_api.DEFAULT_SHARED_BYTES:,}. Use `extern __shared__` and shared_bytes for more",
+                verb="load",
             )
-        driver.platform.on_load(artifact)
+        driver, module = self.device.driver, context.load_module(artifact, stream)
         try:
-            module = driver.query("cuModuleLoadData", artifact.cubin or artifact.ptx.encode())
             self.handle = driver.query("cuModuleGetFunction", module, metadata.symbol.encode())
-            self.max_threads = self._attribute(FunctionAttribute.MAX_THREADS_PER_BLOCK)
-            self.max_shared_bytes = self.device.shared_limit - self._attribute(FunctionAttribute.SHARED_SIZE_BYTES)
+            self.max_threads = self.attribute(FunctionAttribute.MAX_THREADS_PER_BLOCK)
+            self.max_shared_bytes = self.device.shared_limit - self.attribute(FunctionAttribute.SHARED_SIZE_BYTES)
             if self.device.shared_limit > driver_api.DEFAULT_SHARED_BYTES:
                 opt_in = FunctionAttribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
                 driver.call("cuFuncSetAttribute", self.handle, opt_in, self.max_shared_bytes)
         except DriverError as error:
             raise launch_error(error, "load", artifact, self.device) from None
-        counters.add("loads")
+
+    @cached_property
+    def mode_rules(self) -> ModeRules:
+        return ModeRules(self)
 
     def launch(self, config: LaunchConfig, queue: streams.Queue, fields: Sequence[object]) -> None:
         """Launch, with any events and synchronisation. `config` has passed `check`, and the context is current."""
@@ -97,20 +96,19 @@ class Function:
         if (threads := x * y * z) > self.max_threads:
             why = ""
             if self.max_threads < driver_api.MAX_THREADS:
-                registers = self._attribute(FunctionAttribute.NUM_REGS)
+                registers = self.attribute(FunctionAttribute.NUM_REGS)
                 why = f", set by its __launch_bounds__ or by its {registers} registers a thread"
-            raise self._refuse("launch", f"the block has {threads:,} threads, and the limit is {self.max_threads}{why}")
+            raise self.refusal(f"the block has {threads:,} threads, and the limit is {self.max_threads}{why}")
         most_x, most_y, most_z = driver_api.MAX_GRID
         if grid_x > most_x or grid_y > most_y or grid_z > most_z or z > driver_api.MAX_BLOCK[2]:
             names = [f"{what}.{axis}" for what in ("grid", "block") for axis in "xyz"]
             axes = zip(names, config.grid + config.block, driver_api.MAX_GRID + driver_api.MAX_BLOCK, strict=True)
             name, size, limit = next((name, size, limit) for name, size, limit in axes if size > limit)
-            raise self._refuse("launch", f"{name} is {size}, and the limit is {limit}")
+            raise self.refusal(f"{name} is {size}, and the limit is {limit}")
         if config.shared_bytes > self.max_shared_bytes:
             limit = self.device.shared_limit
             need = config.shared_bytes + limit - self.max_shared_bytes
-            raise self._refuse(
-                "launch",
+            raise self.refusal(
                 f"it needs {need} bytes of shared memory ({config.shared_bytes} dynamic), "
                 f"and this GPU's limit is {limit} for a block",
             )
@@ -125,8 +123,17 @@ class Function:
         except DriverError as error:
             raise launch_error(error, "launch", self.artifact, self.device, ran) from None
 
-    def _attribute(self, attribute: FunctionAttribute) -> int:
+    def attribute(self, attribute: FunctionAttribute) -> int:
         return self.device.driver.query("cuFuncGetAttribute", attribute, self.handle)
 
-    def _refuse(self, verb: str, why: str) -> LaunchError:
-        return LaunchError(f"cannot {verb} {self.name} on {self.device}: {why}.")
+    def occupancy(self, config: LaunchConfig) -> int:
+        """The blocks that one SM can hold at once. The context must be current."""
+        threads, name = math.prod(config.block), "cuOccupancyMaxActiveBlocksPerMultiprocessor"
+        if threads > self.max_threads or config.shared_bytes > self.max_shared_bytes:
+            return 0
+        return self.device.driver.query(name, self.handle, threads, config.shared_bytes)
+
+    def refusal(self, why: str, verb: str = "launch") -> LaunchError:
+        error = LaunchError(f"cannot {verb} {self.name} on {self.device}: {why}.")
+        error._does_not_fit = True
+        return error

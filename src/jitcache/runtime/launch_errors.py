@@ -41,18 +41,26 @@ _CAUSES: dict[int, str] = {
     Error.DEINITIALIZED: "The driver is shutting down, as it does while the process exits.",
     Error.INVALID_VALUE: "The kernel may require a certain block or cluster size.",
     Error.LAUNCH_OUT_OF_RESOURCES: "The block needs more registers than the GPU has. Use fewer threads.",
+    Error.COOPERATIVE_LAUNCH_TOO_LARGE: "Fewer blocks fit than its occupancy says, as under MPS. Use a smaller grid.",
+    Error.INVALID_CLUSTER_SIZE: "This GPU has no room for such a cluster. Any from sm_90 takes up to 8 blocks.",
     Error.STREAM_CAPTURE_UNSUPPORTED: "This is not allowed while a CUDA graph is being captured. "
     "Call jitcache.warmup(), or launch once, before the capture.",
     Error.STREAM_CAPTURE_INVALIDATED: "Earlier work spoiled the graph capture on this stream.",
     Error.STREAM_CAPTURE_IMPLICIT: "The default stream cannot be used while another is being captured. "
     "Launch on the capturing stream.",
 }
+_LIMITS = (
+    Error.INVALID_VALUE,
+    Error.LAUNCH_OUT_OF_RESOURCES,
+    Error.COOPERATIVE_LAUNCH_TOO_LARGE,
+    Error.INVALID_CLUSTER_SIZE,
+)
 
 
 def launch_error(error: DriverError, verb: str, artifact: Artifact, device: "Device", ran: bool = False) -> LaunchError:
     """Word a failed load or launch. `ran` says that the error came from waiting for this very kernel."""
     metadata = metadata_of(artifact)
-    subject = f"{metadata.entry} on {device}"
+    subject = f"{metadata.entry if metadata.symbol else metadata.name} on {device}"
     if error.fault:
         return LaunchError(printable(f"cannot {verb} {subject}:\n{indented(error.fault)}"))
     if error.code in _STICKY and ran:
@@ -67,4 +75,6 @@ def launch_error(error: DriverError, verb: str, artifact: Artifact, device: "Dev
     else:
         nvrtc = "{}.{}".format(*metadata.nvrtc)
         cause = _CAUSES.get(error.code, "").format(target=artifact.target, sm=device.sm, nvrtc=nvrtc)
-    return LaunchError(f"cannot {verb} {subject}: {error.args[0]}.\n  {cause}".rstrip())
+    worded = LaunchError(f"cannot {verb} {subject}: {error.args[0]}.\n  {cause}".rstrip())
+    worded._does_not_fit = error.code in _LIMITS
+    return worded

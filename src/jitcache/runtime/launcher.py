@@ -1,47 +1,83 @@
 """The Python launcher. It checks a launch in full, words every error, and registers the launch with C."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from jitcache import counters
-from jitcache.errors import ArgumentError
-from jitcache.runtime import arrays, devices, fastpath, streams
+from jitcache.artifacts.artifact import metadata_of
+from jitcache.driver_api import FunctionAttribute
+from jitcache.process import state
+from jitcache.runtime import arrays, devices, fastpath, streams, watching
 from jitcache.runtime.config import LaunchConfig
 from jitcache.runtime.devices import Device
 from jitcache.runtime.fastpath import Step
+from jitcache.runtime.function import Function
+from jitcache.runtime.kernel import Kernel
 from jitcache.runtime.shortcut import Shortcut
-
-if TYPE_CHECKING:
-    from jitcache.runtime.kernel import Kernel
 
 
 class PlannedLaunch(NamedTuple):
-    kernel: "Kernel"
+    kernel: Kernel
     config: LaunchConfig
     arguments: Sequence[object]  # for a pointer, None or an operand's `position` and an `offset` from it
 
 
-def launch(kernel: "Kernel", configuration: Any, arguments: Sequence[object]) -> None:
+def launch(kernel: Kernel, configuration: Any, arguments: Sequence[object]) -> None:
     """Carry out `kernel[configuration](*arguments)`."""
-    if not isinstance(configuration, tuple) or not 2 <= len(configuration) <= 4:
-        raise ArgumentError(f"write kernel[grid, block] or [grid, block, stream, shared_bytes], not {configuration!r}.")
-    config, host = LaunchConfig.of(*configuration), devices.host()
-    kernel.record(host.settings.record)
+    config, host = LaunchConfig.from_brackets(configuration), devices.host()
+    watched = watching.current()
+    if watched is None:
+        kernel.record(host.settings.record)
     values = arrays.describe_all(arguments, host)
     found, device = arrays.arrays_in(values), host.device_for(values)
     queue = streams.queue_for(found, device, config.stream)
+    limits = None
     with device.entered() as context:
         function = kernel.load(context, queue.stream)
         fields = function.packer.convert(values, device)
         if 0 not in config.grid:  # as on a rank that has no tokens this step
             function.check(config)
+            if config.modes or function.mode_rules.bind_plain_launches:
+                limits = function.mode_rules.check(config)
             host.platform.on_launch(function, values)
             function.launch(config, queue, fields)
             counters.add("python_launches")
+    if watched is not None:
+        kernel.record(host.settings.record)  # only now, since a candidate that does not compile would spoil a manifest
+        watched.append(watching.Launched(kernel, queue.stream))
+    if state.watched:
+        return
     if fastpath.available:
+        if limits:
+            fastpath.approve(function, configuration[4] if config.modes else None, config, limits)
         fastpath.register_kernel(kernel, function, values)
     else:
         kernel.shortcut = Shortcut.of(function, found) or kernel.shortcut
+
+
+def attributes(kernel: Kernel, device: object) -> tuple[object, ...]:
+    """The fields of `Attributes`."""
+    with _loaded(kernel, device) as function:
+        asked = FunctionAttribute.NUM_REGS, FunctionAttribute.SHARED_SIZE_BYTES, FunctionAttribute.LOCAL_SIZE_BYTES
+        symbol = metadata_of(function.artifact).symbol
+        return *map(function.attribute, asked), function.max_threads, symbol, function.handle
+
+
+def occupancy(kernel: Kernel, block: object, shared_bytes: object, device: object) -> int:
+    config = LaunchConfig.of(1, block, None, shared_bytes)
+    with _loaded(kernel, device) as function:
+        return function.occupancy(config)
+
+
+@contextlib.contextmanager
+def _loaded(kernel: Kernel, given: object) -> Iterator[Function]:
+    host = devices.host()
+    device = host.named(given)
+    with device.entered() as context:
+        function = kernel.load(context, host.platform.default_stream(device.ordinal))
+        kernel.record(host.settings.record)
+        yield function
 
 
 def prepare(launches: Sequence[PlannedLaunch], device: Device, stream: int) -> list[Step]:
@@ -52,6 +88,8 @@ def prepare(launches: Sequence[PlannedLaunch], device: Device, stream: int) -> l
             function = kernel.load(context, stream)
             function.check(config)
             steps.append(Step(function, config, *function.packer.convert_relative(arguments)))
+    if (watched := watching.current()) is not None:
+        watched += [watching.Launched(each.kernel, stream) for each in launches]
     counters.add("python_launches", len(steps))
     return steps
 

@@ -28,12 +28,14 @@ class Shortcut:
         platform = function.device.host.platform
         self._place = platform.place
         self._torch_device = -1 if platform.uses_host_memory else function.device.ordinal
+        self._binds_plain_launches = function.mode_rules.bind_plain_launches
         self._pointers, self._scalars = [], []
         for position, parameter in enumerate(function.signature):
             if parameter.pointer:
                 accepted = arguments.accepted_dtypes(parameter)
                 dtypes = accepted and {getattr(torch, name) for name in accepted}
-                self._pointers.append((position, dtypes, parameter.alignment))
+                suspect = {getattr(torch, name) for name in function.packer.suspect_dtypes.get(position, ())}
+                self._pointers.append((position, dtypes, suspect, parameter.alignment))
             else:  # the buffer's layout checks ranges, but for a bool's
                 types = (bool,) if parameter.kind == "bool" else _SCALAR_TYPES.get(arguments.kind_of(parameter), ())
                 self._scalars.append((position, types))
@@ -51,10 +53,12 @@ class Shortcut:
         if device.host.generation != self._generation:
             return False
         try:
-            config, fields = LaunchConfig.of(*configuration), self._convert(given)
-            if fields is None or type(configuration) is not tuple or config.stream is not None or 0 in config.grid:
+            config, fields = LaunchConfig.from_brackets(configuration), self._convert(given)
+            if fields is None or config.stream is not None or 0 in config.grid:
                 return False
             function.check(config)
+            if config.modes or self._binds_plain_launches:
+                return False
             stream = self._stream(given)
         except (JitCacheError, RuntimeError, TypeError):
             return False
@@ -75,7 +79,7 @@ class Shortcut:
                 return None
         fields, has_tensor = list(given), False
         ordinal = self._torch_device
-        for position, dtypes, alignment in self._pointers:
+        for position, dtypes, suspect, alignment in self._pointers:
             tensor = given[position]
             if tensor is None:
                 fields[position] = 0
@@ -83,10 +87,10 @@ class Shortcut:
             if type(tensor) not in self._tensor_types or tensor.get_device() != ordinal or not tensor.is_contiguous():
                 return None
             dtype, address = tensor.dtype, tensor.data_ptr()
-            if (dtype not in dtypes if dtypes else dtype.is_complex) or not address or address % alignment:
+            if (dtype not in dtypes if dtypes else dtype.is_complex or dtype in suspect) or not address:
                 return None
             end = tensor.storage_offset() * dtype.itemsize + tensor.nbytes
-            if tensor.is_neg() or tensor.is_nested or end > tensor.untyped_storage().nbytes():
+            if address % alignment or tensor.is_neg() or tensor.is_nested or end > tensor.untyped_storage().nbytes():
                 return None
             fields[position], has_tensor = address, True
         return fields if has_tensor else None

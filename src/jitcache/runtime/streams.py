@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _LEGACY = 1  # how an array interface spells the default stream, which the driver also knows as 0
 _PER_THREAD = 2  # the other default stream
+_MAX_SHARED_BYTES = 256 << 10  # a handle is the address of an allocation, and lies far above this
 
 
 class Queue(NamedTuple):
@@ -34,6 +35,12 @@ def handle_of(stream: Any) -> int:
         handle = stream.value or 0
     if type(handle) is not int or not 0 <= handle < 1 << 64:
         raise ArgumentError(f"stream must be torch's or CuPy's, a handle, or have __cuda_stream__; not {stream!r}.")
+    if handle is stream and _PER_THREAD < handle <= _MAX_SHARED_BYTES:  # the driver would crash on it
+        raise ArgumentError(
+            f"stream is {handle}, which is no stream's handle. If it is a size, note that the order is "
+            "kernel[grid, block, stream, shared_bytes], unlike that of <<<...>>>: "
+            f"write kernel[grid, block, None, {handle}]."
+        )
     return handle
 
 

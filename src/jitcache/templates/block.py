@@ -14,6 +14,7 @@ _OPENING = re.compile(r"^[ \t]*//[ \t]*///[ \t]*kernel[ \t]*$", re.MULTILINE)
 _KEYS: dict[str, tuple[type, str]] = {
     "version": (int, "an integer"),
     "entry": (str, "a string"),
+    "entries": (list, "a list of strings"),
     "params": (dict, "a table"),
     "min_sm": (int, "an integer such as 80"),
     "arch_specific": (bool, "true or false"),
@@ -27,6 +28,7 @@ class KernelBlock(NamedTuple):
     min_sm: int = 0
     arch_specific: bool = False
     options: tuple[str, ...] = ()
+    entries: tuple[str, ...] = ()  # of its module
 
 
 def parse(source: str, where: str) -> KernelBlock:
@@ -53,6 +55,7 @@ def parse(source: str, where: str) -> KernelBlock:
         table.get("min_sm", 0),
         table.get("arch_specific", False),
         tuple(table.get("options", ())),
+        tuple(table.get("entries", ())),
     )
 
 

@@ -1,7 +1,8 @@
-"""Find template files: by path, on `JITCACHE_PATH`, and among the built-in kernels."""
+"""Find template files: by path, on `JITCACHE_PATH`, inside a package, and among the built-in kernels."""
 
 import contextlib
 import os
+import re
 from collections.abc import Iterable
 
 from jitcache import settings
@@ -27,7 +28,36 @@ def find(name: str | os.PathLike[str]) -> str | None:
     is_path = not isinstance(name, str) or "/" in spelled or spelled.endswith((".cu", ".cuh"))
     if is_path and os.path.isfile(os.path.expanduser(spelled)):
         return os.path.abspath(os.path.expanduser(spelled))
-    return find_on_path(spelled)
+    if found := find_on_path(spelled):
+        return found
+    return path if (path := in_package(name)) and os.path.isfile(path) else None
+
+
+def in_package(name: str | os.PathLike[str]) -> str | None:
+    """The path that "package:path" stands for, if the package is installed. A top-level one is not imported."""
+    if not (match := _match_resource(name)):
+        return None
+    import importlib.util
+
+    try:
+        spec = importlib.util.find_spec(match[1])
+    except (ImportError, ValueError):
+        return None
+    if not spec or not (spec.submodule_search_locations or spec.has_location):
+        return None
+    folders = spec.submodule_search_locations or [os.path.dirname(str(spec.origin))]
+    paths = [os.path.abspath(os.path.join(folder, match[2])) for folder in folders]  # a namespace package has several
+    return next(filter(os.path.exists, paths), paths[0])
+
+
+def _match_resource(name: str | os.PathLike[str]) -> re.Match[str] | None:
+    return re.fullmatch(r"(\w+(?:\.\w+)*):(?![/:])(.*)", name) if isinstance(name, str) and ":" in name else None
+
+
+def locate(name: str | os.PathLike[str]) -> str:
+    """The absolute form of a path, or of "package:path"."""
+    path = os.path.abspath(os.path.expanduser(name))
+    return path if os.path.exists(path) else in_package(name) or path
 
 
 def find_on_path(name: str) -> str | None:
@@ -50,6 +80,10 @@ def on_path() -> dict[str, str]:
 
 def not_found(name: str | os.PathLike[str], builtins: Iterable[str]) -> TemplateError:
     spelled = os.fspath(name)
+    if match := _match_resource(name):
+        path = in_package(name)
+        why = f"{path} is missing. Is it package data?" if path else f"the package {match[1]} is not installed."
+        return TemplateError(f"there is no file {spelled!r}: {why}")
     folders = [f if os.path.isdir(f) else f"{f} (not a directory)" for f in settings.template_path()]
     return TemplateError(
         f"there is no kernel or file {spelled!r}.{suggest(spelled, [*on_path(), *builtins])}\n"
@@ -61,7 +95,7 @@ def not_found(name: str | os.PathLike[str], builtins: Iterable[str]) -> Template
 def directories(given: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:
     """`include_dirs` as absolute paths."""
     listed = [given] if isinstance(given, str | os.PathLike) else given
-    folders = tuple(os.path.abspath(os.path.expanduser(folder)) for folder in listed)
+    folders = tuple(map(locate, listed))
     for folder in folders:
         if not os.path.isdir(folder):
             raise TemplateError(f"include_dirs names {folder}, which is not a directory.")

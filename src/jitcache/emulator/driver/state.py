@@ -41,7 +41,7 @@ class DriverState:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self._objects: dict[int, object] = {}
-        self._handles = itertools.count(0x1000, 0x10)
+        self._handles = itertools.count(1 << 24, 0x10)  # like addresses, as the driver's are
         self._primary = [self._new(Context(device)) for device in range(len(machine.sms))]
         self._initialised = False
         self._running = threading.Lock()

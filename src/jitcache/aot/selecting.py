@@ -1,0 +1,155 @@
+"""From what a user names in a warmup to every kernel and module that it can need."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jitcache import log, lookup, ops
+from jitcache.artifacts.fetch import Destination
+from jitcache.compiler.capabilities import DeviceCaps
+from jitcache.errors import ArgumentError, UnsupportedDeviceError
+from jitcache.lookup import Name
+from jitcache.ops.framework.operator import FIRST_SM, AnyOperator, Operator
+from jitcache.ops.framework.variants import Candidates, Variant, reachable
+from jitcache.runtime.kernel import Kernel
+from jitcache.runtime.module import Module
+from jitcache.templates import scan, search
+from jitcache.templates.options import normalise
+from jitcache.templates.template import Template
+
+Subject = Name | Kernel | Module | AnyOperator
+Selection = Callable[[Destination], list[Kernel]]  # what one subject needs there; a module is a Kernel of its source
+
+_Resolved = AnyOperator | Template | Kernel
+_VARIABLE = re.compile(r"\b__(?:device|constant|managed)__\b[^;{(]*[;=\[]")
+
+
+def selections(names: Sequence[Subject], settings: Mapping[str, Any]) -> list[Selection]:
+    """What to build for each name. With several names, a setting goes to those that have it."""
+    listed = [each for name in names for each in (name if isinstance(name, list | tuple) else [name])]
+    include_dirs = search.directories(settings.get("include_dirs", ()))
+    subjects = [each for name in listed or lookup.builtins().values() for each in _resolve(name, include_dirs)]
+    unknown = set(settings).difference(*map(_settings_of, subjects))  # passed on, to be refused by name
+    result = []
+    for subject in subjects:
+        own = {name: value for name, value in settings.items() if name in unknown or name in _settings_of(subject)}
+        if isinstance(subject, Kernel):
+            result.append(_of_kernel(subject, own))
+        else:
+            result.append(of_operator(subject, own) if isinstance(subject, Operator) else of_template(subject, own))
+    return result
+
+
+def _resolve(name: Subject, include_dirs: Sequence[str]) -> Sequence[_Resolved]:
+    if isinstance(name, Kernel | Module):
+        return [Kernel(name.source)]
+    if isinstance(name, Operator):
+        return [name]
+    could_be_folder = isinstance(name, str | os.PathLike) and name and name not in ops.__all__ and not search.find(name)
+    if could_be_folder and os.path.isdir(folder := search.locate(name)):
+        if templates := list(_templates_in(folder, include_dirs)):
+            return templates
+        raise ArgumentError(f"{folder} has no {search.SUFFIX} file with a kernel to build.")
+    found = lookup.resolve(name)
+    return [lookup.load(name, found, include_dirs) if isinstance(found, str) else found]
+
+
+def _templates_in(folder: str, include_dirs: Sequence[str]) -> Iterator[Template]:
+    for path in sorted(Path(folder).rglob(f"*{search.SUFFIX}")):
+        if path.is_dir() or any(part.startswith(".") for part in path.relative_to(folder).parts):
+            continue
+        template = Template.from_file(str(path), include_dirs)
+        if template.block.entry or template.block.entries or _has_plain_kernels(template):
+            yield template
+        else:
+            log.warning(f"passed over {path}: it has no kernel, or only templates that no kernel block lists.")
+
+
+def _has_plain_kernels(template: Template) -> bool:
+    code = scan.blank(template.unit.text)
+    statements = re.findall(r"[^;{}]*\b__global__\b", code) if "__global__" in code else []
+    return any(not re.search(r"\btemplate\s*<", statement) for statement in statements)
+
+
+def _settings_of(subject: _Resolved) -> set[str]:
+    if isinstance(subject, Kernel):
+        return set()
+    if isinstance(subject, Operator):
+        return {*subject.axes, "variant"}
+    params = subject.block.params
+    return {*lookup.KEYWORDS, *(each.name for each in params), *("dtype" for each in params if each.is_dtype)}
+
+
+def _of_kernel(kernel: Kernel, settings: Mapping[str, object]) -> Selection:
+    if settings:
+        raise ArgumentError(f"a Kernel or a Module is built as it is, so it takes no {', '.join(settings)}.")
+    return lambda destination: [kernel]
+
+
+def of_operator(operator: AnyOperator, settings: Mapping[str, object]) -> Selection:
+    """An operator's reachable variants, or with the setting `variant` those whose label holds that text."""
+    axes = {name: value for name, value in settings.items() if name != "variant"}
+    per_kernel = [candidates for choice in operator.combinations(axes) for candidates in operator.candidates(**choice)]
+    asked = _asked_for(operator, per_kernel, settings["variant"]) if "variant" in settings else []
+
+    def kernels(destination: Destination) -> list[Kernel]:
+        if destination.target.sm < FIRST_SM:
+            raise UnsupportedDeviceError(f"{operator.name} needs sm_{FIRST_SM} or later, not {destination}.")
+        caps = DeviceCaps.of(destination.target.sm)
+        for variant in asked:
+            if reason := variant.unsupported_reason(caps):
+                raise UnsupportedDeviceError(
+                    f"{operator.name}'s variant {variant.label!r} {reason}, so it cannot run on {destination}.\n"
+                    f"  Leave the choice to jitcache: `jitcache list --arch {destination.target}` shows it."
+                )
+        return [
+            each.kernel for each in asked or (each for candidates in per_kernel for each in reachable(candidates, caps))
+        ]
+
+    return kernels
+
+
+def _asked_for(operator: AnyOperator, per_kernel: Sequence[Candidates], given: object) -> list[Variant]:
+    text = ",".join(map(str, given)) if isinstance(given, list) else str(given)  # --set splits at commas
+    variants = [variant for candidates in per_kernel for variant in candidates]
+    if found := [each for each in variants if text.lower().replace(" ", "") in each.label.lower().replace(" ", "")]:
+        return found
+    labels = "; ".join(dict.fromkeys(each.label for each in variants))
+    raise ArgumentError(f"{operator.name} has no variant {text!r}. It has: {labels}.")
+
+
+def of_template(template: Template, settings: Mapping[str, Any]) -> Selection:
+    params = {name: value for name, value in settings.items() if name not in lookup.KEYWORDS}
+    if typed := [each.name for each in template.block.params if each.is_dtype and "dtype" in params]:
+        params = dict.fromkeys(typed, params.pop("dtype")) | params
+    options = normalise(settings.get("options", ()), settings.get("defines", ()))
+    singles, entries = _forms(template, settings)
+    kernels = [
+        lookup.instantiate(template, each, entry, options)
+        for entry in singles
+        for each in template.combinations(params, entry if isinstance(entry, str) else None)
+    ]
+    for each in template.combinations(params, ", ".join(entries)) if entries else ():
+        kernels.append(Kernel(lookup.instantiate_module(template, each, entries, options).source))
+    if not kernels:
+        raise ArgumentError(f"{template.name}: an empty list of values leaves nothing to build.")
+    return lambda destination: kernels
+
+
+def _forms(template: Template, settings: Mapping[str, Any]) -> tuple[Sequence[str | None], tuple[str, ...]]:
+    """The entries to build alone, as `get` would, and those of the module to build, if any. None is the file's own."""
+    entry, entries, block = settings.get("entry"), lookup.listed_entries(settings.get("entries")), template.block
+    if entry is not None or entries:
+        return entry if isinstance(entry, list | tuple) else [entry] * (entry is not None), entries
+    if "entries" in settings and (block.entry or len(scan.kernels(template.unit.text)) == 1):
+        return [None], ()
+    if block.entry or block.entries:
+        return [None] * bool(block.entry), block.entries
+    if not _has_plain_kernels(template):
+        return [None], ()
+    if len(scan.kernels(template.unit.text)) != 1:
+        return [], template.module_entries()
+    # Only a module's variables can be set, so such a file may well be used as one.
+    return [None], template.module_entries() if _VARIABLE.search(scan.blank(template.unit.text)) else ()

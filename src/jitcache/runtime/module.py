@@ -1,0 +1,85 @@
+"""`Module`: several kernels from one compile and one load, with the variables that they share."""
+
+import re
+from typing import TYPE_CHECKING, Any
+
+from jitcache import settings
+from jitcache.artifacts.artifact import Artifact
+from jitcache.errors import ArgumentError
+from jitcache.runtime.kernel import Kernel, no_such_member, squeeze
+from jitcache.templates import scan
+from jitcache.templates.template import EVERY_KERNEL, Source, substitute
+from jitcache.tracing import outside_graphs
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+class Module:
+    """The kernels and variables of one source, from `jitcache.module`. Index it with a kernel's name."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._whole = Kernel(source)  # never launched
+        self._kernels: dict[str, Kernel] = {}
+
+    def __getitem__(self, name: str) -> Kernel:
+        if not isinstance(name, str):
+            raise ArgumentError(f'index a module with a kernel\'s name, as in m["name"][grid, block], not {name!r}.')
+        return self._kernels.get(name) or self._add(name)
+
+    def compile(self, target: object = None) -> Artifact:
+        """Compile the module, or fetch it from the cache.
+
+        Args:
+            target: as for `Kernel.compile`.
+        """
+        return self._whole.compile(target)
+
+    @outside_graphs
+    def write(self, name: str, value: object, *, device: object = None, stream: object = None) -> None:
+        """Set a `__constant__` or `__device__` variable, in order with the other work on a stream.
+
+        Args:
+            name: with its namespaces.
+            value: an array of the variable's dtype and size, on the host or the device; numbers, which are
+                converted; or for a struct, a NumPy record, a ctypes structure or bytes.
+            device: an ordinal, or torch's or CuPy's device. By default the value's, or else the current one.
+            stream: as for `Kernel.launch`.
+        """
+        from jitcache.runtime import variables
+
+        self._whole.record(settings.current().record)
+        variables.write(self.source, name, value, device, stream)
+
+    @outside_graphs
+    def read(self, name: str, *, device: object = None, stream: object = None) -> "NDArray[Any]":
+        """Wait for a stream, and return a variable as a NumPy array of its shape. The arguments are as for `write`."""
+        from jitcache.runtime import variables
+
+        self._whole.record(settings.current().record)
+        return variables.read(self.source, name, device, stream)
+
+    @outside_graphs
+    def _add(self, name: str) -> Kernel:
+        source, member = self.source, substitute(name, self.source.call.params)
+        listed = [entry for entry in source.entries if entry != EVERY_KERNEL]
+        if squeeze(member) not in map(squeeze, listed):
+            if EVERY_KERNEL not in source.entries:
+                raise no_such_member(source, name, listed)
+            if "<" in member or not _may_declare(source, member):
+                in_sight = [kernel.name for kernel in scan.kernels(source.unit.text)]
+                raise no_such_member(source, name, [*listed, *in_sight])
+        return self._kernels.setdefault(name, Kernel(source, member))
+
+    def __reduce__(self) -> tuple[type, tuple[Source]]:
+        return Module, (self.source,)
+
+    def __repr__(self) -> str:
+        return f"<Module {self.source.entry} of {self.source.unit.filename}>"
+
+
+def _may_declare(source: Source, name: str) -> bool:
+    """Only the compiler knows for sure. But a name is written out somewhere, unless a macro pastes it together."""
+    pattern = re.compile(rf"##|\b{re.escape(name.rpartition('::')[2])}\b")
+    return any(pattern.search(text) for text in (*source.unit.files.values(), *source.options))

@@ -1,0 +1,153 @@
+"""The decorator: bind a call's arguments, and remember each key's winner."""
+
+import functools
+import inspect
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from jitcache.artifacts.tunings import Problem
+from jitcache.errors import ArgumentError
+from jitcache.process import state
+from jitcache.runtime import arrays, devices, streams
+from jitcache.runtime.devices import Device
+from jitcache.tracing import outside_graphs
+from jitcache.tuning import spelling
+from jitcache.tuning.search import Search
+from jitcache.wording import suggest
+
+MAX_CANDIDATES = 10_000
+
+R = TypeVar("R")
+Keywords = dict[str, Any]
+
+
+def autotune(
+    space: Mapping[str, Iterable[object]],
+    key: Callable[..., object] | None = None,
+    restore: str | Iterable[str] = (),
+) -> Callable[[Callable[..., R]], Callable[..., R]]:
+    """A decorator that finds a function's fastest keyword arguments on first use, and shares them with all ranks.
+
+    Args:
+        space: the values to try for each keyword. Every combination is a candidate. The first that works is used
+            where nothing may be tuned.
+        key: from the function's arguments to what the best candidate depends on. It may take just some, by name.
+            By default, the shape of each array.
+        restore: the parameters whose arrays the function both reads and writes. They are put back after each trial.
+    """
+    candidates = _candidates(space)
+    if not (key is None or callable(key)):
+        raise ArgumentError(f"key must be a function of the arguments, such as `lambda x: x.shape`, not {key!r}.")
+
+    def decorate(function: Callable[..., R]) -> Callable[..., R]:
+        tuned = _Tuned(function, candidates, key, (restore,) if isinstance(restore, str) else tuple(restore))
+
+        @functools.wraps(function)
+        def call(*arguments: Any, **keywords: Any) -> R:
+            result: R = tuned.call(arguments, keywords)
+            return result
+
+        return outside_graphs(call)
+
+    return decorate
+
+
+def _candidates(space: Mapping[str, Iterable[object]]) -> list[Keywords]:
+    if not isinstance(space, Mapping) or not space:
+        raise ArgumentError(f'space must map keywords to their values, as in {{"block": [128, 256]}}, not {space!r}.')
+    axes = {}
+    for name, values in space.items():
+        if isinstance(values, str) or not isinstance(values, Iterable) or not (listed := list(values)):
+            raise ArgumentError(f"space[{name!r}] must be a list of values to try, not {values!r}.")
+        # A set of strings has another order in each process.
+        axes[name] = sorted(listed, key=repr) if isinstance(values, set | frozenset) else listed
+    if math.prod(map(len, axes.values())) > MAX_CANDIDATES:
+        raise ArgumentError(f"space has over {MAX_CANDIDATES:,} candidates.")
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+class _Tuned:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        candidates: list[Keywords],
+        key: Callable[..., object] | None,
+        restore: tuple[str, ...],
+    ) -> None:
+        self._function, self._candidates, self._key, self._restore = function, candidates, key, restore
+        self._name = getattr(function, "__qualname__", type(function).__name__)
+        self._definition = spelling.definition(function)
+        self._labels = [
+            ", ".join(f"{name}={spelling.spell(value, f'space[{name!r}]')}" for name, value in each.items())
+            for each in candidates
+        ]
+        parameters = inspect.signature(function).parameters
+        self._positional = [name for name, each in parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        self._defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        for what, names in (("space", candidates[0]), ("restore", restore)):
+            for name in names:
+                if name not in parameters and not takes_any:
+                    hint = suggest(str(name), parameters)
+                    raise ArgumentError(f"{what} names {name!r}, which is not a parameter of {self._name}.{hint}")
+        wanted = inspect.signature(key).parameters if key else {}
+        is_by_name = all(
+            name in parameters and each.kind is each.POSITIONAL_OR_KEYWORD for name, each in wanted.items()
+        )
+        self._key_names = list(wanted) if is_by_name else None
+        self._winners: dict[object, Keywords] = {}
+
+    def call(self, arguments: tuple[Any, ...], keywords: Keywords) -> Any:
+        if fixed := keywords.keys() & self._candidates[0].keys():
+            raise ArgumentError(f"{self._name} is tuned over {min(fixed)}, so a call must leave that out.")
+        found = [each for each in (*arguments, *keywords.values()) if arrays.library_of(each)]
+        host = devices.host()
+        device = host.device_for(arrays.describe_all(found[:1], host))
+        key = self._key_of(arguments, keywords, found)
+        # Another dtype mostly means other kernels, and so another result.
+        identity = device, host.settings.on_miss, key, *[getattr(each, "dtype", None) for each in found]
+        try:
+            winner = self._winners.get(identity)
+        except TypeError:
+            identity = *identity[:2], self._spell(key), *identity[3:]
+            winner = self._winners.get(identity)
+        if winner is None:
+            return self._search(identity, key, device, arguments, keywords)
+        loads = state.counters.get("loads")
+        result = self._function(*arguments, **keywords, **winner)
+        if state.counters.get("loads") != loads:  # a kernel may have been edited
+            self._winners.pop(identity, None)
+        return result
+
+    def _key_of(self, arguments: tuple[Any, ...], keywords: Keywords, found: list[Any]) -> object:
+        if self._key is None:
+            return tuple([getattr(each, "shape", None) for each in found])
+        if self._key_names is None:
+            return self._key(*arguments, **keywords)
+        named = self._by_name(arguments, keywords)
+        return self._key(**{name: named[name] for name in self._key_names if name in named})
+
+    def _by_name(self, arguments: tuple[Any, ...], keywords: Keywords) -> Keywords:
+        return {**self._defaults, **dict(zip(self._positional, arguments, strict=False)), **keywords}
+
+    def _spell(self, key: object) -> str:
+        return spelling.spell(key, f"the key of {self._name}")
+
+    def _search(
+        self, identity: object, key: object, device: Device, arguments: tuple[Any, ...], keywords: Keywords
+    ) -> Any:
+        named = self._by_name(arguments, keywords)
+        found = arrays.arrays_in(arrays.describe_all([*arguments, *keywords.values()], device.host))
+        stream = streams.queue_for(found, device, named.get("stream")).stream
+        problem = Problem(self._name, self._definition, self._labels, self._spell(key), device.name, f"sm_{device.sm}")
+
+        def run(index: int) -> Any:
+            return self._function(*arguments, **keywords, **self._candidates[index])
+
+        search = Search(problem, run, {name: named.get(name) for name in self._restore}, device, stream)
+        outcome = search.settle()
+        if outcome.is_final:
+            self._winners[identity] = self._candidates[outcome.winner]
+        return outcome.result
