@@ -27,9 +27,10 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CUDA_SOURCES)
 
-bench: .peers/.installed .downloads/newest/.installed
+bench: $(VENV)/.dev .peers/.installed .downloads/newest/.installed
 	.peers/bin/python bench/startup.py
 	.peers/bin/python bench/scaling.py
+	$(BIN)/python bench/headers.py
 	PYTHONPATH=src .downloads/newest/bin/python bench/launch.py
 	.peers/bin/python bench/chart.py
 
