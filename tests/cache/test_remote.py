@@ -70,7 +70,7 @@ def test_a_lease_lasts_while_its_holder_runs_and_no_longer(redis, number):
     code = f"""
         from jitcache.cache import remote
         remote.LEASE_SECONDS = 1
-        print(remote.Remote({redis.url!r}).lock({str(KEY)!r}).try_acquire(), flush=True)
+        print(remote.Remote({redis.url!r}).lock(remote.Key.parse({str(KEY)!r})).try_acquire(), flush=True)
         sys.stdin.readline()
     """
     with start_python(code) as holder:

@@ -62,7 +62,7 @@ def test_a_launch_goes_on_cupys_current_stream_and_is_checked(run):
 def test_another_stream_is_ordered_with_cupys_current_one(run):
     code = """
         x, waits = cupy.empty(8, "f4"), []
-        for stream in (None, None, 0x70, 0x70, 0):
+        for stream in (None, None, 0x700000, 0x700000, 0):
             scale[1, 8, stream](x, x, 2.0, 8)
             waits.append(standin.state().waits)
         print(waits)

@@ -71,7 +71,8 @@ def test_a_block_lists_entries_and_parameters_fill_them(emulator, write):
     module["add"][1, 2](4)
     pickle.loads(pickle.dumps(module))["convert<T>"][1, 1](out)
     assert out == 8
-    assert module["convert<double>"].compile().key == module.compile().key
+    assert module["convert"].compile().key == module.compile().key
+    assert module.read("total", device=torch.zeros(1).device) == 8
 
 
 def test_a_kernel_that_a_macro_names_is_found(emulator):
@@ -88,7 +89,7 @@ def test_a_kernel_that_a_macro_names_is_found(emulator):
     [
         (lambda: jitcache.module(source=COUNTING)["ad"], TemplateError, "Did you mean 'add'"),
         (lambda: jitcache.module(source=COUNTING)["clear"][1, 1](), TemplateError, "Did you mean 'inner::clear'"),
-        (lambda: jitcache.module(source=COUNTING)["convert<int>"], TemplateError, "List a template"),
+        (lambda: jitcache.module(source=COUNTING)["convert<int>"], TemplateError, "a template with its arguments"),
         (lambda: jitcache.module(source=COUNTING)[1, 32], ArgumentError, "with a kernel's name"),
         (lambda: jitcache.module(source=COUNTING, entries=["nope"]).compile(), jitcache.CompileError, "nope"),
         (lambda: jitcache.module(source=COUNTING, entries=[]), ArgumentError, "list of kernels' names"),

@@ -48,7 +48,7 @@ def test_a_wrong_parameter_is_refused_with_the_nearest_right_one(keywords, messa
     [
         ("Unroll = 1", "Unroll = ", r"TOML is not valid.*line 5"),
         ("// ///\n", "", "closing line"),
-        ("entry =", "entri =", "Did you mean 'entry'"),
+        ("entry =", "entyr =", "Did you mean 'entry'"),
         ("Unroll = 1", "unroll = 1", "capital letter"),
         ("Unroll = 1", "Unroll = 1\n// min_sm = 80", "move it above"),
         ("Unroll = 1", "Unroll = []", "list of allowed values"),

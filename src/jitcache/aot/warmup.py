@@ -56,8 +56,11 @@ def warmup(*names: Subject, arch: object = None, **settings: object) -> list[Art
 def _load(jobs: Sequence[Job], device: Device) -> None:
     with device.entered() as context:
         for job in jobs:
-            for artifact in kernels_of(context.fetch(job.kernel.source)):
-                context.load(artifact, 0)
+            if job.kernel.source.entries:
+                for artifact in kernels_of(context.fetch(job.kernel.source)):
+                    context.load(artifact, 0)
+            else:
+                job.kernel.load(context, 0)
 
 
 def destinations(arch: object) -> list[Destination]:

@@ -112,6 +112,8 @@ class Host:
 
     def named(self, given: object) -> Device:
         """The device that a user means by an ordinal, by "cuda:1", by torch's or CuPy's device, or by None."""
+        if self.platform.uses_host_memory and str(given) == "cpu":  # where `x.device` is then
+            return self.device(None)
         match = re.fullmatch(r"None|cuda|(?:cuda:)?([0-9]+)", str(getattr(given, "id", given)))
         if not match:
             raise ArgumentError(f"a device is an ordinal such as 0, or torch's or CuPy's CUDA device; not {given!r}.")

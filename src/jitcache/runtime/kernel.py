@@ -187,7 +187,8 @@ def no_such_member(source: Source, name: str, members: list[str]) -> TemplateErr
     hint = f" Did you mean {qualified[0]!r}?" if qualified else suggest(name, members)
     return TemplateError(
         f"the module {source.name} has no kernel {name!r}.{hint} It has: {', '.join(members) or 'none'}.\n"
-        '  List a template with its arguments, as in entries=["rows<float>"]. An overloaded name cannot be used.'
+        '  List it in entries=: a template with its arguments, as in "rows<float>", or "*" for all other kernels. '
+        "An overloaded name cannot be used."
     )
 
 

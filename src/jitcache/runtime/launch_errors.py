@@ -78,3 +78,8 @@ def launch_error(error: DriverError, verb: str, artifact: Artifact, device: "Dev
     worded = LaunchError(f"cannot {verb} {subject}: {error.args[0]}.\n  {cause}".rstrip())
     worded._does_not_fit = error.code in _LIMITS
     return worded
+
+
+def is_fault(error: Exception) -> bool:
+    """Whether a load or a launch went wrong, as opposed to being refused for passing one of the GPU's limits."""
+    return isinstance(error, LaunchError) and not error._does_not_fit

@@ -64,7 +64,10 @@ class Module:
     def _add(self, name: str) -> Kernel:
         source, member = self.source, substitute(name, self.source.call.params)
         listed = [entry for entry in source.entries if entry != EVERY_KERNEL]
-        if squeeze(member) not in map(squeeze, listed):
+        instances = [entry for entry in listed if entry.partition("<")[0].strip() == member]
+        if len(instances) == 1:  # a template's arguments may then be left out
+            member = instances[0]
+        elif squeeze(member) not in map(squeeze, listed):
             if EVERY_KERNEL not in source.entries:
                 raise no_such_member(source, name, listed)
             if "<" in member or not _may_declare(source, member):

@@ -19,6 +19,7 @@ from jitcache.errors import CompileError, JitCacheError, LaunchError, NotWarmedE
 from jitcache.progress import progress
 from jitcache.runtime import streams, watching
 from jitcache.runtime.devices import Device
+from jitcache.runtime.launch_errors import is_fault
 from jitcache.tuning import spelling
 from jitcache.tuning.snapshot import Snapshot
 from jitcache.tuning.timing import Timer
@@ -145,8 +146,7 @@ class Search:
             with watching.into(launches):
                 result = self._run(index)
         except (CompileError, UnsupportedDeviceError, NotWarmedError, LaunchError) as error:
-            is_fault = isinstance(error, LaunchError) and not error._does_not_fit
-            if is_fault or (self._is_capturing and launches):
+            if is_fault(error) or (self._is_capturing and launches):
                 error.add_note(f"That was {self._problem.name} with {self._problem.candidates[index]}.")
                 raise
             log.info(f"passed over {self._problem.name} with {self._problem.candidates[index]}: {error.args[0]}")

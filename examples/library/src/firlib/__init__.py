@@ -37,7 +37,7 @@ def _module(dtype: torch.dtype, unroll: int) -> jitcache.Module:
 def _launch(name, out, x, taps, *, unroll, block):
     module, tile = _module(x.dtype, unroll), unroll * block
     module.write("taps", taps)
-    module[f"{name}<T, Unroll>"][(x.numel() + tile - 1) // tile, block](out, x, x.numel(), x.shape[-1])
+    module[name][(x.numel() + tile - 1) // tile, block](out, x, x.numel(), x.shape[-1])
 
 
 @jitcache.custom_op("firlib::filter")
