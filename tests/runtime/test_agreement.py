@@ -199,6 +199,7 @@ def test_on_a_kernels_configuration(device, users_kernel):
 @on(STANDIN)
 def test_on_an_operators_arguments(device):
     x, in_c = device.put(torch.zeros(8, 8)), []
+    rmsnorm = jitcache.ops.rmsnorm  # loaded while C is available
     right = [x[:4], device.put(torch.zeros(8)), 0.5, x[4:]]
 
     @settings(max_examples=400)
@@ -206,7 +207,7 @@ def test_on_an_operators_arguments(device):
     def check(data):
         arguments = changes(data, right, x)
         if arguments[3] is not None:  # or each call would have another output
-            in_c.append(agree(lambda: jitcache.ops.rmsnorm(*right), lambda: jitcache.ops.rmsnorm(*arguments)))
+            in_c.append(agree(lambda: rmsnorm(*right), lambda: rmsnorm(*arguments)))
 
     check()
     assert sum(in_c) > 20

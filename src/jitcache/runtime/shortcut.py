@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from jitcache.driver_api import MAX_GRID
 from jitcache.errors import JitCacheError
 from jitcache.runtime import arguments
 from jitcache.runtime.arrays import Array
@@ -53,11 +54,8 @@ class Shortcut:
         if device.host.generation != self._generation:
             return False
         try:
-            config, fields = LaunchConfig.from_brackets(configuration), self._convert(given)
-            if fields is None or config.stream is not None or 0 in config.grid:
-                return False
-            function.check(config)
-            if config.modes or self._binds_plain_launches:
+            config, fields = self._checked(configuration), self._convert(given)
+            if config is None or fields is None or self._binds_plain_launches:
                 return False
             stream = self._stream(given)
         except (JitCacheError, RuntimeError, TypeError):
@@ -70,6 +68,17 @@ class Shortcut:
             except (struct.error, OverflowError):  # a number does not fit
                 return False
         return True
+
+    def _checked(self, configuration: Any) -> LaunchConfig | None:
+        if type(configuration) is tuple and len(configuration) == 2:
+            grid, block = configuration
+            if type(grid) is type(block) is int and 0 < grid <= MAX_GRID[0] and 0 < block <= self._function.max_threads:
+                return tuple.__new__(LaunchConfig, ((grid, 1, 1), (block, 1, 1), None, 0, None))
+        config = LaunchConfig.from_brackets(configuration)
+        if config.stream is not None or config.modes or 0 in config.grid:
+            return None
+        self._function.check(config)
+        return config
 
     def _convert(self, given: Sequence[Any]) -> list[object] | None:
         if len(given) != len(self._function.signature):
