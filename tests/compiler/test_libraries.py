@@ -119,6 +119,12 @@ def test_without_cccl_the_c_headers_work_and_the_cxx_ones_name_it(monkeypatch):
             jitcache.from_source(text).compile(89)
 
 
+def test_the_wheels_cute_compiles_with_the_newest_cccl():
+    jitcache.configure(nvrtc=pinned_nvrtc("13.5"))
+    text = "#include <cute/layout.hpp>\nstatic_assert(cute::size(cute::complement(cute::Layout<cute::_4, cute::_2>{})) == 2);"
+    assert jitcache.from_source(text + EMPTY).compile(80).cubin
+
+
 @pytest.mark.parametrize("include_dirs", [[], [CUTLASS]], ids=["wheel", "checkout"])
 @pytest.mark.parametrize("major", [0, -1], ids=["CUDA 12", "CUDA 13"])
 def test_cute_and_cutlass_compile(include_dirs, major):

@@ -63,7 +63,7 @@ def explain(log: str, failure: str, source: Source, toolchain: Toolchain, expres
     for folder in filter(_SYSTEM_HEADERS.fullmatch, source.unit.include_dirs):
         lines.append(f"Drop {folder} from include_dirs: NVRTC cannot compile the host's C and C++ headers.")
     if "cute/container/" in log and "tuple_size.h" in log:
-        lines.append("This CUTLASS and this CCCL declare std::tuple_size differently. Use a CCCL of CUDA 12 or 13.0.")
+        lines.append("This CUTLASS and this CCCL declare std::tuple_size differently. Use the nvidia-cutlass wheel.")
     if option := re.search(r"(?:unrecognized|unknown) option (\S+)", log):
         lines += advice_on(option[1], source.options)
     return "\n".join([*lines, *to_guard])

@@ -32,7 +32,7 @@ def files(source: Source) -> dict[str, str]:
     if "uint64_t" in texts.get(own := f"{includes.PREFIX}stdint.h", ""):
         texts.setdefault("stdint.h", f'#include "{own}"')
     if cutlass := libraries.cutlass_for(unit):
-        texts |= {name: text for name, text in libraries.sibling_includers(cutlass).items() if name not in texts}
+        texts |= {name: text for name, text in libraries.patched_headers(cutlass).items() if name not in texts}
     return texts
 
 

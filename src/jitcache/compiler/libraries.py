@@ -12,6 +12,17 @@ from jitcache.templates import includes, search, text
 from jitcache.templates.includes import Unit
 
 _CUTLASS_ROOTS = ("cutlass_library/source/include", "cutlass_library/source/tools/util/include")
+# What CuTe 4.2 needs beside a CCCL from after CUDA 13.0. Each keeps the line numbers.
+_CCCL_FIXES = (
+    # CCCL declares std::tuple_size and tuple_element too, and no longer as variadic.
+    (rb"template <[^<>]*class\.\.\. _Tp>(\s*)struct tuple_(?:size|element);", rb"\1"),
+    # CCCL now has an equally good `get` for integer sequences, which loses the value's constness. This one beats both.
+    (
+        rb"\bget\(integer_sequence<T, Ints\.\.\.>\) \{[^}]*\};\s*\}",
+        rb"\g<0> template <size_t I, int... Is> CUTE_HOST_DEVICE constexpr "
+        rb"tuple_element_t<I, seq<Is...>> get(seq<Is...>) { return {}; }",
+    ),
+)
 
 
 class Cutlass(NamedTuple):
@@ -56,10 +67,11 @@ def _cutlass_in(package_dirs: tuple[str, ...]) -> Cutlass | None:
 
 
 @functools.cache
-def sibling_includers(cutlass: Cutlass) -> Mapping[str, str]:
-    """The CUTLASS headers that include a sibling by its bare name, rewritten to its full one.
+def patched_headers(cutlass: Cutlass) -> Mapping[str, str]:
+    """The CUTLASS headers that cannot be compiled as they are, rewritten.
 
-    Under --no-source-include they would not find it, and listing their folders would let "mma.h" mean the wrong file.
+    One that includes a sibling by its bare name gets the full one. Under --no-source-include it would not find it, and
+    listing its folder would let "mma.h" mean the wrong file.
     """
     quoted = re.compile(rb'#[ \t]*include[ \t]*"(?!cute/|cutlass/)([^"\n]+)"')
     found = {}
@@ -69,6 +81,8 @@ def sibling_includers(cutlass: Cutlass) -> Mapping[str, str]:
                 with open(os.path.join(folder, name), "rb") as file:
                     written = file.read()
                 rewritten = quoted.sub(functools.partial(_with_full_name, root, folder), written)
+                for pattern, replacement in _CCCL_FIXES if "/cute" in folder else ():
+                    rewritten = re.sub(pattern, replacement, rewritten)
                 if rewritten != written:
                     found[os.path.relpath(os.path.join(folder, name), root)] = text.decode(rewritten)
     return found
