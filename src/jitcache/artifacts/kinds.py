@@ -4,10 +4,10 @@ import importlib
 from typing import Any, Protocol
 
 from jitcache.cache.entry import Entry
-from jitcache.cache.key import KERNEL, MODULE, TUNING
+from jitcache.cache.key import KERNEL, MODULE, TRITON, TUNING
 
 # Imported on first use, since a warm start meets only one.
-_MODULES = {KERNEL: "artifact", MODULE: "artifact", TUNING: "tunings"}
+_MODULES = {KERNEL: "artifact", MODULE: "artifact", TUNING: "tunings", TRITON: "triton_groups"}
 
 
 class Kind(Protocol):

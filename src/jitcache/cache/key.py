@@ -7,7 +7,7 @@ from typing import NamedTuple
 PATTERN = r"[0-9a-f]{64}-[0-9a-f]{64}"
 
 # Each kind has its own directory and key prefix, so that a release never meets a kind that it does not know.
-KINDS = KERNEL, MODULE, TUNING = "kernel", "module", "tuning"
+KINDS = KERNEL, MODULE, TUNING, TRITON = "kernel", "module", "tuning", "triton"
 COMPILED = KERNEL, MODULE  # those that NVRTC builds
 
 

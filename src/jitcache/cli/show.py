@@ -5,8 +5,9 @@ from typing import Any
 
 import click
 
+from jitcache.artifacts import triton_groups
 from jitcache.artifacts.artifact import Artifact, sources
-from jitcache.cache.key import COMPILED
+from jitcache.cache.key import COMPILED, TRITON
 from jitcache.cache.store import Hit
 from jitcache.cli import entries
 from jitcache.cli.output import json_option, print_json, say, table
@@ -35,11 +36,13 @@ def command(wanted: str, arch: tuple[str, ...], source: bool, ptx: bool, as_json
             for name, text in code["source"].items():
                 say(f"\n// ---- {name}\n{text}")
         say(f"\n{code['ptx']}" if ptx else "")
-    if not (source or ptx) and any(hit.entry.key.kind in COMPILED for hit in found):
+    if not (source or ptx) and any(hit.entry.key.kind in (*COMPILED, TRITON) for hit in found):
         say("--source and --ptx print the code.")
 
 
 def _code(hit: Hit) -> dict[str, Any]:
+    if hit.entry.key.kind == TRITON:
+        return triton_groups.code(hit.entry)
     if hit.entry.key.kind not in COMPILED:
         return {"source": {}, "ptx": ""}
     return {"source": sources(hit.entry), "ptx": Artifact(*hit).ptx}
