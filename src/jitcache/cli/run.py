@@ -11,14 +11,18 @@ from jitcache.compat import hook
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
 @click.option("--force", is_flag=True, help="Redirect even where a library's own kernels can run.")
+@click.option("--cache-triton", is_flag=True, help="Also keep Triton's kernels in jitcache's cache.")
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
-def command(force: bool, words: tuple[str, ...]) -> None:
+def command(force: bool, cache_triton: bool, words: tuple[str, ...]) -> None:
     """Run a command with the kernels that lack this GPU replaced."""
+    environment = os.environ | hook.environment(force)
+    if cache_triton:
+        environment["TRITON_CACHE_MANAGER"] = "jitcache.compat.triton:CacheManager"
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
         # The command takes this process's place, so signals and the exit status are its own.
-        os.execvpe(words[0], words, os.environ | hook.environment(force))
+        os.execvpe(words[0], words, environment)
     except (OSError, ValueError) as error:
         complain(f"cannot run {words[0]!r}: {getattr(error, 'strerror', error)}.")
         raise SystemExit(126 if isinstance(error, PermissionError) else 127) from None  # as a shell does
