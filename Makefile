@@ -30,6 +30,7 @@ format: $(VENV)/.dev
 bench: $(VENV)/.dev .peers/.installed .downloads/newest/.installed
 	.peers/bin/python bench/startup.py
 	.peers/bin/python bench/scaling.py
+	.peers/bin/python bench/triton_cache.py
 	$(BIN)/python bench/headers.py
 	PYTHONPATH=src .downloads/newest/bin/python bench/launch.py
 	.peers/bin/python bench/chart.py
