@@ -55,7 +55,7 @@ def _triton_uses_jitcache(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_MANAGER", MANAGER)
     monkeypatch.setenv("TRITON_HOME", str(tmp_path))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "stock"))
-    monkeypatch.setenv("PYTHONPATH", f"{ROOT}/src:{ROOT}/tests/support")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support"), prepend=":")
 
 
 def run(code, **variables):
