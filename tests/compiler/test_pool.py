@@ -1,15 +1,18 @@
 import contextlib
 import os
 import signal
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support import FILL, python, start_python, wait_until
+from support import FILL, numbered, python, start_python, wait_until
 
 import jitcache
-from jitcache import CompileError
+from jitcache import CompileError, process
 from jitcache.compiler import pool
+from jitcache.process import state
 
 ENDLESS = """
 template <int N, class T> struct A { static const int v = A<N - 1, T*>::v + A<N - 1, T const*>::v; };
@@ -122,3 +125,100 @@ def test_running_out_of_file_descriptors_gets_our_error():
         except jitcache.ToolchainError as error: print(json.dumps(str(error)))
     """
     assert "Too many open files" in python(code)
+
+
+@pytest.mark.parametrize("error", [TimeoutError, ConnectionError])
+def test_an_error_from_the_callers_signal_handler_passes_through_a_compile(error):
+    def handler(*_):
+        raise error("the caller's")
+
+    def signal_in_the_compile():
+        wait_until(lambda: workers_of(os.getpid()) and state.compiling)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    jitcache.from_source(FILL).compile(80)
+    before = signal.signal(signal.SIGUSR1, handler)
+    threading.Thread(target=signal_in_the_compile).start()
+    try:
+        with pytest.raises(error, match="the caller's"):
+            jitcache.from_source(ENDLESS).compile(80)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert not state.compiling
+
+
+def test_many_threads_that_miss_share_a_few_workers(monkeypatch):
+    monkeypatch.setattr(process, "MAX_WORKERS", 2)
+    barrier = threading.Barrier(10)
+
+    def work(kernel):
+        barrier.wait()
+        return kernel.compile(80).origin
+
+    with ThreadPoolExecutor(10) as threads:
+        assert list(threads.map(work, map(numbered, range(10)))) == ["compiled"] * 10
+        assert len(workers_of(os.getpid())) <= 2
+
+
+def test_an_explicit_number_of_jobs_gets_that_many_workers_and_ctrl_c_stops_them_all(write, cache):
+    code = f"""
+        import signal
+        from jitcache import cli, process
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        process.MAX_WORKERS = 1
+        cli.main(["warmup", {str(write("k.cu", ENDLESS))!r}, "--arch", "80,86,89,90", "-j3"])
+    """
+    with killed_at_last(start_python(code)) as parent:
+        wait_until(lambda: len(workers_of(parent.pid)) == len(list(cache.rglob("*.lock"))) == 3)
+        workers = workers_of(parent.pid)
+        parent.send_signal(signal.SIGINT)
+        assert parent.communicate(timeout=30)[1].strip() == "Aborted!"
+    assert not any(Path(f"/proc/{worker}").exists() for worker in workers)
+    assert list(cache.rglob("*.lock")) == []
+
+
+def test_an_interrupted_warmup_leaves_nothing_running_in_a_process_that_goes_on(cache):
+    code = f"""
+        import signal
+        from jitcache.aot import warmup
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        warmup.default_workers = lambda: 2
+        try:
+            jitcache.warmup(jitcache.from_source({ENDLESS!r}), arch=[80, 86, 89])
+        except KeyboardInterrupt:
+            print(flush=True)
+        input()
+        print(json.dumps(jitcache.from_source({FILL!r}).compile(80).origin))
+    """
+    with killed_at_last(start_python(code)) as parent:
+        wait_until(lambda: len(list(cache.rglob("*.lock"))) == 2)
+        parent.send_signal(signal.SIGINT)
+        parent.stdout.readline()
+        wait_until(lambda: not workers_of(parent.pid) and not list(cache.rglob("*.lock")), seconds=10)
+        assert parent.communicate("\n", timeout=30) == ('"compiled"\n', "")
+
+
+@contextlib.contextmanager
+def killed_at_last(child):
+    with child:
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+@pytest.mark.parametrize("executable", ["/bin/false", "", None])
+def test_an_embedded_interpreter_compiles_with_the_python_that_it_was_built_from(monkeypatch, executable):
+    monkeypatch.setattr(sys, "executable", executable)
+    assert jitcache.from_source(FILL).compile(80).cubin
+
+
+@pytest.mark.parametrize("script", ["exit 2", "echo usage: server [options]", "exec sleep 60", None])
+def test_without_any_python_the_error_names_the_executable(monkeypatch, write, tmp_path, script):
+    (host := write("server", f"#!/bin/sh\n{script}\n")).chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(host))
+    monkeypatch.setattr(sys, "frozen", script is None, raising=False)
+    monkeypatch.setattr(sys, "base_exec_prefix", str(tmp_path))
+    monkeypatch.setattr(pool, "_START_SECONDS", 0.3)
+    with pytest.raises(jitcache.ToolchainError, match=r"needs a Python interpreter, and sys\.executable is .*server"):
+        jitcache.from_source(FILL).compile(80)

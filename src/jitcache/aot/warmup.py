@@ -1,6 +1,7 @@
 """`warmup`: build the selected kernels for each destination, in parallel."""
 
-import os
+import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,12 +11,13 @@ from jitcache.artifacts.artifact import Artifact, kernels_of
 from jitcache.artifacts.fetch import Destination, fetch
 from jitcache.compiler.target import parse_list
 from jitcache.errors import JitCacheError
+from jitcache.process import Batch, default_workers, state
 from jitcache.runtime import devices
 from jitcache.runtime.devices import Device
 from jitcache.runtime.kernel import Kernel
 from jitcache.templates.template import label
 
-MAX_WORKERS = 16
+_UNWIND_SECONDS = 0.5
 
 
 class Job(NamedTuple):
@@ -27,6 +29,9 @@ class Job(NamedTuple):
 
     def __str__(self) -> str:
         return f"{label(self.kernel.source)} for {self.destination.target}"
+
+
+_Outcome = tuple[Job, Artifact | JitCacheError]
 
 
 def warmup(*names: Subject, arch: object = None, **settings: object) -> list[Artifact]:
@@ -77,26 +82,56 @@ def distinct(jobs: Iterable[Job]) -> list[Job]:
     return list({keys.request(job.kernel.source, job.destination.target): job for job in jobs}.values())
 
 
-def run(
-    jobs: Sequence[Job], work: Callable[[Job], Artifact], workers: int | None = None
-) -> Iterator[tuple[Job, Artifact | JitCacheError]]:
-    """Each job with its result, as it finishes. One failure does not stop the others."""
+def run(jobs: Sequence[Job], work: Callable[[Job], Artifact], workers: int | None = None) -> Iterator[_Outcome]:
+    """Each job with its result, as it finishes. One failure does not stop the others, but an interrupt does."""
 
-    def attempt(job: Job) -> tuple[Job, Artifact | JitCacheError]:
+    def attempt(job: Job) -> _Outcome:
         try:
             return job, work(job)
         except JitCacheError as error:
             return job, error
 
-    workers = min(workers or min(len(os.sched_getaffinity(0)), MAX_WORKERS), len(jobs))
-    if workers <= 1:
-        yield from map(attempt, jobs)
-        return
-    from concurrent.futures import ThreadPoolExecutor, as_completed
+    workers = min(workers or default_workers(), len(jobs))
+    return map(attempt, jobs) if workers <= 1 else _in_parallel(jobs, attempt, workers)
 
-    pool = ThreadPoolExecutor(workers, "jitcache-warmup")
+
+def _in_parallel(jobs: Sequence[Job], attempt: Callable[[Job], _Outcome], workers: int) -> Iterator[_Outcome]:
+    import queue
+    import threading
+
+    batch, waiting = Batch(workers), deque(jobs)
+    finished: queue.SimpleQueue[_Outcome | BaseException] = queue.SimpleQueue()
+
+    def serve() -> None:
+        state.batches[threading.get_ident()] = batch
+        try:
+            while not batch.cancelled:
+                try:
+                    job = waiting.popleft()
+                except IndexError:
+                    return
+                finished.put(attempt(job))
+        except BaseException as error:
+            finished.put(error)
+        finally:
+            del state.batches[threading.get_ident()]
+
+    # Not an executor, whose threads are joined at exit even if one is stuck on a server or on another rank's lock.
+    threads = [threading.Thread(target=serve, name="jitcache-warmup", daemon=True) for _ in range(workers)]
     try:
-        for future in as_completed([pool.submit(attempt, job) for job in jobs]):
-            yield future.result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        for thread in threads:
+            thread.start()
+        for _ in jobs:
+            if isinstance(outcome := finished.get(), BaseException):
+                raise outcome
+            yield outcome
+    except BaseException:
+        batch.cancelled = True
+        deadline = time.monotonic() + _UNWIND_SECONDS
+        for thread in threads:
+            if thread.is_alive():
+                thread.join(max(deadline - time.monotonic(), 0))
+        from jitcache.compiler import pool
+
+        pool.stop_idle()
+        raise

@@ -1,39 +1,55 @@
-"""Start, reuse and time the compile workers. Each thread that compiles has one to itself."""
+"""Start, reuse and time the compile workers. A thread that compiles has one to itself, or waits for one."""
 
 import atexit
 import contextlib
 import marshal
 import os
+import select
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from jitcache import settings
 from jitcache.compiler.toolchain import Toolchain
 from jitcache.errors import CompileError, ToolchainError
-from jitcache.process import state
+from jitcache.process import current_batch, default_workers, raise_if_cancelled, reraise_callers_timeout, state
 from jitcache.wording import byte_size
 
 MEMORY_LIMIT = 8 << 30
 
+_GREETING = b"jitcache"  # as in worker.py, which is never imported here
+_START_SECONDS = 60
+_POLL_SECONDS = 0.1
 _SCRIPT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "worker.py")
+
+
+class _TimedOutError(Exception):
+    """Not a TimeoutError, which the caller's own alarm handler may raise in the same wait."""
+
+
+class _DiedError(Exception):
+    pass
 
 
 class Worker:
     def __init__(self, toolchain: Toolchain) -> None:
+        self.python, self.greeted = _interpreter(), False
         arguments = [toolchain.library, toolchain.builtins, str(os.getpid()), str(MEMORY_LIMIT)]
         # A socket, because writing to a dead worker's pipe would kill a host that does not ignore SIGPIPE.
         try:
             self.channel, theirs = socket.socketpair()
         except OSError as error:
+            reraise_callers_timeout(error)
             raise ToolchainError(f"cannot open a socket for the compile worker: {error}.") from None
         with theirs:
             try:
                 self.process = subprocess.Popen(
-                    [sys.executable, "-I", "-S", _SCRIPT, *arguments],
+                    [self.python, "-I", "-S", _SCRIPT, *arguments],
                     stdin=theirs.fileno(),
                     stdout=theirs.fileno(),
                     stderr=subprocess.DEVNULL,
@@ -43,24 +59,50 @@ class Worker:
                 )
             except OSError as error:
                 self.channel.close()
-                raise ToolchainError(f"cannot start the compile worker with {sys.executable!r}: {error}.") from None
+                reraise_callers_timeout(error)
+                raise _cannot_start(self.python, str(error)) from None
+        self.channel.setblocking(False)
 
     def ask(self, request: tuple[Any, ...], timeout: float) -> Any:
-        deadline = time.monotonic() + timeout
-        self.channel.settimeout(max(timeout, 0.001))
-        self.channel.sendall(marshal.dumps(request), socket.MSG_NOSIGNAL)
-        size = int.from_bytes(self._receive(8, deadline), "little")
-        return marshal.loads(self._receive(size, deadline))
+        try:
+            if not self.greeted:
+                if self._receive(len(_GREETING), time.monotonic() + _START_SECONDS) != _GREETING:
+                    raise _cannot_start(self.python, "it does not answer as Python would")
+                self.greeted = True
+            deadline = time.monotonic() + timeout
+            self._send(marshal.dumps(request), deadline)
+            size = int.from_bytes(self._receive(8, deadline), "little")
+            return marshal.loads(self._receive(size, deadline))
+        except ConnectionError as error:
+            if error.errno is None:  # from a signal handler
+                raise
+            raise _DiedError from None
+
+    def _send(self, data: bytes, deadline: float) -> None:
+        rest = memoryview(data)
+        while rest:
+            self._wait(select.POLLOUT, deadline)
+            rest = rest[self.channel.send(rest, socket.MSG_NOSIGNAL) :]
 
     def _receive(self, size: int, deadline: float) -> bytearray:
         data = bytearray()
         while len(data) < size:
-            self.channel.settimeout(max(deadline - time.monotonic(), 0.001))
+            self._wait(select.POLLIN, deadline)
             chunk = self.channel.recv(size - len(data))
             if not chunk:
-                raise ConnectionResetError
+                raise _DiedError
             data += chunk
         return data
+
+    def _wait(self, event: int, deadline: float) -> None:
+        poller = select.poll()
+        poller.register(self.channel, event)
+        while True:
+            raise_if_cancelled()
+            if poller.poll(1000 * min(max(deadline - time.monotonic(), 0), _POLL_SECONDS)):
+                return
+            if time.monotonic() >= deadline:
+                raise _TimedOutError
 
     def stop(self) -> int:
         self.channel.close()
@@ -73,23 +115,50 @@ class Worker:
         self.process.returncode = 0
 
 
+def _interpreter() -> str:
+    """Under uWSGI or in a frozen application, `sys.executable` is the host program, and may be empty."""
+    own = "" if getattr(sys, "frozen", False) else sys.executable or ""
+    installed = os.path.join(sys.base_exec_prefix, "bin", f"python{sys.version_info.major}.{sys.version_info.minor}")
+    for path in (own, installed) if "python" in os.path.basename(own) else (installed, own):
+        if os.access(path, os.X_OK):
+            return path
+    raise _cannot_start(installed, "there is no such program")
+
+
+def _cannot_start(python: str, why: str) -> ToolchainError:
+    return ToolchainError(
+        f"cannot start the compile worker with {python!r}: {why}.\n"
+        f"  It needs a Python interpreter, and sys.executable is {sys.executable!r}. Set that to one, "
+        "or build the kernels beforehand with `jitcache warmup`."
+    )
+
+
 def ask(toolchain: Toolchain, request: tuple[Any, ...], doing: str) -> Any:
     """Call a method of `worker.Nvrtc`. A worker that dies is replaced once: it may only have been signalled."""
+    with _slot():
+        return _ask(toolchain, request, doing)
+
+
+def _ask(toolchain: Toolchain, request: tuple[Any, ...], doing: str) -> Any:
     timeout = min(settings.current().compile_timeout, 1e6)
     worker = _take(toolchain)
     for last_try in (False, True):
         try:
             succeeded, result = worker.ask(request, timeout)
-        except TimeoutError:
+        except _TimedOutError:
             worker.stop()
+            if not worker.greeted:
+                raise _cannot_start(worker.python, f"it did not answer in {_START_SECONDS} s") from None
             raise CompileError(
                 f"{doing} took over {timeout:g} s and was stopped.\n"
                 "  Look for runaway templates or unrolling, or raise JITCACHE_COMPILE_TIMEOUT."
             ) from None
-        except ConnectionError:
+        except _DiedError:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 worker.process.wait(1)
             status = worker.stop()
+            if last_try and not worker.greeted:
+                raise _cannot_start(worker.python, f"it ended at once ({_describe(status)})") from None
             if last_try:
                 raise CompileError(_explain_death(toolchain, doing, status)) from None
             worker = Worker(toolchain)
@@ -110,7 +179,39 @@ def ask(toolchain: Toolchain, request: tuple[Any, ...], doing: str) -> Any:
 
 def prepare(toolchain: Toolchain) -> None:
     """Have a worker loading NVRTC while the caller takes its lock."""
-    state.idle_workers.setdefault(toolchain, []).append(_take(toolchain))
+    raise_if_cancelled()
+    with _pool_changed():
+        idle = state.idle_workers.setdefault(toolchain, [])
+        if not idle and len(state.compiling) < _limit():
+            idle.append(Worker(toolchain))
+
+
+def _limit() -> int:
+    """How many workers may be busy. Two at least, so that one runaway compile does not hold up all others."""
+    batch = current_batch()
+    return max(default_workers(), 2, batch.workers if batch else 0)
+
+
+@contextlib.contextmanager
+def _slot() -> Iterator[None]:
+    changed, token = _pool_changed(), object()
+    try:
+        with changed:
+            while len(state.compiling) >= _limit():
+                raise_if_cancelled()
+                changed.wait(_POLL_SECONDS)
+            state.compiling.add(token)
+        yield
+    finally:
+        state.compiling.discard(token)
+        with changed:
+            changed.notify()
+
+
+def _pool_changed() -> threading.Condition:
+    with state.lock:
+        state.pool_changed = state.pool_changed or threading.Condition()
+        return state.pool_changed
 
 
 def _take(toolchain: Toolchain) -> Worker:
@@ -124,10 +225,13 @@ def _take(toolchain: Toolchain) -> Worker:
         worker.stop()
 
 
+def _describe(status: int) -> str | None:
+    return signal.strsignal(-status) if status < 0 else f"exit status {status}"
+
+
 def _explain_death(toolchain: Toolchain, doing: str, status: int) -> str:
-    how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
     return (
-        f"{doing} killed {toolchain} twice ({how}).\n"
+        f"{doing} killed {toolchain} twice ({_describe(status)}).\n"
         f"  Very deep nesting does that, and so does a compile that needs over {byte_size(MEMORY_LIMIT)}."
     )
 

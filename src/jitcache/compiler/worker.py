@@ -15,6 +15,7 @@ import time
 from typing import Any
 
 IDLE_SECONDS = 60
+GREETING = b"jitcache"  # the parent's proof that what it started is Python
 
 
 class Nvrtc:
@@ -87,6 +88,7 @@ def _limit(kind: int, most: int) -> None:
 
 
 def main(library: str, builtins: str, parent: str, memory_limit: str) -> None:
+    os.write(1, GREETING)
     _thread.start_new_thread(_die_with, (int(parent),))
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever NVRTC prints must stay out of the replies
