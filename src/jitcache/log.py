@@ -1,9 +1,10 @@
 """The `jitcache` logger, imported only when there is something to say or someone listening."""
 
+import os
 import sys
 
 from jitcache import settings
-from jitcache.process import state
+from jitcache.process import reraise_callers_timeout, state
 from jitcache.wording import printable
 
 _INFO, _WARNING = 20, 30
@@ -24,6 +25,24 @@ def warn_once(topic: object, message: str) -> None:
         warning(message)
 
 
+def to_stderr(line: str) -> None:
+    """Print a line, or drop it if stderr is full, closed or absent."""
+    if (stream := sys.stderr) is None:
+        return
+    try:
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        data = f"{line}\n".encode(encoding, "backslashreplace")
+        if sys.__stderr__ and stream is sys.__stderr__:
+            # A failed write would stay in the stream's buffer, fail again at exit, and make the exit status 120.
+            stream.flush()
+            while data:
+                data = data[os.write(stream.fileno(), data) :]
+        else:
+            print(data.decode(encoding), end="", file=stream, flush=True)
+    except (OSError, ValueError) as error:
+        reraise_callers_timeout(error)
+
+
 def _emit(level: int, message: str) -> None:
     import logging
 
@@ -35,7 +54,10 @@ def _emit(level: int, message: str) -> None:
         logger.setLevel(state.logger_level)
         state.logger_level = None
     if logger.hasHandlers():
-        logger.log(level, "%s", printable(message))
+        try:
+            logger.log(level, "%s", printable(message))
+        except (OSError, ValueError) as error:  # logging reports a handler's failure on stderr, which may be closed
+            reraise_callers_timeout(error)
     elif logger.isEnabledFor(level):
         # Python's last-resort handler would drop info messages and the package's name.
-        print(f"jitcache: {printable(message)}", file=sys.stderr)
+        to_stderr(f"jitcache: {printable(message)}")

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import click
 
+from jitcache import log
 from jitcache.errors import ArgumentError, TemplateError
 from jitcache.wording import printable
 
@@ -14,8 +15,11 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the re
 
 
 def say(text: str = "", err: bool = False) -> None:
-    encoding = (sys.stderr if err else sys.stdout).encoding or "ascii"
-    click.echo(printable(text).encode(encoding, "backslashreplace").decode(encoding), err=err)
+    if err:
+        log.to_stderr(printable(text))
+        return
+    encoding = getattr(sys.stdout, "encoding", None) or "ascii"
+    click.echo(printable(text).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def complain(problem: object) -> None:
