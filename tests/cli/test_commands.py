@@ -98,3 +98,10 @@ def test_selftest_without_a_gpu_says_so_and_uses_the_emulator():
 def test_selftest_checks_each_device_and_exits_with_1_if_one_fails():
     report = cli_json("selftest", "rmsnorm", status=1, JITCACHE_EMULATE="sm_52,sm_61")
     assert [bool(each["problem"]) for each in report["checks"]] == [True] * 3 + [False] * 3
+
+
+@pytest.mark.parametrize("before", [["stats", "x"], ["stats", "--"], ["--"], [""], ["warmup", "-j"], ["stats", "-"]])
+def test_a_usage_error_cannot_drive_the_terminal(before):
+    printed = cli(*before[:-1], before[-1] + "\x1b]0;title\x07", status=2).stderr
+    assert "\\x1b" in printed
+    assert not {"\x1b", "\x07"} & set(printed)

@@ -1,13 +1,15 @@
 """The `jitcache` command. Exit status: 0 fine, 1 a problem found, 2 wrong usage."""
 
+import contextlib
 import importlib
+from collections.abc import Iterator
 
 import click
 
 from jitcache import __version__
 from jitcache.cli.output import complain
 from jitcache.errors import ArgumentError, JitCacheError
-from jitcache.wording import suggest
+from jitcache.wording import printable, suggest
 
 _MODULES = {
     "warmup": "warmup",
@@ -24,6 +26,16 @@ _MODULES = {
 }
 
 
+@contextlib.contextmanager
+def _printable_errors() -> Iterator[None]:
+    """Some of click's messages repeat an argument as it was typed."""
+    try:
+        yield
+    except click.ClickException as error:
+        vars(error)["message"] = printable(error.message)
+        raise
+
+
 class _Commands(click.Group):
     """Imports a command's module only when it runs, and keeps tracebacks for jitcache's own bugs."""
 
@@ -36,9 +48,14 @@ class _Commands(click.Group):
         command: click.Command = importlib.import_module(f"jitcache.cli.{_MODULES[cmd_name]}").command
         return command
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _printable_errors():
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> None:
         try:
-            super().invoke(ctx)
+            with _printable_errors():
+                super().invoke(ctx)
         except BrokenPipeError:
             raise  # click ends quietly
         except (JitCacheError, OSError) as error:
