@@ -11,6 +11,7 @@ from jitcache.templates import text
 from jitcache.wording import suggest
 
 FORMAT_VERSION = 1
+MAX_BYTES = 1 << 30  # it holds copies of many sources, each with its headers
 HEADER = f"# Build these kernels with: jitcache warmup --manifest THIS_FILE --arch ...\nversion = {FORMAT_VERSION}\n"
 
 Table = dict[str, Any]
@@ -27,7 +28,7 @@ class Manifest(NamedTuple):
 
 def read(path: str) -> Manifest:
     try:
-        return parse(text.read(path), path)
+        return parse(text.read(path, MAX_BYTES), path)
     except TemplateError as error:
         raise ArgumentError(error.args[0]) from None
 

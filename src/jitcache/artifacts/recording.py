@@ -1,20 +1,26 @@
 """`JITCACHE_RECORD`: add what this process uses to a manifest that all ranks share."""
 
+import atexit
+import codecs
 import contextlib
 import os
+from collections import deque
 from collections.abc import Iterator, Mapping
+from typing import BinaryIO
 
 from jitcache import log
 from jitcache.artifacts import manifest
 from jitcache.artifacts.manifest import Table
 from jitcache.cache import files
 from jitcache.cache.key import digest
-from jitcache.errors import JitCacheError
-from jitcache.process import state
+from jitcache.errors import ArgumentError, JitCacheError
+from jitcache.process import reraise_callers_timeout, state
 from jitcache.templates import text
 from jitcache.templates.template import Source
 
 _LOCK_SECONDS = 10
+_ENDING_BYTES = 4096
+_UTF16 = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
 
 def note_operator(path: str, name: str, settings: Mapping[str, object]) -> None:
@@ -48,26 +54,159 @@ def _note(path: str, table: Table, copied: Mapping[str, str]) -> None:
     addition = manifest.format_kernel(table)
     if (path, addition) in state.recorded:
         return
-    try:
-        files.make_directories(os.path.dirname(path))
-        with _exclusive(path), open(path, "a+b", buffering=0, opener=files.open_regular) as file:
-            file.seek(0)
-            before = file.read(text.MAX_SOURCE_BYTES)
-            start = "" if before.strip() else manifest.HEADER
-            content = start or text.normalise(before.decode("utf-8", "surrogateescape"))
-            known = manifest.parse(content, path)
-            if table not in known.kernels:
-                more = addition
-                if "copy" in table and table["copy"] not in known.copies:
-                    more += manifest.format_copy(table["copy"], copied)
-                manifest.parse(content + more, path)  # never leave it unreadable
-                _append(file.fileno(), text.encode(start + more), len(before))
-    except (OSError, JitCacheError) as error:
-        log.warn_once(("record", path), f"cannot record to {path}: {error}")
-    state.recorded.add((path, addition))
+    with state.recording_lock:
+        recorder = state.recorders.setdefault(path, Recorder(path))
+        recorder.pending.append((addition, copied))
+        state.recorded.add((path, addition))
+        try:
+            recorder.flush()
+        except (OSError, JitCacheError) as error:
+            reraise_callers_timeout(error)
+            log.warn_once(("record", path), f"cannot record to {path}: {error}")
 
 
-def _append(descriptor: int, data: bytes, size_before: int) -> None:
+@atexit.register
+def _flush_pending() -> None:
+    for recorder in list(state.recorders.values()):
+        if recorder.pending:
+            with contextlib.suppress(OSError, JitCacheError), state.recording_lock:
+                recorder.flush()
+
+
+class Recorder:
+    """Appends to one manifest. It parses only what other ranks have added, unless the file was edited."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        # Each kernel's table and files. They wait here while the manifest is half edited or its disk is full.
+        self.pending: deque[tuple[str, Mapping[str, str]]] = deque()
+        self._kernels: set[str] = set()
+        self._copies: set[str] = set()
+        self._bom, self._newline, self._is_blank = b"", "\n", True
+        self._problem: str | None = None
+        # The file as it was last seen.
+        self._stamp: tuple[int, ...] = ()
+        self._inode, self._size, self._ending = 0, 0, b""
+
+    def flush(self) -> None:
+        files.make_directories(os.path.dirname(self.path))
+        with _exclusive(self.path), open(self.path, "a+b", buffering=0, opener=files.open_regular) as file:
+            while self.pending:
+                self._catch_up(file)
+                if self._problem:
+                    raise ArgumentError(self._problem)
+                kernel = self.pending.popleft()
+                try:
+                    self._add(file, *kernel)
+                except (JitCacheError, UnicodeError) as error:  # no later try would do better
+                    log.warn_once(("record", self.path, str(error)), f"cannot record a kernel to {self.path}: {error}")
+                except BaseException:
+                    self.pending.appendleft(kernel)
+                    raise
+
+    def _catch_up(self, file: BinaryIO) -> None:
+        status = os.fstat(file.fileno())
+        if _stamp(status) == self._stamp:
+            return
+        if status.st_size > manifest.MAX_BYTES:
+            raise text.too_large(self.path, manifest.MAX_BYTES)
+        self._stamp = ()
+        if not self._read_appended(file, status):
+            self._read_all(file, status)
+        self._mark_seen(file, status)
+
+    def _read_appended(self, file: BinaryIO, status: os.stat_result) -> bool:
+        """Learn the tables at the end, and return whether they are all that changed."""
+        if self._problem or self._is_blank or status.st_ino != self._inode or status.st_size <= self._size:
+            return False
+        start = self._size - len(self._ending)
+        data = os.pread(file.fileno(), status.st_size - start, start)
+        # An edit that adds or removes text moves the old ending.
+        if not data.startswith(self._ending + self._encode("\n[[")):
+            return False
+        try:
+            self._learn(self._parse(manifest.HEADER + self._decode(self._bom + data[len(self._ending) :])))
+        except JitCacheError:
+            return False
+        return True
+
+    def _read_all(self, file: BinaryIO, status: os.stat_result) -> None:
+        data = os.pread(file.fileno(), status.st_size, 0)
+        self._kernels, self._copies, self._problem, self._is_blank = set(), set(), None, True
+        self._bom = data[:2] if data[:2] in _UTF16 else b""
+        self._newline = "\r\n" if "\r\n".encode(_UTF16.get(self._bom, "utf-8")) in data else "\n"
+        try:
+            if (content := self._decode(data)).strip():
+                known = self._parse(content)
+                self._check_appendable(content)
+                self._learn(known)
+        except JitCacheError as error:
+            self._problem = error.args[0]
+
+    def _check_appendable(self, content: str) -> None:
+        try:
+            self._parse(content + manifest.format_kernel({"source": ""}) + manifest.format_copy("", {"": ""}))
+        except ArgumentError:
+            raise ArgumentError("nothing can be added to `kernel = [...]`. Write [[kernel]] and [[copy]].") from None
+
+    def _add(self, file: BinaryIO, addition: str, copied: Mapping[str, str]) -> None:
+        (table,) = self._parse(manifest.HEADER + addition).kernels
+        if _identity(table) in self._kernels:
+            return
+        if self._is_blank:
+            addition = manifest.HEADER + addition
+        if "copy" in table and table["copy"] not in self._copies:
+            whole = addition + manifest.format_copy(table["copy"], copied)
+            if "template" not in table or self._fits(self._encode(whole)):
+                addition = whole
+            else:
+                log.warn_once(("full", self.path), f"{self.path} is too large to take more copies of templates.")
+        data = self._encode(addition)
+        if not self._fits(data):
+            raise text.too_large("with it, the manifest", manifest.MAX_BYTES)
+        added = self._parse(("" if self._is_blank else manifest.HEADER) + self._decode(self._bom + data))
+        _append(file.fileno(), data)
+        status = os.fstat(file.fileno())
+        if status.st_size == self._size + len(data):  # or someone wrote without the lock, and both are read next time
+            self._learn(added)
+            self._mark_seen(file, status)
+
+    def _learn(self, part: manifest.Manifest) -> None:
+        self._kernels.update(map(_identity, part.kernels))
+        self._copies.update(part.copies)
+        self._is_blank = False
+
+    def _mark_seen(self, file: BinaryIO, status: os.stat_result) -> None:
+        length = min(status.st_size, _ENDING_BYTES)
+        ending = os.pread(file.fileno(), length, status.st_size - length)
+        self._stamp, self._inode, self._size, self._ending = _stamp(status), status.st_ino, status.st_size, ending
+
+    def _fits(self, data: bytes) -> bool:
+        return self._size + len(data) <= manifest.MAX_BYTES
+
+    def _parse(self, content: str) -> manifest.Manifest:
+        return manifest.parse(content, self.path)
+
+    def _decode(self, data: bytes) -> str:
+        if self._bom and len(data) % 2:
+            raise ArgumentError(f"{self.path} is UTF-16 that ends in half a character.")
+        return text.check(text.decode(data), self.path, manifest.MAX_BYTES)
+
+    def _encode(self, content: str) -> bytes:
+        content = content.replace("\n", self._newline)
+        return content.encode(_UTF16[self._bom]) if self._bom else text.encode(content)
+
+
+def _identity(table: Table) -> str:
+    return digest((name, ascii(table[name])) for name in sorted(table))
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _append(descriptor: int, data: bytes) -> None:
+    size_before = os.fstat(descriptor).st_size
     if os.write(descriptor, data) < len(data):
         os.ftruncate(descriptor, size_before)
         raise OSError("the disk is full")
@@ -81,10 +220,10 @@ def _exclusive(path: str) -> Iterator[None]:
     lock = filelock.SoftFileLock(f"{path}.lock")
     try:
         lock.acquire(_LOCK_SECONDS, poll_interval=0.01)
-    except TimeoutError:
+    except filelock.Timeout:
         files.remove(f"{path}.lock")  # its holder is dead or stopped, and should delay nobody else
-    except OSError:
-        pass  # the file may be writable where its directory is not
+    except OSError as error:
+        reraise_callers_timeout(error)  # otherwise go on: the file may be writable where its directory is not
     try:
         yield
     finally:

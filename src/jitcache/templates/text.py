@@ -7,6 +7,7 @@ import stat
 import time
 
 from jitcache.errors import TemplateError
+from jitcache.process import reraise_callers_timeout
 from jitcache.wording import byte_size
 
 MAX_SOURCE_BYTES = 16 << 20
@@ -38,9 +39,9 @@ def decode(data: bytes) -> str:
     return text if text.isascii() else re.sub("(?<=[\udc80-\udcff])\\\\(?=\n)", "?", text)
 
 
-def check(text: str, where: str) -> str:
-    if len(text) > MAX_SOURCE_BYTES:
-        raise _too_large(where)
+def check(text: str, where: str, limit: int = MAX_SOURCE_BYTES) -> str:
+    if len(text) > limit:
+        raise too_large(where, limit)
     if "\0" in text:
         raise TemplateError(f"{where} holds a NUL byte, so it is not text. Save it as UTF-8.")
     try:
@@ -50,7 +51,7 @@ def check(text: str, where: str) -> str:
     return text
 
 
-def read(path: str) -> str:
+def read(path: str, limit: int = MAX_SOURCE_BYTES) -> str:
     """A file's text. While the file is unchanged this costs one stat, and gives the same object, hash and all."""
     try:
         now, status = time.time_ns(), os.stat(path)
@@ -61,10 +62,11 @@ def read(path: str) -> str:
         if not stat.S_ISREG(status.st_mode):
             raise TemplateError(f"cannot read {path}: it is not a regular file.")
         with open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_size > MAX_SOURCE_BYTES:
-                raise _too_large(path)
-            text = check(decode(file.read()), path)
+            if os.fstat(file.fileno()).st_size > limit:
+                raise too_large(path, limit)
+            text = check(decode(file.read()), path, limit)
     except OSError as error:
+        reraise_callers_timeout(error)
         raise TemplateError(f"cannot read {path}: {error.strerror}.") from None
     if known_text == text:
         text = known_text
@@ -75,5 +77,5 @@ def read(path: str) -> str:
     return text
 
 
-def _too_large(where: str) -> TemplateError:
-    return TemplateError(f"{where} is over the limit of {byte_size(MAX_SOURCE_BYTES)}.")
+def too_large(where: str, limit: int) -> TemplateError:
+    return TemplateError(f"{where} is over the limit of {byte_size(limit)}.")
