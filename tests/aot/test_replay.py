@@ -189,3 +189,12 @@ def test_no_mutation_of_a_manifest_gives_a_crash(write, templates, data):
     content = data.draw(st.just(b"".join(lines)) | mutated(HANDWRITTEN.encode(), PIECES | st.binary(max_size=3)))
     with contextlib.suppress(jitcache.ArgumentError):
         assert all(len(request) == 64 for request in requests(write("run.toml", content)))
+
+
+@pytest.mark.parametrize("subject", ['template = "my kernels/scale.cu"', 'copy = "a"', f"source = '''\n{SCALE}'''"])
+def test_kernels_of_one_template_share_one_reading_of_it(write, templates, subject):
+    tables = "".join(f'[[kernel]]\n{subject}\nT = "int"\nUnroll = {number}\n' for number in range(5))
+    path = write("run.toml", manifest.HEADER + tables + manifest.format_copy("a", {"scale.cu": SCALE}))
+    jobs = warmup.plan(replay.selections(path), warmup.destinations(89))
+    assert len(jobs) == 5
+    assert len({id(job.kernel.source.unit) for job in jobs}) == 1

@@ -1,5 +1,6 @@
 """Turn a manifest into the kernels to build."""
 
+import functools
 import os
 
 from jitcache import log, ops
@@ -13,20 +14,31 @@ from jitcache.templates.template import Template
 from jitcache.wording import suggest
 
 
+class _Templates:
+    """Gathers each template's headers once, however many kernels name it."""
+
+    def __init__(self, parsed: Manifest) -> None:
+        self.copies = parsed.copies
+        self.from_text = functools.cache(Template.from_text)
+        self.from_file = functools.cache(Template.from_file)
+        self.from_copy = functools.cache(lambda copy: Template.from_unit(includes.regather(parsed.copies[copy])))
+
+
 def selections(path: str) -> list[Selection]:
     path = os.path.abspath(os.path.expanduser(path))
     parsed, result = manifest.read(path), []
     if not parsed.kernels:
         raise ArgumentError(f"{path} lists no [[kernel]].")
+    templates = _Templates(parsed)
     for number, table in enumerate(parsed.kernels, 1):
         try:
-            result.append(_selection(dict(table), parsed, os.path.dirname(path)))
+            result.append(_selection(dict(table), templates, os.path.dirname(path)))
         except (ArgumentError, TemplateError) as error:
             raise ArgumentError(f"{path}, kernel {number}: {error.args[0]}") from None
     return result
 
 
-def _selection(table: Table, parsed: Manifest, home: str) -> Selection:
+def _selection(table: Table, templates: _Templates, home: str) -> Selection:
     if (name := table.pop("operator", None)) is not None:
         if name not in ops.__all__:
             raise ArgumentError(f"there is no operator {name!r}.{suggest(name, ops.__all__)}")
@@ -34,16 +46,16 @@ def _selection(table: Table, parsed: Manifest, home: str) -> Selection:
     table.setdefault("entries", None)  # a recorded kernel is built alone, whatever else its file could be
     folders = [os.path.join(home, os.path.expanduser(folder)) for folder in table.pop("include_dirs", [])]
     if "source" in table:
-        return selecting.of_template(Template.from_text(table.pop("source"), search.directories(folders)), table)
+        return selecting.of_template(templates.from_text(table.pop("source"), search.directories(folders)), table)
     name, copy = table.pop("template", ""), table.pop("copy", None)
     beside = os.path.normpath(os.path.join(home, os.path.expanduser(name)))
     places = [beside, search.in_package(name), name and search.find_on_path(os.path.basename(name))]
     path = next((each for each in places if each and os.path.isfile(each)), None)
     # The files themselves come first, so that a committed manifest follows edits to them.
     if path and (copy is None or all(map(os.path.isdir, folders))):
-        return selecting.of_template(Template.from_file(path, search.directories(folders)), table)
-    if copy not in parsed.copies:
+        return selecting.of_template(templates.from_file(path, search.directories(folders)), table)
+    if copy not in templates.copies:
         raise ArgumentError(f"{beside} is not there, nor on JITCACHE_PATH, nor copied in the manifest.")
     if name:
         log.warn_once(beside, f"{beside} or its headers are not here, so the manifest's copy is built.")
-    return selecting.of_template(Template.from_unit(includes.regather(parsed.copies[copy])), table)
+    return selecting.of_template(templates.from_copy(copy), table)
