@@ -72,9 +72,10 @@ def test_ranks_that_record_at_once_write_each_kernel_once(write):
         (lambda old: old.replace("first", "First"), ["First", "ours", "first"]),
         (lambda old: old.replace("first", "f") + '\n[[kernel]]\noperator = "x"', ["f", "ours", "x", "first"]),
         (lambda old: old + 'dtype = "float16"\n', ["first", "ours"]),
+        (lambda old: old.replace("first", "x" * (len(old) - len(START) + 5)), ["x" * 35, "ours", "first"]),
         (lambda old: "", ["first"]),
     ],
-    ids=["longer", "as long", "shorter and appended", "last table", "emptied"],
+    ids=["longer", "as long", "shorter and appended", "last table", "longer by one table", "emptied"],
 )
 def test_an_edit_in_a_run_is_noticed(write, edit, expected):
     note(path := write("run.toml", START), "ours")
