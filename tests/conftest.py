@@ -3,6 +3,7 @@ import os
 
 import hypothesis
 import pytest
+import servers
 import standin
 
 import jitcache
@@ -15,7 +16,7 @@ pytest.register_assert_rewrite("support")
 
 from support import as_a_new_process, launchers  # noqa: E402
 from support import devices as test_devices  # noqa: E402
-from support.system import Redis, Users  # noqa: E402
+from support.system import Users, need  # noqa: E402
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -60,13 +61,14 @@ def pytest_runtest_makereport(item):
 def cache(tmp_path, monkeypatch):
     """Each test starts as a new process would, with an empty cache and nothing of the user's settings."""
     for name in list(os.environ):
-        if name.startswith("JITCACHE_") or name == "RANK":
+        if name.startswith(("JITCACHE_", "AWS_")) or name == "RANK":
             monkeypatch.delenv(name)
     monkeypatch.setenv("JITCACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("TMPDIR", str(tmp_path))  # where the node-local tier goes
     jitcache.configure(**dict.fromkeys(settings.Settings._fields))
     as_a_new_process()
     state.prebuilt.clear()
+    settings._parse_variable.cache_clear()
     machine.reset()
     if state.host:
         state.host.close()
@@ -120,8 +122,32 @@ def standin_library(tmp_path_factory):
 
 @pytest.fixture
 def redis(tmp_path):
-    with Redis(tmp_path) as server:
+    need("redis-server")
+    with servers.Redis(tmp_path / "redis") as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def lasting_minio(tmp_path_factory):
+    need(servers.MINIO)
+    with servers.Minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(lasting_minio):
+    """A test that stops it must start it again."""
+    lasting_minio.empty()
+    return lasting_minio
+
+
+@pytest.fixture(params=["redis", "s3"])
+def server(request, monkeypatch):
+    """Each remote in turn, in use by this process and its children."""
+    chosen = request.getfixturevalue(request.param)
+    for name, value in {**chosen.variables, "JITCACHE_LOCAL_DIR": "off"}.items():
+        monkeypatch.setenv(name, value)
+    return chosen
 
 
 @pytest.fixture

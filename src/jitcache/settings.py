@@ -18,6 +18,8 @@ class Settings(NamedTuple):
     local_dir: str | None = None  # empty: switched off
     prebuilt: tuple[str, ...] = ()
     remote: str | None = None
+    signing_key: str | None = None
+    trusted_keys: tuple[str, ...] = ()
     max_size: int = 2 << 30
     path: tuple[str, ...] = ()
     on_miss: str = "compile"
@@ -46,6 +48,12 @@ def _path(text: str) -> str:
 
 def _paths(text: str) -> tuple[str, ...]:
     return tuple(_path(part.strip()) for part in text.split(":") if part.strip())
+
+
+def _some_paths(text: str) -> tuple[str, ...]:
+    if not (paths := _paths(text)):  # as "$A:$B" gives when neither is set
+        raise ValueError("one or more paths")
+    return paths
 
 
 _ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
@@ -105,6 +113,8 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "local_dir": lambda text: "" if text.lower() in _OFF else _path(text),
     "prebuilt": _paths,
     "remote": str,  # its tier checks it, and takes care not to show the password
+    "signing_key": _path,
+    "trusted_keys": _some_paths,
     "max_size": _bound,
     "path": _paths,
     "on_miss": _one_of("compile", "warn", "error"),
@@ -117,7 +127,8 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "log": _one_of("debug", "info", "warning", "warn", "error", "critical"),
 }
 
-_overrides: dict[str, str] = {}
+_overrides: dict[str, Any] = {}  # parsed
+_DEFAULTS = Settings()
 
 
 def variable(name: str) -> str:
@@ -125,20 +136,26 @@ def variable(name: str) -> str:
 
 
 def _parse(name: str, text: str) -> Any:
+    if name in ("signing_key", "trusted_keys") and "-----BEGIN" in text:
+        raise ArgumentError(f"{variable(name)} holds a key itself; it must be the path of a file.")
     try:
         return _PARSERS[name](text)
     except ValueError as expected:
         raise ArgumentError(f"{variable(name)} is {text!r}; it must be {expected}.") from None
 
 
-@functools.lru_cache(maxsize=1)
-def _parse_all(texts: tuple[str, ...]) -> Settings:
-    return Settings(**{name: _parse(name, text) for name, text in zip(_PARSERS, texts, strict=True) if text})
+@functools.cache  # so that a relative path stays where it first led, whatever else changes
+def _parse_variable(name: str, text: str) -> Any:
+    return _parse(name, text) if text else getattr(_DEFAULTS, name)
+
+
+def _value(name: str) -> Any:
+    return _overrides[name] if name in _overrides else _parse_variable(name, os.environ.get(variable(name), "").strip())
 
 
 def current() -> Settings:
     """The settings in force. An empty variable counts as unset."""
-    return _parse_all(tuple(_overrides.get(n, os.environ.get(variable(n), "")).strip() for n in _PARSERS))
+    return Settings._make(map(_value, Settings._fields))
 
 
 @untraced
@@ -147,7 +164,7 @@ def template_path() -> tuple[str, ...]:
     # That is the dict behind os.environ, which itself takes a microsecond to find that a variable is unset.
     if "path" not in _overrides and b"JITCACHE_PATH" not in posix.environ:
         return ()
-    return tuple(_parse("path", _overrides.get("path", os.environ.get("JITCACHE_PATH", ""))))
+    return tuple(_value("path"))
 
 
 def configure(**values: object) -> None:
@@ -160,12 +177,10 @@ def configure(**values: object) -> None:
         if name not in _PARSERS:
             raise ArgumentError(f"configure() has no setting {name!r}.{suggest(name, _PARSERS)}")
     texts = {name: _as_text(name, value) for name, value in values.items() if value is not None}
-    for name, text in texts.items():
-        if text:
-            _parse(name, text)
+    parsed = {name: _parse(name, text) if text else getattr(_DEFAULTS, name) for name, text in texts.items()}
     for name in values:
         _overrides.pop(name, None)
-    _overrides.update(texts)
+    _overrides.update(parsed)
     if state.host:
         state.host.reconfigure()
 

@@ -5,6 +5,7 @@ import os
 import signal
 import textwrap
 
+from servers import free_port
 from support import (
     SIX_VARIANTS,
     compiles_in_all,
@@ -17,7 +18,7 @@ from support import (
     start_python,
     together,
 )
-from support.system import as_a_node_sees, free_port
+from support.system import as_a_node_sees
 
 import jitcache
 

@@ -1,10 +1,14 @@
+import os
 import shutil
+import time
 
 import pytest
-from support import as_a_new_process, entry_files, files_under, numbered, origins, pinned_nvrtc
+from support import as_a_new_process, cli_json, entry_files, files_under, numbered, origins, pinned_nvrtc
 from support.devices import emulate
 
 import jitcache
+from jitcache.artifacts.artifact import entry_of
+from jitcache.cache import memory
 
 
 @pytest.fixture
@@ -67,3 +71,36 @@ def test_code_that_the_driver_cannot_load_is_never_a_hit(tmp_path):
     emulate(89).driver_version = (12, 8)
     as_a_new_process()
     assert numbered(1).compile().origin == "compiled"
+
+
+def test_the_memory_tier_keeps_to_its_bound_and_drops_the_least_recently_used(monkeypatch):
+    size = sum(map(len, entry_of(numbered(0).compile(89)).blobs)) + 2048
+    monkeypatch.setattr(memory, "MAX_BYTES", 2.5 * size)
+    assert origins(1, 2, 1, 3, 1, 2) == ["compiled", "compiled", "memory", "compiled", "memory", "shared"]
+
+
+def test_a_hit_in_the_local_tier_keeps_the_shared_entry_from_being_pruned(cache, tmp_path):
+    jitcache.configure(local_dir=tmp_path / "local")
+    origins(1, 2)
+    for path in entry_files(cache):
+        os.utime(path, (0, 0))
+    assert origins(1) == ["local"]
+    assert cli_json("prune", "--older-than", "30d")["entries"] == 1
+
+
+def test_entries_from_a_clock_that_ran_ahead_do_not_push_new_ones_out(cache):
+    jitcache.configure(max_size="40KiB")
+    origins(*range(8))
+    for path in entry_files(cache):
+        os.utime(path, (time.time() + 86400,) * 2)
+    origins(100, 101, 102)
+    assert origins(100, 101, 102) == ["shared"] * 3
+
+
+def test_a_relative_directory_stays_where_it_first_led(monkeypatch, tmp_path):
+    monkeypatch.setenv("JITCACHE_DIR", "kernels")
+    monkeypatch.chdir(tmp_path)
+    origins(1)
+    monkeypatch.chdir(tmp_path / "kernels")
+    jitcache.freeze()
+    assert origins(1) == ["shared"]

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from pathlib import Path
 
@@ -32,8 +33,16 @@ __global__ void scale(T* out, const T* x, float factor, long long n) {
 FILL = "__global__ void fill(int* out, int value) { out[blockIdx.x * blockDim.x + threadIdx.x] = value; }"
 
 
+def finish_uploads():
+    """As a process does before it exits."""
+    for thread in threading.enumerate():
+        if thread.name == "jitcache-exit":
+            thread.join(30)
+
+
 def as_a_new_process():
     """Forget the memory tier, the counters and which warnings were given."""
+    finish_uploads()
     for each in (state.stores, state.counters, state.warned):
         each.clear()
 
@@ -118,7 +127,9 @@ def numbered(number):
 def origins(*numbers):
     """Where a new process would get these kernels from."""
     as_a_new_process()
-    return [numbered(number).compile(89).origin for number in numbers]
+    found = [numbered(number).compile(89).origin for number in numbers]
+    finish_uploads()
+    return found
 
 
 SIX_VARIANTS = """

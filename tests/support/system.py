@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import sysconfig
@@ -12,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, wait_until
+from support import ROOT
 
 
 def need(program=None, root=False):
@@ -41,38 +40,6 @@ def tmpfs(point, options):
 def as_a_node_sees(folder, point):
     """Two of these do not see each other's flocks, and each remembers "no such file" for a minute."""
     return mounted(point, "bindfs", "-o", "negative_timeout=60", folder)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
-PASSWORD = "s3cr3t"
-
-
-class Redis:
-    def __init__(self, folder, *options):
-        import redis
-
-        need("redis-server")
-        self.port = free_port()
-        self.url = f"redis://:{PASSWORD}@127.0.0.1:{self.port}/0"
-        settings = ["--port", str(self.port), "--bind", "127.0.0.1", "--save", "", "--requirepass", PASSWORD]
-        self.process = subprocess.Popen(["redis-server", *settings, *options], cwd=folder, stdout=subprocess.DEVNULL)
-        wait_until(self._listening)
-        self.client = redis.Redis.from_url(self.url)
-
-    def _listening(self):
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception):
-        self.process.kill()
-        self.process.wait()
 
 
 class Users:

@@ -31,6 +31,6 @@ def _stored(store: Store) -> Iterator[Entry]:
     for tier in store.tiers:
         if isinstance(tier, Remote):  # which a walk does not list
             try:
-                yield from filter(None, (store.read(tier, key, use=False) for key in tier.scan()))
+                yield from filter(None, (store.read(tier, key, use=False) for key in tier.scan(KERNEL)))
             except (OSError, RefusedError) as error:
                 raise JitCacheError(f"cannot list the cache at {tier.where}: {error}.") from None

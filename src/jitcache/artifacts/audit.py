@@ -3,7 +3,7 @@
 import struct
 import zlib
 
-from jitcache.artifacts import keys, kinds
+from jitcache.artifacts import keys, kinds, stores
 from jitcache.artifacts.artifact import Artifact, Metadata, kernels_of, metadata_of, sources, variables_of
 from jitcache.cache.entry import DamagedError, Entry, unpack
 from jitcache.cache.key import COMPILED, Key
@@ -12,6 +12,7 @@ from jitcache.compiler.target import Target
 
 
 def audit(data: bytes, key: Key | None = None) -> Entry:
+    """Raises DamagedError, or else UntrustedError."""
     entry = unpack(data, key)
     kinds.validate(entry)
     try:
@@ -19,6 +20,8 @@ def audit(data: bytes, key: Key | None = None) -> Entry:
             _audit_code(entry)
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError, struct.error, zlib.error):
         raise DamagedError("its contents cannot be read") from None
+    if keyring := stores.current().keyring:
+        keyring.check(entry, data)
     return entry
 
 

@@ -2,58 +2,70 @@
 
 import contextlib
 import difflib
-import time
 import zlib
 
-from jitcache.artifacts import keys
+from jitcache.artifacts import keys, survey
 from jitcache.artifacts.artifact import Metadata, sources
-from jitcache.artifacts.successors import successor
+from jitcache.artifacts.survey import Listed
 from jitcache.cache.entry import Entry
-from jitcache.cache.key import COMPILED
 from jitcache.cache.store import Store
 from jitcache.compiler.target import Target
 from jitcache.templates import builtin
 from jitcache.templates.template import Source
 
-_SEARCH_SECONDS = 3
+_COMPARED = 3  # in full, of those that seem nearest
 
 
 def explain(store: Store, source: Source, wanted: Target, request: str) -> str:
     """Why the kernel is missing, and then how to build it."""
-    found = []
-    for entry, _ in store.walk(request, time.monotonic() + _SEARCH_SECONDS, keys.kind(source)):
-        if entry.key.kind not in COMPILED:
-            continue
-        metadata = Metadata.of(entry)
-        if Target.parse(metadata.wanted).sm == wanted.sm and _is_earlier_form(entry, source):
-            return (
-                "An earlier release of jitcache built it, and it has changed since.\n  Run: jitcache warmup --upgrade"
-            )
-        if metadata.name != source.name and metadata.entry != source.entry:
-            continue
-        with contextlib.suppress(ValueError, TypeError, zlib.error):
-            differences = _differences(entry, source, wanted)
-            likeness = difflib.SequenceMatcher(None, metadata.entry, source.entry).ratio()
-            # Another target or parameter is the likelier story, and an older source the less likely.
-            distance = (len(differences), "compiler" not in differences, "source" in differences, -likeness)
-            found.append((distance, differences, entry.key))
-    places = ", ".join(tier.where for tier in store.tiers) or "memory"
+    if distrust := store.untrusted.get(request):
+        return f"{distrust}\n  Run jitcache warmup with JITCACHE_SIGNING_KEY set to a key that this process trusts."
+    outages = outages_of(store)
+    index = survey.of(store)
+    with index.lock:
+        index.refresh(store)
+        near, is_complete = index.near(source, wanted), index.is_complete
+        if index.has_predecessor(source, wanted):
+            why = "An earlier release of jitcache built it, and it has changed since."
+            return f"{outages}{why}\n  Run: jitcache warmup --upgrade"
     remedy = f"Record a run with JITCACHE_RECORD=FILE, then: jitcache warmup --manifest FILE --arch {wanted}"
-    if source.entry.startswith(builtin.NAMESPACE) and any(tier.name == "remote" for tier in store.tiers):
-        remedy += "\n  If an earlier release of jitcache filled the remote cache, run: jitcache warmup --upgrade"
-    if not found:
+    if nearest := _nearest(store, near, source, wanted):
+        return f"{outages}{nearest}\n  {remedy}"
+    places = ", ".join(tier.where for tier in store.tiers if tier.where not in store.outages) or "memory"
+    if is_complete:
         return f"There is no entry for {source.name} in {places}.\n  {remedy}"
+    if source.entry.startswith(builtin.NAMESPACE):
+        remedy += "\n  If an earlier release of jitcache filled the cache, run: jitcache warmup --upgrade"
+    return f"{outages}A partial search of {places} found no similar entry.\n  {remedy}"
+
+
+def outages_of(store: Store) -> str:
+    """A line for each tier that could not be asked."""
+    outages = store.outages.copy().items()
+    return "".join(f"The cache at {where} may hold it, but was not read: {reason}.\n  " for where, reason in outages)
+
+
+def _nearest(store: Store, near: list[Listed], source: Source, wanted: Target) -> str | None:
+    def likeness(entry: str) -> float:
+        return difflib.SequenceMatcher(None, entry, source.entry).ratio()
+
+    def seeming_distance(listed: Listed) -> tuple[object, ...]:
+        is_same_source = listed.key.request == keys.request(source, Target.parse(listed.wanted))
+        unlike = listed.entry != source.entry, tuple(listed.options) != source.options, listed.wanted != str(wanted)
+        return not is_same_source, sum(unlike), -likeness(listed.entry)
+
+    found = []
+    for listed in sorted(near, key=seeming_distance)[:_COMPARED]:
+        if entry := store.read(listed.tier, listed.key, use=False):
+            with contextlib.suppress(ValueError, TypeError, zlib.error):
+                differences = _differences(entry, source, wanted)
+                # Another target or parameter is the likelier story, and an older source the less likely.
+                distance = len(differences), "compiler" not in differences, "source" in differences
+                found.append(((*distance, -likeness(listed.entry)), differences, entry.key))
+    if not found:
+        return None
     _, differences, key = min(found, key=lambda each: each[0])
-    return f"The nearest entry, {key.request[:12]}, differs in {'; and in '.join(differences.values())}.\n  {remedy}"
-
-
-def _is_earlier_form(entry: Entry, source: Source) -> bool:
-    """Whether the entry holds a built-in kernel that `source` has replaced."""
-    metadata = Metadata.of(entry)
-    today = successor(metadata) if source.entry.startswith(builtin.NAMESPACE) else None
-    if not today or (today.entry, today.options, today.unit.files) != (source.entry, source.options, source.unit.files):
-        return False
-    return entry.key.request != keys.request(source, Target.parse(metadata.wanted))
+    return f"The nearest entry, {key.request[:12]}, differs in {'; and in '.join(differences.values())}."
 
 
 def _differences(entry: Entry, source: Source, wanted: Target) -> dict[str, str]:

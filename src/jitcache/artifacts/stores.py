@@ -1,6 +1,8 @@
 """The store that the settings describe."""
 
 import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
 from jitcache import log, settings
 from jitcache.artifacts.kinds import validate
@@ -8,19 +10,25 @@ from jitcache.cache import location
 from jitcache.cache.directory import Directory
 from jitcache.cache.store import Store
 from jitcache.cache.tier import Tier
-from jitcache.errors import ArgumentError, JitCacheError
+from jitcache.errors import ArgumentError, JitCacheError, TemplateError
 from jitcache.process import state
-from jitcache.templates import search
+from jitcache.templates import search, text
+
+if TYPE_CHECKING:
+    from jitcache.cache.signing import Keyring
+
+T = TypeVar("T")
 
 
 def current() -> Store:
     chosen = settings.current()
     home = chosen.dir or location.home_directory()
-    identity = home, chosen.local_dir, chosen.prebuilt, tuple(state.prebuilt), chosen.remote, chosen.max_size
+    places = home, chosen.local_dir, chosen.prebuilt, tuple(state.prebuilt), chosen.remote
+    identity = places, chosen.max_size, chosen.signing_key, chosen.trusted_keys
     with state.lock:
         if identity not in state.stores:
             state.stores.clear()
-            state.stores[identity] = Store(_tiers(chosen, home), validate)
+            state.stores[identity] = Store(_tiers(chosen, home), validate, _keyring(chosen))
         return state.stores[identity]
 
 
@@ -44,6 +52,28 @@ def shared() -> Directory:
     raise JitCacheError("there is no cache directory. Set JITCACHE_DIR.")
 
 
+def _keyring(chosen: settings.Settings) -> "Keyring | None":
+    """Unlike a cache fault, a key that cannot be used is an error: carrying on would accept any entry."""
+    if not (chosen.signing_key or chosen.trusted_keys):
+        return None
+    try:
+        from jitcache.cache import signing
+    except ImportError:
+        raise JitCacheError("signed entries need a package that is missing: pip install cryptography") from None
+    private = _read_key("signing_key", chosen.signing_key, signing.private_key) if chosen.signing_key else None
+    trusted = [key for path in chosen.trusted_keys for key in _read_key("trusted_keys", path, signing.public_keys)]
+    return signing.Keyring(private, trusted)
+
+
+def _read_key(setting: str, path: str, parse: Callable[[str], T]) -> T:
+    try:
+        return parse(text.read(path))
+    except TemplateError as error:
+        raise ArgumentError(f"{settings.variable(setting)}: {error.args[0]}") from None
+    except ValueError as error:
+        raise ArgumentError(f"{settings.variable(setting)}: {path} {error}.") from None
+
+
 def _tiers(chosen: settings.Settings, directory: str | None) -> list[Tier]:
     prebuilt = list(dict.fromkeys([*chosen.prebuilt, *state.prebuilt]))
     for folder in prebuilt:
@@ -65,9 +95,9 @@ def _tiers(chosen: settings.Settings, directory: str | None) -> list[Tier]:
     if directory:
         tiers.append(Directory(directory, chosen.max_size))
     if chosen.remote:
-        from jitcache.cache.remote import Remote
+        from jitcache.cache.remote import open_remote
 
-        tiers.append(Remote(chosen.remote))
+        tiers.append(open_remote(chosen.remote))
     return tiers
 
 

@@ -1,10 +1,17 @@
-"""Bound the wait for a tier whose library can hang, and stop asking once it has failed."""
+"""Bound the wait for a tier whose library can hang, and spare callers that wait until the tier is back."""
 
 import threading
+import time
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from jitcache import log
+from jitcache.process import state
+
 T = TypeVar("T")
+
+PROBE_SECONDS = 2
 
 
 class RefusedError(Exception):
@@ -12,30 +19,78 @@ class RefusedError(Exception):
 
 
 class CircuitBreaker:
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
+    """A failure opens it, and then each call fails at once. A background thread probes the tier, and closes it."""
+
+    def __init__(self, where: str, seconds: float, probe: Callable[[], object]) -> None:
+        self.on_close: Callable[[], None] = lambda: None
+        self._where, self._seconds, self._probe = where, seconds, probe
         self._failure: str | None = None
+        self._has_recovered = False  # and no real request has confirmed it yet
+        self._lock = threading.Lock()
 
     def run(self, work: Callable[[], T]) -> T:
-        """Run `work` under the deadline. It gets a thread, since no socket timeout bounds DNS or a slow reply."""
-        if self._failure:
-            raise OSError(self._failure)
-        outcome: dict[str, Any] = {}
+        """Run `work` under the deadline."""
+        return self.run_unbounded(lambda: _bounded(work, self._seconds))
 
-        def attempt() -> None:
-            try:
-                outcome["result"] = work()
-            except Exception as error:
-                outcome["error"] = error
+    def run_unbounded(self, work: Callable[[], T]) -> T:
+        """For a background thread, which keeps nobody waiting, and may run when no more threads can be started."""
+        if failure := self._failure:
+            raise OSError(failure)
+        try:
+            result = work()
+        except RefusedError:
+            raise
+        except Exception as error:
+            self._open(reason := str(error) or type(error).__name__)
+            raise OSError(reason) from None
+        if self._has_recovered:
+            self._has_recovered = False
+            state.warned.discard(("fault", self._where))  # the next outage is news again
+        return result
 
-        thread = threading.Thread(target=attempt, name="jitcache-tier", daemon=True)
-        thread.start()
-        thread.join(self._seconds)
-        if "result" in outcome:
-            result: T = outcome["result"]
-            return result
-        error = outcome.get("error", f"it did not answer within {self._seconds:g} s")
-        if isinstance(error, RefusedError):
-            raise error
-        self._failure = str(error) or type(error).__name__
-        raise OSError(self._failure)
+    def _open(self, reason: str) -> None:
+        with self._lock:
+            was_open, self._failure = self._failure, reason
+        if not was_open:
+            threading.Thread(target=_probe, args=(weakref.ref(self),), name="jitcache-probe", daemon=True).start()
+
+    def _try_to_close(self) -> bool:
+        try:
+            _bounded(self._probe, self._seconds)
+        except RefusedError:
+            pass
+        except Exception:
+            return False
+        self._failure, self._has_recovered = None, True
+        log.info(f"the cache at {self._where} answers again")
+        self.on_close()
+        return True
+
+
+def _probe(reference: "weakref.ref[CircuitBreaker]") -> None:
+    """Ends when the tier is back, or is no longer in use."""
+    while True:
+        time.sleep(PROBE_SECONDS)
+        breaker = reference()
+        if breaker is None or breaker._try_to_close():
+            return
+        del breaker
+
+
+def _bounded(work: Callable[[], T], seconds: float) -> T:
+    """`work` gets a thread, since no socket timeout bounds DNS or a slow reply."""
+    outcome: dict[str, Any] = {}
+
+    def attempt() -> None:
+        try:
+            outcome["result"] = work()
+        except Exception as error:
+            outcome["error"] = error
+
+    thread = threading.Thread(target=attempt, name="jitcache-tier", daemon=True)
+    thread.start()
+    thread.join(seconds)
+    if "result" not in outcome:
+        raise outcome.pop("error", None) or OSError(f"it did not answer within {seconds:g} s")
+    result: T = outcome["result"]
+    return result

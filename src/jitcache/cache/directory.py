@@ -50,7 +50,7 @@ class Directory:
     def _read(self, path: str, touch: bool) -> bytes:
         with open(path, "rb", opener=files.open_regular) as file:
             status = os.fstat(file.fileno())
-            if touch and time.time() - status.st_mtime > TOUCH_SECONDS:
+            if touch and abs(time.time() - status.st_mtime) > TOUCH_SECONDS:
                 with contextlib.suppress(OSError):
                     os.utime(file.fileno())
             return file.read() if status.st_size <= entry.MAX_BYTES else b""
@@ -61,7 +61,15 @@ class Directory:
         self._write(self.path(key), data)
         if self.ledger.charge(len(data), self.max_size):
             with contextlib.suppress(OSError):  # the entry is stored, whatever the state of the others
-                counters.add("evictions", eviction.trim(self.shards(), self.ledger, self.max_size))
+                counters.add("evictions", eviction.trim(self.shards(), self.ledger, self.max_size, self.path(key)))
+
+    def flush(self, key: Key) -> None:
+        pass
+
+    def touch(self, key: Key) -> None:
+        with contextlib.suppress(OSError):
+            if self.writable and abs(time.time() - os.stat(self.path(key)).st_mtime) > TOUCH_SECONDS:
+                os.utime(self.path(key))
 
     def remove(self, key: Key) -> bool:
         return files.remove(self.path(key))

@@ -20,6 +20,10 @@ class DamagedError(Exception):
     """These bytes are not a whole entry."""
 
 
+class UntrustedError(Exception):
+    """An entry may be sound, but no trusted key has signed it. The message says why, as a DamagedError's does."""
+
+
 class Entry(NamedTuple):
     key: Key
     metadata: dict[str, Any]

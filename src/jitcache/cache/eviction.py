@@ -33,16 +33,16 @@ class Inventory(NamedTuple):
 
 def take_inventory(shards: Iterable[str]) -> Inventory:
     """Only regular files with names that jitcache gives: the rest is not ours to touch."""
-    found = Inventory([], [])
+    found, now = Inventory([], []), time.time()
     for shard in shards:
         for name in files.listing(shard):
             if match := re.fullmatch(_OURS, name):
                 with contextlib.suppress(FileNotFoundError):
                     status = os.lstat(path := os.path.join(shard, name))
                     if stat.S_ISREG(status.st_mode):
-                        (found.entries if match[1] else found.stale_files).append(
-                            File(status.st_mtime, status.st_size, path)
-                        )
+                        # A clock that ran ahead would make its files look the newest for as long.
+                        used = status.st_mtime if status.st_mtime < now + STALE_SECONDS else now - STALE_SECONDS
+                        (found.entries if match[1] else found.stale_files).append(File(used, status.st_size, path))
     found.entries.sort()
     return found
 
@@ -120,14 +120,14 @@ def _open_ledger(path: str, flags: int) -> int:
     return files.open_regular(path, flags | os.O_NOFOLLOW)
 
 
-def trim(shards: Iterable[str], ledger: Ledger, max_size: int) -> int:
+def trim(shards: Iterable[str], ledger: Ledger, max_size: int, published: str) -> int:
     """What a publish does when the ledger says so. Returns the number of entries evicted."""
     length = ledger.length()
     entries, stale_files = take_inventory(shards)
     sweep(stale_files, time.time() - STALE_SECONDS)
     entries, gone = [entry._replace(size=_units(entry.size) * UNIT) for entry in entries], []
     if sum(entry.size + _units(entry.size) for entry in entries) >= max_size - UNIT and entries:
-        *older, newest = entries
-        gone = evict(older, max_size * LOW_WATER - newest.size)
+        kept = sum(entry.size for entry in entries if entry.path == published)
+        gone = evict([entry for entry in entries if entry.path != published], max_size * LOW_WATER - kept)
     ledger.settle(set(entries) - set(gone), length)
     return len(gone)

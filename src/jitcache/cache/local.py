@@ -45,7 +45,8 @@ class Local:
         self.where = where
         self._root = os.path.join(where, f"jitcache-local-v{FORMAT_VERSION}")
         self._max_size = max_size
-        self._breaker = CircuitBreaker(TIMEOUT_SECONDS)  # diskcache waits a minute for a writer that was stopped
+        # diskcache waits a minute for a writer that was stopped. The probe is a write, so that it meets one too.
+        self._breaker = CircuitBreaker(where, TIMEOUT_SECONDS, lambda: self._attempt(lambda cache: cache.expire()))
         self._cache: Any = None
 
     def get(self, key: Key, use: bool) -> bytes | None:
@@ -54,6 +55,12 @@ class Local:
 
     def put(self, key: Key, data: bytes) -> None:
         self._use(lambda cache: cache.set(_name(key), data))
+
+    def flush(self, key: Key) -> None:
+        pass
+
+    def touch(self, key: Key) -> None:
+        pass
 
     def remove(self, key: Key) -> bool:
         return bool(self._use(lambda cache: cache.delete(_name(key))))
@@ -71,24 +78,25 @@ class Local:
         return None
 
     def _use(self, work: Callable[[Any], T]) -> T:
-        def attempt() -> T:
-            if self._cache is None:
-                self._cache = self._open()
-            with self._cache as cache:  # closes the connection, which must not cross a fork
-                return work(cache)
+        return self._breaker.run(lambda: self._attempt(work))
 
-        def attempt_or_start_again() -> T:
-            try:
-                return attempt()
-            except sqlite3.DatabaseError as error:
-                if type(error) is not sqlite3.DatabaseError:  # its subclasses mean busy or full, not damaged
-                    raise
-            self._cache = None
-            for suffix in ("", "-wal", "-shm"):
-                files.remove(os.path.join(self._root, diskcache.core.DBNAME + suffix))
-            return attempt()
+    def _attempt(self, work: Callable[[Any], T]) -> T:
+        """A damaged database is started again."""
+        try:
+            return self._connected(work)
+        except sqlite3.DatabaseError as error:
+            if type(error) is not sqlite3.DatabaseError:  # its subclasses mean busy or full, not damaged
+                raise
+        self._cache = None
+        for suffix in ("", "-wal", "-shm"):
+            files.remove(os.path.join(self._root, diskcache.core.DBNAME + suffix))
+        return self._connected(work)
 
-        return self._breaker.run(attempt_or_start_again)
+    def _connected(self, work: Callable[[Any], T]) -> T:
+        if self._cache is None:
+            self._cache = self._open()
+        with self._cache as cache:  # closes the connection, which must not cross a fork
+            return work(cache)
 
     def _open(self) -> Any:
         if kind := location.network_file_system(self.where):

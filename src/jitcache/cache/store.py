@@ -1,18 +1,20 @@
 """Look an entry up through the tiers, or have it built once. A cache fault is never the caller's."""
 
 import contextlib
-import math
-import time
 from _thread import LockType, allocate_lock  # `threading` would add a millisecond to a warm start
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from jitcache import counters, log
 from jitcache.cache import single_flight
-from jitcache.cache.entry import MAX_BYTES, DamagedError, Entry, unpack
+from jitcache.cache.entry import MAX_BYTES, DamagedError, Entry, UntrustedError, unpack
 from jitcache.cache.key import KERNEL, Key
-from jitcache.cache.tier import Tier
+from jitcache.cache.memory import Memory
+from jitcache.cache.tier import Tier, warn_of_fault
 from jitcache.wording import byte_size
+
+if TYPE_CHECKING:
+    from jitcache.cache.signing import Keyring
 
 
 class Query(NamedTuple):
@@ -28,17 +30,22 @@ class Hit(NamedTuple):
 
 
 class Store:
-    def __init__(self, tiers: Sequence[Tier], validate: Callable[[Entry], object]) -> None:
+    def __init__(
+        self, tiers: Sequence[Tier], validate: Callable[[Entry], object], keyring: "Keyring | None" = None
+    ) -> None:
         """`validate` raises DamagedError for a well-formed entry whose content makes no sense."""
         self.tiers = tiers
+        self.keyring = keyring
+        self.outages: dict[str, str] = {}  # why each tier's last read failed, by its place
+        self.untrusted: dict[str, str] = {}  # why an entry was passed over, by its request
         self._validate = validate
-        self._memory: dict[str, dict[Key, Entry]] = {}  # by request
+        self._memory = Memory()
         self._building: dict[Key, LockType] = {}
         self._damaged: set[tuple[str, Key]] = set()
 
     def find(self, query: Query) -> Hit | None:
         for request in query.requests:
-            for entry in list(self._memory.get(request, {}).values()):
+            for entry in self._memory.get(request):
                 if entry.key.toolchain == query.toolchain or (query.toolchain is None and query.usable(entry)):
                     counters.add("memory_hits")
                     return Hit(entry, "memory")
@@ -59,14 +66,13 @@ class Store:
 
         with self.single_flight(key, f"compile {what}", timeout, arrived):
             if not arrived():
-                hit = Hit(build(), "compiled")
-                self.publish(hit.entry)
+                hit = Hit(self.publish(build()), "compiled")
         assert hit
         return hit
 
     def find_all(self, request: str, kind: str) -> list[Hit]:
         """The entries of one request in every tier. One that is chosen from them should be passed to `use`."""
-        found = {key: Hit(entry, "memory") for key, entry in self._memory.get(request, {}).copy().items()}
+        found = {entry.key: Hit(entry, "memory") for entry in self._memory.get(request)}
         for tier in self.tiers:
             for key in self.keys(tier, request, kind):
                 if key not in found and (entry := self.read(tier, key)):
@@ -74,21 +80,33 @@ class Store:
         return list(found.values())
 
     def use(self, hit: Hit) -> None:
-        """Count a hit, and fill the nearer tiers with it."""
+        """Count a hit, fill the nearer tiers with it, and keep the farther ones from evicting it."""
         counters.add(f"{hit.origin}_hits")
-        names = [tier.name for tier in self.tiers]
-        self._keep(hit.entry, self.tiers[: names.index(hit.origin)] if hit.origin in names else ())
+        if hit.origin != "memory":
+            depth = [tier.name for tier in self.tiers].index(hit.origin)
+            self._keep(hit.entry, self.tiers[:depth])
+            for tier in self.tiers[depth + 1 :]:
+                tier.touch(hit.entry.key)
 
-    def publish(self, entry: Entry) -> None:
-        self._keep(entry, self.tiers)
+    def publish(self, entry: Entry) -> Entry:
+        """Store what this process has built, and return it as stored."""
+        entry = self.sign(entry)
+        self._keep(entry, () if self._cannot_sign else self.tiers)
+        return entry
+
+    def sign(self, entry: Entry) -> Entry:
+        """Only for what this process has built, or what its user has named: never for what a look-up has found."""
+        return self.keyring.sign(entry) if self.keyring else entry
 
     @contextlib.contextmanager
     def single_flight(self, key: Key, task: str, timeout: float, arrived: Callable[[], bool]) -> Iterator[None]:
         """Be the one thread of all ranks that works on `key`, unless its entry has `arrived` or the wait runs out."""
-        writable = [tier for tier in self.tiers if tier.writable]
+        # Ranks that would not trust each other's result gain nothing by taking turns.
+        takes_turns = not self.keyring or self.keyring.trusts_itself
+        lockable = [tier for tier in self.tiers if tier.writable and takes_turns]
         with (
             self._building.setdefault(key, allocate_lock()),
-            single_flight.acquire(writable, key, task, timeout, arrived),
+            single_flight.acquire(lockable, key, task, timeout, arrived),
         ):
             yield
 
@@ -96,37 +114,46 @@ class Store:
         try:
             data = tier.get(key, use)
         except Exception as error:
-            _warn(tier, "read", error)
+            self.outages[tier.where] = warn_of_fault(tier, "read", error)
             return None
+        self.outages.pop(tier.where, None)
         try:
             return None if data is None else self._open(data, key)
+        except UntrustedError as distrust:
+            self.untrusted[key.request] = f"The entry in {tier.where} was passed over: {distrust}."
+            message = f"passed over the entry {key.request[:12]} at {tier.where}: {distrust}."
+            log.warn_once("untrusted", f"{message} `jitcache verify` lists all such.")
         except DamagedError as damage:
             if (tier.where, key) not in self._damaged:
                 self._damaged.add((tier.where, key))
                 counters.add("damaged")
             message = f"passed over the damaged entry {key.request[:12]} at {tier.where}: {damage}."
             log.warn_once(("damage", tier.where), message)
-            return None
+        return None
 
-    def walk(self, first: str | None = None, deadline: float = math.inf, kind: str = KERNEL) -> Iterator[Hit]:
-        """Each sound entry, once, starting with those of the request `first` of this kind. None counts as used."""
+    def walk(self) -> Iterator[Hit]:
+        """Each sound entry on disk, once. None counts as used."""
         seen: set[Key] = set()
-        for request in dict.fromkeys((first, None)):
-            for tier in self.tiers:
-                for key in self.keys(tier, request, kind):
-                    if time.monotonic() > deadline:
-                        return
-                    if key not in seen and (entry := self.read(tier, key, use=False)):
-                        seen.add(key)
-                        yield Hit(entry, tier.name)
+        for tier in self.tiers:
+            for key in self.keys(tier):
+                if key not in seen and (entry := self.read(tier, key, use=False)):
+                    seen.add(key)
+                    yield Hit(entry, tier.name)
 
     def persist(self, entry: Entry, origin: str) -> str | None:
         """See that each tier that others share really has an entry, and say what went wrong if one cannot."""
         if origin == "prebuilt":
             return None
+        if origin == "compiled" and self._cannot_sign:
+            return "cannot store kernels that JITCACHE_TRUSTED_KEYS would refuse. Set JITCACHE_SIGNING_KEY."
         writable = [tier for tier in self.tiers if tier.writable and tier.name != "local"]
         for tier in writable:
-            if tier.name != origin and not self.read(tier, entry.key) and (reason := self.write(tier, entry)):
+            self._flush(tier, entry.key)
+            if tier.name == origin:
+                continue
+            stored = self.read(tier, entry.key)
+            is_wanting = not stored or (self.keyring and self.keyring.signs and stored != entry)
+            if is_wanting and (reason := self.write(tier, entry) or self._flush(tier, entry.key)):
                 return f"cannot store kernels in the cache at {tier.where}: {reason}."
         return None if writable else "there is no directory to store kernels in. Set JITCACHE_DIR."
 
@@ -139,18 +166,32 @@ class Store:
             tier.put(entry.key, data)
         except Exception as error:
             counters.add("write_errors")
-            return _warn(tier, "write to", error)
+            return warn_of_fault(tier, "write to", error)
         return None
 
     def keys(self, tier: Tier, request: str | None = None, kind: str = KERNEL) -> list[Key]:
         try:
             return tier.keys(request, kind)
         except Exception as error:
-            _warn(tier, "list", error)
+            self.outages[tier.where] = warn_of_fault(tier, "list", error)
             return []
+
+    @property
+    def _cannot_sign(self) -> bool:
+        """Then what it published would serve none of its peers, and might replace an entry that serves others."""
+        return bool(self.keyring and not self.keyring.signs)
+
+    def _flush(self, tier: Tier, key: Key) -> str | None:
+        try:
+            tier.flush(key)
+        except Exception as error:
+            return warn_of_fault(tier, "write to", error)
+        return None
 
     def _open(self, data: bytes, key: Key) -> Entry:
         entry = unpack(data, key)
+        if self.keyring:
+            self.keyring.check(entry, data)
         self._validate(entry)
         return entry
 
@@ -165,13 +206,7 @@ class Store:
                         yield entry
 
     def _keep(self, entry: Entry, tiers: Sequence[Tier]) -> None:
-        self._memory.setdefault(entry.key.request, {})[entry.key] = entry
+        self._memory.put(entry)
         for tier in tiers:
             if tier.writable:
                 self.write(tier, entry)
-
-
-def _warn(tier: Tier, verb: str, error: Exception) -> str:
-    reason = error.strerror if isinstance(error, OSError) and error.strerror else str(error).rstrip(".")
-    log.warn_once(("fault", tier.where), f"cannot {verb} the cache at {tier.where}: {reason}. Carrying on without.")
-    return reason

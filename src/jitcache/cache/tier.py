@@ -3,6 +3,7 @@
 import os
 from typing import Protocol
 
+from jitcache import log
 from jitcache.cache.key import KERNEL, Key
 from jitcache.errors import current_rank
 
@@ -27,6 +28,14 @@ class Tier(Protocol):
 
     def put(self, key: Key, data: bytes) -> None: ...
 
+    def flush(self, key: Key) -> None:
+        """Wait for a `put` that goes on in the background, and raise its error."""
+
+    def touch(self, key: Key) -> None:
+        """Count a use that a nearer tier has served."""
+
+    def remove(self, key: Key) -> bool: ...
+
     def keys(self, request: str | None = None, kind: str = KERNEL) -> list[Key]:
         """All the keys of every kind, or those of one request of one kind."""
 
@@ -37,3 +46,10 @@ def this_process() -> str:
     """How a lock's holder names itself to those who wait."""
     rank = current_rank()
     return f"process {os.getpid()} on {os.uname().nodename}" + ("" if rank is None else f" (rank {rank})")
+
+
+def warn_of_fault(tier: Tier, verb: str, error: Exception) -> str:
+    """Warn once for each outage, and return the reason."""
+    reason = error.strerror if isinstance(error, OSError) and error.strerror else str(error).rstrip(".")
+    log.warn_once(("fault", tier.where), f"cannot {verb} the cache at {tier.where}: {reason}. Carrying on without.")
+    return reason

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import click
 
 from jitcache import counters
+from jitcache.artifacts import stores
 from jitcache.cache import bundle, files
 from jitcache.cli import entries
 from jitcache.cli.output import json_option, print_json, say
@@ -19,21 +20,24 @@ from jitcache.wording import byte_size, plural
 @click.option("--arch", multiple=True, metavar="A", help="Only the entries for this GPU.")
 @json_option
 def command(path: str, arch: tuple[str, ...], as_json: bool) -> None:
-    """Write the cache's entries to one file, for `jitcache import`."""
+    """Write the cache's entries to one file, for `jitcache import`.
+
+    With JITCACHE_SIGNING_KEY, it signs each of them.
+    """
     path = os.path.abspath(os.path.expanduser(path))
     sms = [target.sm for target in parse_list(arch)] if arch else []
     if not os.path.isdir(os.path.dirname(path)):
         raise ArgumentError(f"there is no directory {os.path.dirname(path)}.")
     if os.path.exists(path) and not _is_replaceable(path):
         raise ArgumentError(f"{path} exists and is not a bundle, so it is left alone.")
-    count = 0
+    store, count = stores.current(), 0
 
     def chosen() -> Iterator[bytes]:
         nonlocal count
         for entry, _ in entries.stored():
             if not sms or Target.parse(entry.metadata.get("wanted") or entry.metadata["target"]).sm in sms:
                 count += 1
-                yield entry.pack()
+                yield store.sign(entry).pack()
         if not count:
             raise JitCacheError("the cache has nothing to export. `jitcache warmup` fills it.")
 

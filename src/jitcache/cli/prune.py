@@ -7,9 +7,11 @@ from collections.abc import Callable
 
 import click
 
-from jitcache import settings
+from jitcache import log, settings
 from jitcache.artifacts import stores
 from jitcache.cache import eviction
+from jitcache.cache.circuit_breaker import RefusedError
+from jitcache.cache.remote import Remote
 from jitcache.cli.output import complain, json_option, print_json, say
 from jitcache.wording import byte_size, plural
 
@@ -45,18 +47,28 @@ def command(max_size: int | None, older_than: float | None, dry_run: bool, as_js
     limit = settings.current().max_size if max_size is None else max_size
     cutoff = 0 if older_than is None else time.time() - older_than
     gone, swept = eviction.evict(entries, limit, cutoff, dry_run), eviction.sweep(stale_files, math.inf, dry_run)
-    kept = set(entries) - set(gone)
+    kept, stale = set(entries) - set(gone), len(swept) + _sweep_remote(dry_run)
     if not dry_run:
         shared.ledger.settle(kept, length)
     freed, left = (sum(file.size for file in group) for group in ([*gone, *swept], kept))
     if as_json:
         removed = [os.path.basename(file.path).partition(".")[0] for file in gone]
-        counts = {"litter": len(swept), "freed_bytes": freed, "entries": len(kept), "bytes": left}
+        counts = {"litter": stale, "freed_bytes": freed, "entries": len(kept), "bytes": left}
         print_json({"dry_run": dry_run, "removed": removed, **counts})
     else:
-        what = f"{plural(len(gone), 'entry', 'entries')} and {plural(len(swept), 'leftover file')}"
+        what = f"{plural(len(gone), 'entry', 'entries')} and {plural(stale, 'leftover file')}"
         verb = "Would remove" if dry_run else "Removed"
         say(f"{verb} {what} ({byte_size(freed)}), leaving {len(kept)} ({byte_size(left)}).")
     if left > limit or any(file.used < cutoff for file in kept):
         complain(f"some entries in {shared.where} cannot be removed by this user.")
         raise SystemExit(1)
+
+
+def _sweep_remote(dry_run: bool) -> int:
+    for tier in stores.current().tiers:
+        if isinstance(tier, Remote):
+            try:
+                return tier.sweep(dry_run)
+            except (OSError, RefusedError) as error:
+                log.warning(f"cannot look for lapsed leases at {tier.where}: {error}.")
+    return 0

@@ -6,11 +6,14 @@ import click
 
 from jitcache.artifacts import stores
 from jitcache.artifacts.audit import audit
-from jitcache.cache.directory import Directory
-from jitcache.cache.entry import DamagedError
-from jitcache.cache.local import Local
+from jitcache.cache.circuit_breaker import RefusedError
+from jitcache.cache.entry import DamagedError, UntrustedError
+from jitcache.cache.key import KINDS, Key
+from jitcache.cache.remote import Remote
+from jitcache.cache.tier import Tier
 from jitcache.cli.entries import SHORT_KEY
 from jitcache.cli.output import json_option, print_json, say, table
+from jitcache.errors import JitCacheError
 from jitcache.progress import progress
 from jitcache.wording import plural
 
@@ -19,25 +22,46 @@ from jitcache.wording import plural
 @click.option("--repair", is_flag=True, help="Remove damaged entries, so that they are built again.")
 @json_option
 def command(repair: bool, as_json: bool) -> None:
-    """Check every entry on disk. Exits with 1 if a damaged one remains."""
-    tiers = [tier for tier in stores.current().tiers if isinstance(tier, Directory | Local)]
-    work = [(tier, key) for tier in tiers for key in tier.keys()]  # noqa: SIM118
+    """Check every entry on disk. Exits with 1 if a damaged one remains.
+
+    With JITCACHE_TRUSTED_KEYS, it also checks signatures, and the remote's entries too.
+    """
+    store = stores.current()
+    checks_signatures = bool(store.keyring and store.keyring.checks)
+    work = [(tier, key) for tier in store.tiers for key in _keys(tier, checks_signatures)]
     damaged: list[dict[str, Any]] = []
+    untrusted: list[dict[str, Any]] = []
     with progress("verifying", len(work)) as advance:
         for tier, key in work:
+            row = {"key": str(key), "where": tier.where}
             try:
                 if (data := tier.get(key, use=False)) is not None:
                     audit(data, key)
-            except (DamagedError, OSError) as error:
+            except UntrustedError as distrust:  # others may trust it, so it stays
+                untrusted.append(row | {"problem": str(distrust)})
+            except (DamagedError, OSError, RefusedError) as error:
                 # What cannot be read may be another user's, and sound.
                 removed = repair and tier.writable and isinstance(error, DamagedError) and tier.remove(key)
-                damaged.append({"key": str(key), "where": tier.where, "problem": str(error), "removed": removed})
+                damaged.append(row | {"problem": str(error), "removed": removed})
             advance()
     left = sum(not each["removed"] for each in damaged)
     if as_json:
-        print_json({"checked": len(work), "damaged": damaged})
+        print_json(
+            {"checked": len(work), "damaged": damaged, **({"untrusted": untrusted} if checks_signatures else {})}
+        )
     else:
-        table([[each["key"][:SHORT_KEY], each["where"], each["problem"]] for each in damaged])
+        table([[each["key"][:SHORT_KEY], each["where"], each["problem"]] for each in damaged + untrusted])
         outcome = f", {len(damaged) - left} removed." if repair else "." + " --repair removes them." * bool(left)
         say(f"{plural(len(work), 'entry', 'entries')} checked, {len(damaged)} damaged{outcome}")
-    raise SystemExit(1 if left else 0)
+        if untrusted:
+            say(f"{len(untrusted)} not trusted. `jitcache warmup` with JITCACHE_SIGNING_KEY replaces those it builds.")
+    raise SystemExit(1 if left or untrusted else 0)
+
+
+def _keys(tier: Tier, with_remote: bool) -> list[Key]:
+    if not (with_remote and isinstance(tier, Remote)):
+        return tier.keys()
+    try:
+        return [key for kind in KINDS for key in tier.scan(kind)]
+    except (OSError, RefusedError) as error:
+        raise JitCacheError(f"cannot list the cache at {tier.where}: {error}.") from None

@@ -6,16 +6,13 @@ from typing import Any
 
 import click
 
-from jitcache import lookup, ops, settings
-from jitcache.aot import models, replay, selecting, upgrade, warmup
-from jitcache.aot.warmup import Job
-from jitcache.artifacts import stores
+from jitcache import lookup, ops
+from jitcache.aot import delivery, models, replay, selecting, upgrade, warmup
 from jitcache.artifacts.artifact import Artifact, entry_of
 from jitcache.artifacts.fetch import Destination
 from jitcache.cache.store import Hit
 from jitcache.cli import entries
 from jitcache.cli.output import as_usage, complain, json_option, print_json, say, table
-from jitcache.errors import JitCacheError
 from jitcache.progress import progress
 from jitcache.runtime import devices
 from jitcache.wording import plural
@@ -49,8 +46,7 @@ def command(
     kernel's target.
     """
     started = time.monotonic()
-    # This command is how a frozen cache gets filled, so JITCACHE_ON_MISS does not hold it back.
-    settings.configure(on_miss="error" if check else "compile")
+    work = delivery.checking() if check else delivery.building()
     given, has_other_source = parse_settings(pairs), bool(manifests or model or upgrading)
     if has_other_source and not names and set(given) - ({"dtype"} if model else set()):
         raise click.UsageError("--set applies to NAME, and --set dtype to --model.")
@@ -66,9 +62,11 @@ def command(
         jobs = warmup.distinct([*jobs, *(job for job in upgrade.jobs() if not sms or job.destination.target.sm in sms)])
     results = {}
     with progress("warming", len(jobs)) as advance:
-        for job, result in warmup.run(jobs, Job.fetch if check else _build, workers):
+        for job, result in warmup.run(jobs, work, workers):
             results[job] = result
             advance()
+    evicted = {} if check else delivery.evicted(each for each in results.values() if isinstance(each, Artifact))
+    results = {job: evicted.get(each, each) if isinstance(each, Artifact) else each for job, each in results.items()}
     built = [
         entries.summary(Hit(entry_of(result), result.origin))
         for job in jobs
@@ -97,14 +95,6 @@ def _destinations(arch: tuple[str, ...]) -> list[Destination]:
     if arch:
         return warmup.destinations(arch)
     return list({device.sm: device.destination for device in devices.host().devices}.values())
-
-
-def _build(job: Job) -> Artifact:
-    """Build a kernel, and fail if it could not be stored, although a server could use it from memory."""
-    artifact = job.fetch()
-    if problem := stores.current().persist(entry_of(artifact), artifact.origin):
-        raise JitCacheError(problem)
-    return artifact
 
 
 def parse_settings(pairs: tuple[str, ...]) -> dict[str, Any]:
