@@ -1,4 +1,4 @@
-"""Redis and MinIO on loopback, which can be stopped and started again with their data."""
+"""Redis and MinIO on loopback, which can be stopped and started again with their data; and keys."""
 
 import contextlib
 import http.client
@@ -70,7 +70,8 @@ class Redis(Server):
         return sorted(name.decode() for name in self.client.scan_iter())
 
     def damage(self, name: str) -> None:
-        self.client.hset(name, self.client.hkeys(name)[0], b"torn")
+        for field in self.client.hkeys(name):
+            self.client.hset(name, field, b"torn")
 
     def read_only(self) -> dict[str, str]:
         self.client.execute_command("ACL SETUSER server on >pw ~* +@read +@connection")
@@ -132,3 +133,11 @@ class Minio(Server):
             connection.request("GET", "/minio/health/cluster")
             return connection.getresponse().status == 200
         return False
+
+
+def write_keys(folder: Path) -> tuple[Path, Path]:
+    """A new signing key, and its public key."""
+    private, public = folder / "key.pem", folder / "key.pub"
+    subprocess.run(["openssl", "genpkey", "-algorithm", "ed25519", "-out", private], check=True)
+    subprocess.run(["openssl", "pkey", "-in", private, "-pubout", "-out", public], check=True)
+    return private, public

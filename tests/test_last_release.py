@@ -12,8 +12,7 @@ import tarfile
 
 import numpy as np
 import pytest
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
+import servers
 from support import FILL, ROOT, cli, cli_json, entry_files
 
 import jitcache
@@ -218,9 +217,7 @@ def test_the_releases_repair_and_prune_leave_the_new_kinds_alone(release, emulat
 
 
 def test_the_release_hits_verifies_and_exports_signed_entries(release, write, tmp_path):
-    key = Ed25519PrivateKey.generate()
-    private = write("key.pem", key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
-    public = write("key.pub", key.public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo))
+    private, public = servers.write_keys(tmp_path)
     command = ("warmup", write("k.cu", FILL), "--arch", "89")
     cli(*command, JITCACHE_SIGNING_KEY=private)
     for arguments in ((*command, "--check"), ("verify",), ("export", tmp_path / "b.bundle")):

@@ -1,4 +1,5 @@
 import pickle
+import shutil
 import sqlite3
 
 import pytest
@@ -68,6 +69,14 @@ def test_a_truncated_value_or_a_wrecked_database_is_replaced(database):
     assert origins(1) + origins(1) == ["shared", "local"]
     database.write_bytes(b"not a database" * 500)
     assert origins(1) + origins(1) == ["shared", "local"]
+
+
+def test_a_database_that_is_removed_under_a_running_process_is_started_again(database, tmp_path):
+    tier, key = local.Local(str(tmp_path / "local"), 500_000), Key("1" * 64, "0" * 64)
+    for remove in (lambda: None, database.unlink, lambda: shutil.rmtree(tmp_path / "local")):
+        remove()
+        tier.put(key, b"entry")
+        assert tier.get(key, True) == b"entry"
 
 
 def test_a_stuck_writer_costs_one_bounded_wait(database, monkeypatch, caplog):

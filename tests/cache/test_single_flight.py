@@ -8,12 +8,14 @@ import textwrap
 from servers import free_port
 from support import (
     SIX_VARIANTS,
+    as_a_new_process,
     compiles_in_all,
     entry_files,
     files_under,
     finish,
     numbered,
     origins,
+    python,
     start,
     start_python,
     together,
@@ -21,6 +23,8 @@ from support import (
 from support.system import as_a_node_sees
 
 import jitcache
+from jitcache.artifacts import stores
+from jitcache.cache.key import Key
 
 # It holds the lock of numbered(1), and stays in its compile until it is told to go on.
 HOLDER = """
@@ -128,3 +132,24 @@ def test_ranks_with_one_clock_and_seed_stay_correct_when_all_compile(cache):
     assert compiles_in_all(results) > 6
     assert len(files_under(cache)) == 7
     assert numbered(0).compile(89).origin == "memory"
+
+
+def test_the_callers_own_alarm_ends_a_wait_for_a_lock():
+    key = Key.parse(numbered(1).compile(89).key)
+    shared = stores.shared()
+    shared.remove(key)
+    as_a_new_process()
+    held = shared.lock(key)
+    assert held.try_acquire()
+    code = """
+        import signal
+        def expire(*_):
+            if jitcache.stats()["lock_waits"]: raise TimeoutError("mine")
+            signal.setitimer(signal.ITIMER_REAL, 0.5)
+        signal.signal(signal.SIGALRM, expire)
+        signal.setitimer(signal.ITIMER_REAL, 1)
+        try: jitcache.from_source("__global__ void k(int* out) { *out = 1; }").compile(89)
+        except TimeoutError as error: print(json.dumps(str(error)))
+    """
+    assert python(code) == "mine"
+    held.release()

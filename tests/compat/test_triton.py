@@ -6,6 +6,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import servers
 from support import ROOT, cli, cli_json, entry_files, files_under, finish, last_json, start_python
 
 from jitcache.artifacts.triton_groups import Group, validate
@@ -67,9 +68,9 @@ def unpacked(tmp_path):
     return list(tmp_path.glob("jitcache-triton-*/*"))
 
 
-@pytest.mark.parametrize("through", ["a directory", "redis"])
+@pytest.mark.parametrize("through", ["a directory", "redis", "s3"])
 def test_eight_cold_ranks_make_one_compile(through, request, tmp_path):
-    remote = request.getfixturevalue("redis").url if through == "redis" else ""
+    remote = {} if through == "a directory" else request.getfixturevalue(through).variables
     *ranks, _ = run(
         """
         barrier = forking.Barrier(8)
@@ -78,10 +79,10 @@ def test_eight_cold_ranks_make_one_compile(through, request, tmp_path):
             return counted()
         def node(number):
             own = f"{os.environ['TMPDIR']}/node{number}"
-            return {"JITCACHE_DIR": own, "JITCACHE_LOCAL_DIR": "off"} if os.environ["JITCACHE_REMOTE"] else {}
+            return {"JITCACHE_DIR": own, "JITCACHE_LOCAL_DIR": "off"} if "JITCACHE_REMOTE" in os.environ else {}
         report(*[result() for result in [begin(work, **node(number)) for number in range(8)]])
         """,
-        JITCACHE_REMOTE=remote,
+        **remote,
     )
     assert len({fingerprint for fingerprint, _ in ranks}) == 1
     assert sum(counts.get("compiles", 0) for _, counts in ranks) == 1
@@ -267,3 +268,14 @@ def test_run_sets_the_manager_only_when_asked(monkeypatch):
     command = "--", "sh", "-c", "echo $TRITON_CACHE_MANAGER"
     assert cli("run", "--cache-triton", *command).stdout.strip() == MANAGER
     assert cli("run", *command).stdout.strip() == ""
+
+
+def test_only_a_signed_kernel_is_a_hit_under_trusted_keys(tmp_path):
+    private, public = servers.write_keys(tmp_path)
+    unsigned, untrusted, signing, trusted, warnings = run(f"""
+        trusting = dict(JITCACHE_TRUSTED_KEYS={str(public)!r})
+        report(rank(), rank(**trusting), rank(JITCACHE_SIGNING_KEY={str(private)!r}, **trusting), rank(**trusting))
+    """)
+    assert [each[1] for each in (unsigned, untrusted, signing)] == [{"compiles": 1}] * 3
+    assert trusted == [unsigned[0], {"shared_hits": 1}]
+    assert warnings.count("it is not signed") == 2

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from jitcache import log
-from jitcache.process import state
+from jitcache.process import reraise_callers_timeout, state
 
 T = TypeVar("T")
 
@@ -41,6 +41,7 @@ class CircuitBreaker:
         except RefusedError:
             raise
         except Exception as error:
+            reraise_callers_timeout(error)
             self._open(reason := str(error) or type(error).__name__)
             raise OSError(reason) from None
         if self._has_recovered:

@@ -81,15 +81,14 @@ class Local:
         return self._breaker.run(lambda: self._attempt(work))
 
     def _attempt(self, work: Callable[[Any], T]) -> T:
-        """A damaged database is started again."""
+        """A database that is damaged, or that a cleaner of temporary files has removed, is started again."""
         try:
             return self._connected(work)
         except sqlite3.DatabaseError as error:
-            if type(error) is not sqlite3.DatabaseError:  # its subclasses mean busy or full, not damaged
-                raise
+            if type(error) is sqlite3.DatabaseError:  # its subclasses mean gone, busy or full, not damaged
+                for suffix in ("", "-wal", "-shm"):
+                    files.remove(os.path.join(self._root, diskcache.core.DBNAME + suffix))
         self._cache = None
-        for suffix in ("", "-wal", "-shm"):
-            files.remove(os.path.join(self._root, diskcache.core.DBNAME + suffix))
         return self._connected(work)
 
     def _connected(self, work: Callable[[Any], T]) -> T:

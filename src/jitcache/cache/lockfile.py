@@ -12,6 +12,7 @@ class LockFile:
         import filelock
 
         self.path = path
+        self._held = filelock.Timeout  # not any TimeoutError, which may be the caller's alarm
         # A soft lock would outlive a killed holder; where flock is missing, no lock is better.
         self._lock = filelock.FileLock(path, fallback_to_soft=False)
 
@@ -19,7 +20,7 @@ class LockFile:
         files.make_directories(os.path.dirname(self.path))
         try:
             self._lock.acquire(blocking=False)
-        except (TimeoutError, FileNotFoundError):  # held, or someone has just emptied the cache
+        except (self._held, FileNotFoundError):  # held, or someone has just emptied the cache
             return False
         files.join_group(self.path)
         with contextlib.suppress(OSError), open(self.path, "r+b", opener=files.open_regular) as file:

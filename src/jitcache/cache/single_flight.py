@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from jitcache import counters, log
 from jitcache.cache.key import Key
 from jitcache.cache.tier import Lock, Tier
+from jitcache.process import raise_if_cancelled, reraise_callers_timeout
 
 _FIRST_POLL, _LONGEST_POLL = 0.01, 0.2
 _ANNOUNCE_SECONDS = 10
@@ -32,6 +33,7 @@ def acquire(tiers: Sequence[Tier], key: Key, task: str, timeout: float, arrived:
                     break
                 held.callback(_release, lock)
             except Exception as error:
+                reraise_callers_timeout(error)
                 log.warn_once(
                     ("fault", tier.where),
                     f"cannot lock in the cache at {tier.where} ({error}); ranks may each compile for themselves.",
@@ -49,6 +51,7 @@ def _wait_for(lock: Lock, task: str, deadline: float, arrived: Callable[[], bool
             announced = True
             log.warning(f"waiting up to {deadline - now:.0f} s more for {lock.holder()} to {task}.")
         time.sleep(min(pause, deadline - now))
+        raise_if_cancelled()
         pause = min(pause * 1.5, _LONGEST_POLL)
         if arrived():
             return False

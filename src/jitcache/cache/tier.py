@@ -6,6 +6,7 @@ from typing import Protocol
 from jitcache import log
 from jitcache.cache.key import KERNEL, Key
 from jitcache.errors import current_rank
+from jitcache.process import reraise_callers_timeout
 
 
 class Lock(Protocol):
@@ -50,6 +51,7 @@ def this_process() -> str:
 
 def warn_of_fault(tier: Tier, verb: str, error: Exception) -> str:
     """Warn once for each outage, and return the reason."""
+    reraise_callers_timeout(error)
     reason = error.strerror if isinstance(error, OSError) and error.strerror else str(error).rstrip(".")
     log.warn_once(("fault", tier.where), f"cannot {verb} the cache at {tier.where}: {reason}. Carrying on without.")
     return reason

@@ -58,7 +58,7 @@ class CacheManager(cache.CacheManager):  # type: ignore[misc]
         always = knobs.compilation.always_compile
         if always or not (hit := store.find(query)):
             what = f"the Triton kernel {name} for {self._target}"
-            _report_miss(what, always)
+            _report_miss(what, key, always)
             self._flight = None if always else Flight(store, query, key, what, compiling)
             if not (hit := self._flight.wait() if self._flight else None):
                 self._compiled = {}
@@ -146,15 +146,19 @@ def _shareable_compile() -> FrameType | None:
     return None
 
 
-def _report_miss(what: str, always: bool) -> None:
+def _report_miss(what: str, key: Key, always: bool) -> None:
     if (on_miss := settings.current().on_miss) == "compile":
         return
     if always:
         message = f"{what} must be compiled although the cache is frozen.\n  Unset TRITON_ALWAYS_COMPILE."
     else:
-        places = ", ".join(tier.where for tier in stores.current().tiers) or "memory"
+        from jitcache.artifacts import misses
+
+        store = stores.current()
+        places = ", ".join(tier.where for tier in store.tiers) or "memory"
+        why = store.untrusted.get(key.request, f"It was not found in {places}.")
         message = (
-            f"{what} was not warmed: it is not in {places}.\n"
+            f"{what} was not warmed.\n  {misses.outages_of(store)}{why}\n"
             "  Run the same work once with the same Triton and GPU model: "
             "JITCACHE_ON_MISS=compile jitcache run --cache-triton -- COMMAND"
         )
