@@ -3,58 +3,23 @@
 // Both keep results as `mma` does. In each 16 x 8 fragment, lane 4g + t holds rows g and g + 8 of two columns.
 #pragma once
 
-#include "async_copy.cuh"
-#include "fp8.cuh"
-#include "reduce.cuh"
+#include "mma.cuh"
 
 namespace jitcache {
 
-constexpr int kMmaM = 16;
 constexpr int kChunk = 8;  // the 16-bit elements in 16 bytes
 
 // Shared rows are padded by a chunk, so that eight of them start in different banks.
 template <int Width>
 constexpr int kPitch = Width + kChunk;
 
-struct Fragment {
-  float at[2][2];  // the upper or lower row; the column
-};
-
-__device__ inline int lane() { return threadIdx.x % kWarp; }
 __device__ inline int fragment_row(int half) { return lane() / 4 + 8 * half; }
 __device__ inline int fragment_column(int fragment) { return 8 * fragment + 2 * (lane() % 4); }
 
 #if __CUDA_ARCH__ >= 800
 
-// Four 8 x 8 matrices. Each lane gives the address of one row.
-template <bool Transposed = false>
-__device__ uint4 ldmatrix_x4(const void* row) {
-  uint4 m;
-  if constexpr (Transposed) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
-                 : "r"(shared_address(row))
-                 : "memory");
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
-                 : "r"(shared_address(row))
-                 : "memory");
-  }
-  return m;
-}
-
-#define JITCACHE_MMA(T, instruction)                                                   \
-  __device__ inline void mma_sync(T, Fragment& c, uint4 a, u32 b0, u32 b1) {           \
-    asm(instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-        : "+f"(c.at[0][0]), "+f"(c.at[0][1]), "+f"(c.at[1][0]), "+f"(c.at[1][1])       \
-        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));                   \
-  }
-JITCACHE_MMA(f16, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32")
-JITCACHE_MMA(bf16, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")
-
 #if __CUDA_ARCH__ >= 890
-JITCACHE_MMA(e4m3x2<true>, "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32")
+__device__ inline void mma_sync(e4m3x2<true>, Fragment& c, uint4 a, u32 b0, u32 b1) { mma_sync(e4m3{}, c, a, b0, b1); }
 #endif
 
 // Each word widens to two. That permutes K, but alike for both sides.

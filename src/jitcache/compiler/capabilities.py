@@ -12,6 +12,8 @@ class Feature(NamedTuple):
     is_on: Callable[[int], bool]  # of an SM
 
 
+F16_MMA = Feature("tensor cores", lambda sm: sm >= 70)  # float16, in Volta's m8n8k4 at least
+TURING_MMA = Feature("tensor cores of sm_75 or later", lambda sm: sm >= 75)  # float16 m16n8k8, fed by ldmatrix
 MMA = Feature("sm_80 or later", lambda sm: sm >= 80)  # m16n8k16 on tensor cores, fed by ldmatrix and cp.async
 # On sm_90 and sm_100, FP8 `mma.sync` is only conversions and a 16-bit one.
 FP8_MMA = Feature("sm_89 or sm_120 or sm_121", lambda sm: sm in (89, 120, 121))
@@ -26,5 +28,5 @@ class DeviceCaps(NamedTuple):
     @functools.cache
     def of(sm: int) -> "DeviceCaps":
         """What is usual for an SM, which is all that a build host knows."""
-        features = frozenset(each for each in (MMA, FP8_MMA, HOPPER) if each.is_on(sm))
+        features = frozenset(each for each in (F16_MMA, TURING_MMA, MMA, FP8_MMA, HOPPER) if each.is_on(sm))
         return DeviceCaps(features, gpus.shared_memory_limit(sm))

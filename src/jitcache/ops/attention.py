@@ -16,7 +16,7 @@ from jitcache.templates.builtin import constant
 
 _NAME = "flash_attn_varlen_func"
 _HEAD_SIZES = range(8, 257, 8)
-_MMA_M = constant("include/warp_mma.cuh", "kMmaM")
+_MMA_M = constant("include/mma.cuh", "kMmaM")
 _PAGE_UNIT = constant("attention.cu", "kPageUnit")
 _UNBOUNDED = 1 << 30
 

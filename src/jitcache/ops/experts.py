@@ -18,7 +18,7 @@ _NAME = "fused_experts"
 _FP8 = "float8_e4m3fn"
 _BLOCK = 128  # of a block scale, both ways
 
-_MMA_M = constant("include/warp_mma.cuh", "kMmaM")
+_MMA_M = constant("include/mma.cuh", "kMmaM")
 _WARPS = constant("grouped_gemm.cu", "kGemmWarps")
 _BLOCK_K_BYTES = constant("grouped_gemm.cu", "kBlockKBytes")
 _BLOCK_N = _WARPS * _MMA_M

@@ -11,12 +11,13 @@ from jitcache.templates.parameters import Value
 
 
 class Variant(NamedTuple):
-    label: str  # users name it in warmup's `variant=`, so a released one must keep working
+    label: str  # users name it in warmup's `variant=`
     template: str
     params: dict[str, Value]
     when: tuple[str, ...] = ()  # the traits that the arguments must have
     needs: tuple[Feature, ...] = ()
     shared_bytes: int = 0  # dynamic
+    aliases: tuple[str, ...] = ()  # the released labels of the variants that it replaces, which must keep working
 
     def unsupported_reason(self, caps: DeviceCaps) -> str | None:
         for feature in self.needs:
