@@ -79,6 +79,7 @@ class Waiting(NamedTuple):
 @dataclass
 class Launch:
     kernel: Function
+    sm: int
     geometry: Geometry
     addresses: dict[Variable, int]  # of all but the local variables
     memory: GlobalMemory

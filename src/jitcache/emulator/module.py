@@ -115,4 +115,5 @@ class Kernel:
         layout = SharedLayout(self.module.shared_variables(self.name), geometry.shared_bytes)
         workspace = allocate(8, "the grid's barrier", fill=0) if geometry.cooperative else None
         memory = GlobalMemory([*extents, parameters, *self.module.extents.values()], geometry, profile, workspace)
-        return scheduler.run(Launch(code, geometry, addresses | layout.addresses, memory, layout, profile), seed)
+        launch = Launch(code, self.sm, geometry, addresses | layout.addresses, memory, layout, profile)
+        return scheduler.run(launch, seed)

@@ -1,14 +1,18 @@
-"""The fragment layouts, proven on Triton's matmuls."""
+"""The fragment layouts, proven on Triton's matmuls and on CuTe's atoms."""
+
+import importlib.util
 
 import numpy as np
 import pytest
 import torch
 import triton
 import triton.language as tl
-from support import foreign
-from support.devices import on
+from support import ROOT, foreign
+from support.devices import Emulated, on
 from support.kernels import per_thread
 from support.numerics import normal
+
+import jitcache
 
 
 @triton.jit
@@ -37,8 +41,55 @@ def test_a_matmul_compiled_by_triton_gives_numpys_answer(cache, monkeypatch, sm,
     )
     tensors = {"a": a, "b": b.T.contiguous() if transposed else b, "c": torch.zeros(64, 32)}
     launch = foreign.run(matmul, sm, tensors, {"K": 160, "B_TRANSPOSED": transposed}, cache, monkeypatch)
-    np.testing.assert_allclose(tensors["c"], a.double().numpy() @ b.double().numpy(), atol=1e-4)
+    tolerance = 0.02 if dtype.itemsize == 1 else 1e-4  # Ada truncates its sums of FP8 products
+    np.testing.assert_allclose(tensors["c"], a.double().numpy() @ b.double().numpy(), atol=tolerance)
     assert all(launch.opcodes[name] for name in ("mma", "ldmatrix", "cp"))
+
+
+CUTE_ATOMS = {
+    70: [
+        f"SM70_8x8x4_{types}_{layouts}"
+        for types in ("F32F16F16F32", "F16F16F16F16")
+        for layouts in ("TN", "NT", "NN", "TT")
+    ],
+    75: [
+        *(f"SM75_16x8x8_F32F16F16F32_TN, SM75_U32x{count}_LDSM_N" for count in (1, 2, 4)),
+        *(f"SM75_16x8x8_F32F16F16F32_TN, SM75_U16x{count}_LDSM_T, LayoutLeft" for count in (2, 4, 8)),
+    ],
+    80: [
+        *(f"SM80_16x8x{k}_{types}_TN" for k in (8, 16) for types in ("F32F16F16F32", "F32BF16BF16F32")),
+        "SM80_16x8x8_F16F16F16F16_TN",
+    ],
+}
+
+
+@pytest.mark.downloads
+@pytest.mark.parametrize("sm", CUTE_ATOMS)
+def test_each_of_cutes_atoms_is_exact_on_small_integers(sm, lasting_cache):
+    if not importlib.util.find_spec("cutlass_library"):
+        pytest.skip("CuTe's headers come from the nvidia-cutlass wheel")
+    device, entries = Emulated(sm), [f"warp_gemm<{atom}>" for atom in CUTE_ATOMS[sm]]
+    module = jitcache.module(ROOT / "tests/kernels/cute_atoms.cu", entries=entries)
+    a, b, c = torch.randint(-8, 9, (3, 16, 16), generator=torch.Generator().manual_seed(0))
+    for entry in entries:
+        inputs = torch.bfloat16 if "BF16" in entry else torch.float16
+        total = device.put(c.to(torch.float32 if "F32" in entry else torch.float16))
+        module[entry][1, 32](total, device.put(a.to(inputs)), device.put(b.to(inputs)))
+        assert total.tolist() == (a @ b.T + c).tolist(), entry
+
+
+@pytest.mark.parametrize(("sm", "kept"), [(89, 2**14 + 32), (120, 2**14 + 33)])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_only_ada_truncates_a_sum_of_fp8_products_to_13_fraction_bits(lasting_cache, sm, kept, sign):
+    """Each result is 32 products of 1 and ±1, plus ±(2^14 + 1.5). Rounding to nearest would give 2^14 + 34."""
+    body = f"""
+        const unsigned ones = 0x38383838, signed_ones = {"ones" if sign > 0 else "ones | 0x80808080"};
+        float d[4];
+        asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {{%0, %1, %2, %3}}, {{%4, %4, %4, %4}}, {{%5, %5}}, {{%6, %6, %6, %6}};"
+            : "=f"(d[0]), "=f"(d[1]), "=f"(d[2]), "=f"(d[3]) : "r"(ones), "r"(signed_ones), "f"({sign} * 16385.5f));
+        out[t] = d[t % 4];
+    """
+    assert per_thread(Emulated(sm), body) == [sign * kept] * 64
 
 
 @on(90)

@@ -1,7 +1,7 @@
 """`mma.sync`, and the loads and stores of its fragments."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -9,11 +9,16 @@ from jitcache.emulator.access import Access, cells_of
 from jitcache.emulator.batch import Batch
 from jitcache.emulator.decoder import Decoder, Step, instruction
 from jitcache.emulator.faults import UnsupportedError
-from jitcache.emulator.fragments import BYTES, Fragment
+from jitcache.emulator.formats import FORMATS
+from jitcache.emulator.fragments import BYTES, Fragment, QuadPairFragment
 from jitcache.emulator.instructions.warp import whole_warp
 from jitcache.emulator.values import WARP, Values, columns
 
 Shape = tuple[int, int, int]  # M, N and K
+
+# Ada is reported to keep 13 fraction bits of a sum of FP8 products, and to truncate (thu-ml/SageAttention#287).
+_ADA = 89
+_ADA_FP8_ACCUMULATOR = FORMATS["f32"]._replace(fraction_bits=13)
 
 
 def rows_reader(op: Decoder, items: tuple[str, ...], kind: str) -> Callable[[Batch], Values]:
@@ -38,12 +43,22 @@ def shape_of(op: Decoder) -> Shape:
     return m, n, k
 
 
-def multiply_accumulate(op: Decoder, shape: Shape, kinds: list[str]) -> Step:
-    """D = A B + C, where `kinds` are the types of D, A, B and C. Registers beyond a fragment's size are repeats."""
-    m, n, k = shape
-    result = Fragment.accumulator(kinds[0], m, n)
-    sources = Fragment.operand(kinds[1], m, k), Fragment.operand(kinds[2], n, k), Fragment.accumulator(kinds[3], m, n)
+def warp_fragments(shape: Shape, kinds: list[str]) -> list[Fragment]:
+    """Those of D, A, B and C, whose types are `kinds`."""
+    (m, n, k), (d, a, b, c) = shape, kinds
+    return [
+        Fragment.accumulator(d, m, n),
+        Fragment.operand(a, m, k),
+        Fragment.operand(b, n, k),
+        Fragment.accumulator(c, m, n),
+    ]
+
+
+def multiply_accumulate(op: Decoder, fragments: Sequence[Fragment | QuadPairFragment]) -> Step:
+    """D = A B + C, with `fragments` in that order. Registers beyond a fragment's size are repeats."""
+    result, *sources = fragments
     saturate = result.kind == "s32" and op.flag("satfinite")
+    sums_fp8 = result.kind == "f32" and sources[0].kind in ("e4m3", "e5m2")
     op.flag("rn")
     write = rows_writer(op, op.items(op.operands[0]))
     readers = [
@@ -53,7 +68,12 @@ def multiply_accumulate(op: Decoder, shape: Shape, kinds: list[str]) -> Step:
 
     def execute(batch: Batch) -> None:
         a, b, c = (fragment.matrices(read(batch)) for fragment, read in zip(sources, readers, strict=True))
-        write(batch, result.registers(a @ b.swapaxes(1, 2) + c, saturate))
+        d = a @ b.swapaxes(1, 2) + c
+        if saturate:
+            d = d.clip(-(2**31), 2**31 - 1)
+        if sums_fp8 and batch.launch.sm == _ADA:
+            d = _ADA_FP8_ACCUMULATOR.round(d, "rz")
+        write(batch, result.registers(d))
 
     return whole_warp(execute)
 
@@ -61,12 +81,17 @@ def multiply_accumulate(op: Decoder, shape: Shape, kinds: list[str]) -> Step:
 @instruction("mma")
 def mma(op: Decoder) -> Step:
     shape, kinds = shape_of(op), [kind for kind in op.modifiers if kind in BYTES]
-    is_quad_pair = shape == (8, 8, 4) and "f64" not in kinds  # Volta's form, with a layout of its own
-    if len(kinds) != 4 or len(op.operands) != 4 or is_quad_pair or any("::" in each for each in op.modifiers):
+    if len(kinds) != 4 or len(op.operands) != 4 or any("::" in each for each in op.modifiers):
         raise UnsupportedError(f"the instruction mma.{'.'.join(op.source.modifiers)}")
-    for modifier in ("sync", "aligned", "row", "col", *kinds):
+    for modifier in ("sync", "aligned", *kinds):
         op.require(modifier)
-    return multiply_accumulate(op, shape, kinds)
+    if shape == (8, 8, 4) and kinds[1] == "f16":
+        a = QuadPairFragment.operand(k_major=op.require("row", "col") == "row")
+        b = QuadPairFragment.operand(k_major=op.require("row", "col") == "col")
+        d, c = QuadPairFragment.accumulator(kinds[0]), QuadPairFragment.accumulator(kinds[3])
+        return multiply_accumulate(op, [d, a, b, c])
+    op.require("row"), op.require("col")
+    return multiply_accumulate(op, warp_fragments(shape, kinds))
 
 
 @instruction("ldmatrix", "stmatrix")

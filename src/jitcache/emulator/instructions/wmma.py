@@ -13,7 +13,13 @@ from jitcache.emulator.batch import Batch
 from jitcache.emulator.decoder import Decoder, Step, instruction
 from jitcache.emulator.faults import Fault, UnsupportedError
 from jitcache.emulator.fragments import BYTES, Fragment
-from jitcache.emulator.instructions.matrix import multiply_accumulate, rows_reader, rows_writer, shape_of
+from jitcache.emulator.instructions.matrix import (
+    multiply_accumulate,
+    rows_reader,
+    rows_writer,
+    shape_of,
+    warp_fragments,
+)
 from jitcache.emulator.instructions.memory import space_of
 from jitcache.emulator.instructions.warp import whole_warp
 from jitcache.emulator.values import WARP, dtype
@@ -30,7 +36,8 @@ def wmma(op: Decoder) -> Step:
     kinds = [op.require(kind) for kind in list(op.modifiers) if kind in BYTES]
     if action == "mma":
         op.ignore("row|col")  # a load has already put its matrix in the one layout
-        return multiply_accumulate(op, (m, n, k), kinds if len(kinds) == 4 else [kinds[0], "f16", "f16", kinds[1]])
+        kinds = kinds if len(kinds) == 4 else [kinds[0], "f16", "f16", kinds[1]]
+        return multiply_accumulate(op, warp_fragments((m, n, k), kinds))
     matrix, row_major = op.require("a", "b", "c", "d"), op.require("row", "col") == "row"
     if matrix in "ab":
         fragment = Fragment.operand(kinds[0], m if matrix == "a" else n, k)
