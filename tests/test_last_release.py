@@ -16,6 +16,7 @@ import servers
 from support import FILL, ROOT, cli, cli_json, entry_files
 
 import jitcache
+from jitcache.aot import selecting, warmup
 
 RELEASE = "dda678f"
 TEMPLATE = """\
@@ -110,11 +111,11 @@ def test_every_json_field_and_variant_label_is_still_there(release, write):
     for command in [*commands, ("selftest", "silu_and_mul"), ("list", "--arch", "61,89,90")]:
         old, new = json.loads(release("-m", "jitcache", *command, "--json")), cli_json(*command)
         assert fields(old) <= fields(new), command
-    old, new = (
-        {(row["operator"], row["target"], row["variant"], row["passed_over"]) for row in each["choices"]}
-        for each in (old, new)
-    )
-    assert old <= new
+    for row in old["choices"]:
+        if not (row["passed_over"] or "").startswith("needs"):
+            settings = row["settings"] | {"variant": row["variant"]}
+            selection = selecting.of_operator(jitcache.get(row["operator"]), settings)
+            assert warmup.plan([selection], warmup.destinations(row["target"])), row
 
 
 def test_users_kernels_hit_from_each_place_that_the_release_stored_them(

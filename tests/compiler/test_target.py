@@ -35,6 +35,14 @@ def test_every_listed_name_reads_as_its_own_sm():
     assert {name: gpus.sm_of(name) for name in gpus.SM_BY_NAME} == gpus.SM_BY_NAME
 
 
+def test_the_turing_gpus_without_tensor_cores_are_known_by_their_drivers_names():
+    without = ["NVIDIA GeForce GTX 1660 SUPER", "gtx1650ti", "NVIDIA T400 4GB", "Quadro T2000 with Max-Q Design"]
+    without += ["NVIDIA T1200 Laptop GPU", "NVIDIA GeForce MX450", "NVIDIA CMP 30HX"]
+    names = [*without, "Tesla T4", "NVIDIA T4G", "Quadro RTX 4000", "Quadro RTX 6000", "NVIDIA GeForce RTX 2060"]
+    assert set(map(gpus.sm_of, names)) == {75}
+    assert list(filter(gpus.lacks_tensor_cores, names)) == without
+
+
 @pytest.mark.parametrize(
     "typed", ["8.0;8.9 9.0+PTX", "A100, L4,H100;", "Tesla A100 RTX 4090 sm_90", ["8.0", "89 90"], (80, 89, 90)]
 )

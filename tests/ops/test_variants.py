@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,10 +11,11 @@ from support.devices import emulate
 
 import jitcache
 from jitcache import ops
-from jitcache.aot import warmup
+from jitcache.aot import selecting, warmup
 from jitcache.artifacts.artifact import metadata_of
 from jitcache.compiler import gpus, toolchain
-from jitcache.compiler.capabilities import DeviceCaps
+from jitcache.compiler.capabilities import F16_MMA, DeviceCaps
+from jitcache.ops.framework.variants import Variant, select
 from jitcache.runtime import devices, launcher
 
 KNOWN_SMS = sorted(sm for sm in toolchain.listed_sms((12, 9)) | toolchain.listed_sms((13, 5)) if sm >= 60)
@@ -105,3 +107,26 @@ def test_on_an_l4_the_hopper_variant_is_passed_over_with_its_reason_and_refused_
         jitcache.UnsupportedDeviceError, match=r"Hopper's deep pipeline.*needs sm_90, so it cannot run on sm_89"
     ):
         jitcache.warmup("fused_experts", arch="L4", variant="hopper")
+
+
+TENSOR_CORES = Variant("tensor cores", "rmsnorm", {"Vectorized": True}, needs=(F16_MMA,), aliases=("32 rows",))
+CUDA_CORES = Variant("CUDA cores", "rmsnorm", {"Vectorized": False}, aliases=("32 rows", "16 rows"))
+
+
+def built(arch, **settings):
+    operator = SimpleNamespace(combinations=lambda given: [{}], candidates=lambda: [[TENSOR_CORES, CUDA_CORES]])
+    selection = selecting.of_operator(operator, settings)
+    kernels = [job.kernel for job in warmup.plan([selection], warmup.destinations(arch))]
+    return [each for each in (TENSOR_CORES, CUDA_CORES) if each.kernel in kernels]
+
+
+def test_a_turing_gpu_without_tensor_cores_selects_cuda_cores_and_a_warmup_serves_both_kinds():
+    emulate("T4, GTX 1660 Ti")
+    chosen = [select([TENSOR_CORES, CUDA_CORES], device.caps, set()) for device in devices.host().devices]
+    assert chosen == built("75") == built("T4") == [TENSOR_CORES, CUDA_CORES]
+    assert built("70") == [TENSOR_CORES]
+
+
+def test_a_released_label_builds_those_of_its_successors_that_can_run():
+    assert built("80", variant="32 Rows") == [TENSOR_CORES, CUDA_CORES]
+    assert built("61", variant="32 rows") == built("80", variant="16rows") == [CUDA_CORES]

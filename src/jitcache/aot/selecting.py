@@ -89,7 +89,7 @@ def _of_kernel(kernel: Kernel, settings: Mapping[str, object]) -> Selection:
 
 
 def of_operator(operator: AnyOperator, settings: Mapping[str, object]) -> Selection:
-    """An operator's reachable variants, or with the setting `variant` those whose label holds that text."""
+    """An operator's reachable variants, or with the setting `variant` those that answer to it and can run."""
     axes = {name: value for name, value in settings.items() if name != "variant"}
     per_kernel = [candidates for choice in operator.combinations(axes) for candidates in operator.candidates(**choice)]
     asked = _asked_for(operator, per_kernel, settings["variant"]) if "variant" in settings else []
@@ -97,16 +97,16 @@ def of_operator(operator: AnyOperator, settings: Mapping[str, object]) -> Select
     def kernels(destination: Destination) -> list[Kernel]:
         if destination.target.sm < FIRST_SM:
             raise UnsupportedDeviceError(f"{operator.name} needs sm_{FIRST_SM} or later, not {destination}.")
-        caps = DeviceCaps.of(destination.target.sm)
-        for variant in asked:
-            if reason := variant.unsupported_reason(caps):
-                raise UnsupportedDeviceError(
-                    f"{operator.name}'s variant {variant.label!r} {reason}, so it cannot run on {destination}.\n"
-                    f"  Leave the choice to jitcache: `jitcache list --arch {destination.target}` shows it."
-                )
-        return [
-            each.kernel for each in asked or (each for candidates in per_kernel for each in reachable(candidates, caps))
-        ]
+        kinds = DeviceCaps.all_of(destination.target.sm)
+        if not asked:
+            return [each.kernel for candidates in per_kernel for caps in kinds for each in reachable(candidates, caps)]
+        if supported := [each.kernel for each in asked if not each.unsupported_reason(kinds[0])]:
+            return supported
+        raise UnsupportedDeviceError(
+            f"{operator.name}'s variant {asked[0].label!r} {asked[0].unsupported_reason(kinds[0])}, "
+            f"so it cannot run on {destination}.\n"
+            f"  Leave the choice to jitcache: `jitcache list --arch {destination.target}` shows it."
+        )
 
     return kernels
 
@@ -114,7 +114,7 @@ def of_operator(operator: AnyOperator, settings: Mapping[str, object]) -> Select
 def _asked_for(operator: AnyOperator, per_kernel: Sequence[Candidates], given: object) -> list[Variant]:
     text = ",".join(map(str, given)) if isinstance(given, list) else str(given)  # --set splits at commas
     variants = [variant for candidates in per_kernel for variant in candidates]
-    if found := [each for each in variants if text.lower().replace(" ", "") in each.label.lower().replace(" ", "")]:
+    if found := [each for each in variants if each.answers_to(text)]:
         return found
     labels = "; ".join(dict.fromkeys(each.label for each in variants))
     raise ArgumentError(f"{operator.name} has no variant {text!r}. It has: {labels}.")

@@ -7,8 +7,9 @@ import click
 from jitcache import lookup
 from jitcache.cli import entries
 from jitcache.cli.output import json_option, print_json, say, table
+from jitcache.compiler import gpus
 from jitcache.compiler.capabilities import DeviceCaps
-from jitcache.compiler.target import parse_list
+from jitcache.compiler.target import Target, spellings
 from jitcache.errors import UnsupportedDeviceError
 from jitcache.ops.framework.operator import FIRST_SM
 from jitcache.ops.framework.variants import why_never_selected
@@ -21,7 +22,7 @@ from jitcache.templates import search
 def command(arch: tuple[str, ...], as_json: bool) -> None:
     """List operators, templates and cache entries."""
     if arch:
-        choices = [row for target in parse_list(arch) for row in _choices(target.sm)]
+        choices = [row for typed in spellings(arch) for row in _choices(str(typed))]
         print_json({"choices": choices}) if as_json else _print_choices(choices)
         return
     operators, templates = lookup.builtins(), search.on_path()
@@ -39,18 +40,21 @@ def command(arch: tuple[str, ...], as_json: bool) -> None:
     table(entries.rows(stored))
 
 
-def _choices(sm: int) -> list[dict[str, Any]]:
+def _choices(gpu: str) -> list[dict[str, Any]]:
+    sm = Target.parse(gpu).sm
     if sm < FIRST_SM:
         raise UnsupportedDeviceError(f"the operators need sm_{FIRST_SM} or later, not sm_{sm}.")
     return [
         {
             "target": f"sm_{sm}",
+            "gpu": gpu if gpus.sm_of(gpu) else None,
             "operator": name,
             "settings": settings,
             "kernel": variant.template,
             "variant": variant.label,
+            "aliases": list(variant.aliases),
             "when": list(variant.when),
-            "passed_over": why_never_selected(variant, candidates, DeviceCaps.of(sm)),
+            "passed_over": why_never_selected(variant, candidates, DeviceCaps.of(sm, gpu)),
         }
         for name, operator in lookup.builtins().items()
         for settings in operator.combinations({})
@@ -71,9 +75,10 @@ def _print_choices(choices: list[dict[str, Any]]) -> None:
             each["passed_over"] or chosen,
         )
         settings = " ".join(f"{name}={value}" for name, value in each["settings"].items() if name != "dtype")
-        by_operator.setdefault((each["operator"], each["target"]), {}).setdefault(settings, []).append(line)
-    for (name, target), by_settings in by_operator.items():
+        where = f"{each['target']} ({each['gpu']})" if each["gpu"] else each["target"]
+        by_operator.setdefault((each["operator"], where), {}).setdefault(settings, []).append(line)
+    for (name, where), by_settings in by_operator.items():
         alike = len({tuple(lines) for lines in by_settings.values()}) == 1
         for settings, lines in list(by_settings.items())[: 1 if alike else None]:
-            say(f"{name} on {target}" + ("" if alike else f", {settings}"))
+            say(f"{name} on {where}" + ("" if alike else f", {settings}"))
             table(list(dict.fromkeys(lines)))

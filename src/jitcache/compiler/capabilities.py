@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from jitcache.compiler import gpus
 
+_TURING = 75
+
 
 class Feature(NamedTuple):
     found_on: str  # for messages
@@ -26,7 +28,16 @@ class DeviceCaps(NamedTuple):
 
     @staticmethod
     @functools.cache
-    def of(sm: int) -> "DeviceCaps":
-        """What is usual for an SM, which is all that a build host knows."""
+    def of(sm: int, name: str = "") -> "DeviceCaps":
+        """Those of the GPU with this name, or else what is usual for its SM."""
         features = frozenset(each for each in (F16_MMA, TURING_MMA, MMA, FP8_MMA, HOPPER) if each.is_on(sm))
+        if sm == _TURING and gpus.lacks_tensor_cores(name):
+            features -= {F16_MMA, TURING_MMA}
         return DeviceCaps(features, gpus.shared_memory_limit(sm))
+
+    @staticmethod
+    @functools.cache
+    def all_of(sm: int) -> tuple["DeviceCaps", ...]:
+        """Those of each kind of GPU with this SM, the usual first. A build host must serve them all."""
+        names = [name for name, own in gpus.SM_BY_NAME.items() if own == sm]
+        return tuple(dict.fromkeys(DeviceCaps.of(sm, name) for name in ("", *names)))

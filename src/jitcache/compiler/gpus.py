@@ -2,6 +2,10 @@
 
 import re
 
+# The Turing GPUs that have none. They accept the instructions, and run them slowly on their other units.
+_WITHOUT_TENSOR_CORES = (
+    "GTX 1630, GTX 1650, GTX 1660, MX450, MX550, T400, T500, T550, T600, T1000, T1200, T2000, CMP 30HX"
+)
 _NAMES = {
     50: "M10, GTX 750",
     52: "M4, M40, M60, M4000, M5000, M6000, GTX 950, GTX 960, GTX 970, GTX 980",
@@ -12,8 +16,8 @@ _NAMES = {
     62: "TX2",
     70: "V100, V100S, GV100, Titan V",
     72: "Xavier",
-    75: "T4, T4G, T400, T600, T1000, Titan RTX, Quadro RTX 4000, Quadro RTX 5000, Quadro RTX 6000, "
-    "Quadro RTX 8000, GTX 1650, GTX 1660, RTX 2060, RTX 2070, RTX 2080",
+    75: "T4, T4G, Titan RTX, Quadro RTX 4000, Quadro RTX 5000, Quadro RTX 6000, Quadro RTX 8000, "
+    f"RTX 2060, RTX 2070, RTX 2080, {_WITHOUT_TENSOR_CORES}",
     80: "A30, A100, A800",
     86: "A2, A10, A10G, A16, A40, A2000, A4000, A4500, A5000, A5500, A6000, "
     "RTX 3050, RTX 3060, RTX 3070, RTX 3080, RTX 3090",
@@ -33,7 +37,7 @@ SM_BY_NAME = {name: sm for sm, names in _NAMES.items() for name in names.split("
 # Words around a model's name that never change its SM, as in "NVIDIA A100-SXM4-80GB".
 _DECORATION = (
     r"nvidia|geforce|tesla|quadro|jetson|agx|nano|nx|rtx|gtx|ti|super|d|laptop|gpu|generation|blackwell|"
-    r"server|workstation|edition|max|q|pcie|nvl|sxm\d?|hbm\d?e?|\d+gb?|3e"
+    r"server|workstation|edition|with|max|q|design|pcie|nvl|sxm\d?|hbm\d?e?|\d+gb?|3e"
 )
 
 _SHARED_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 101: 227, 103: 227, 110: 227}
@@ -48,6 +52,12 @@ def sm_of(name: str) -> int | None:
         if re.fullmatch(rf"(?:(?:{_DECORATION}) ?)*{model}(?: ?(?:{_DECORATION}))*", " ".join(words)):
             return SM_BY_NAME[known]
     return None
+
+
+def lacks_tensor_cores(name: str) -> bool:
+    """Whether this names a Turing GPU that has none. Only its name tells it from the others of sm_75."""
+    models = (each.split()[-1].replace("MX", "MX ?") for each in _WITHOUT_TENSOR_CORES.split(", "))
+    return bool(re.search(rf"(?:\b|gtx)(?:{'|'.join(models)})(?![0-9])", name.replace("_", " "), re.IGNORECASE))
 
 
 def shared_memory_limit(sm: int) -> int:

@@ -57,27 +57,32 @@ class Target(NamedTuple):
 
 def parse_list(typed: object) -> list[Target]:
     """Targets from a list, or from text such as `8.0;8.9 9.0+PTX` or `L4, RTX 5090`. Repeats are kept."""
+    return [Target.parse(each) for each in spellings(typed)]
+
+
+def spellings(typed: object) -> list[object]:
+    """Each target of such a list as it was typed, which keeps a GPU's name."""
     if isinstance(typed, str):
-        targets = [t for part in re.split(r"[;,\n]", typed) for t in _parse_words(part.split())]
+        found = [each for part in re.split(r"[;,\n]", typed) for each in _split_words(part.split())]
     elif isinstance(typed, Iterable) and not isinstance(typed, Target) and not _is_capability(typed):
-        targets = [target for item in typed for target in parse_list(item)]
+        found = [each for item in typed for each in spellings(item)]
     else:
-        targets = [Target.parse(typed)]
-    if not targets:
+        found = [typed]
+    if not found:
         raise ArgumentError(f"{typed!r} names no target. Write one such as sm_90, 9.0 or H100.")
-    return targets
+    return found
 
 
 def _is_capability(typed: object) -> bool:
     return isinstance(typed, tuple) and len(typed) == 2 and typed[1] in range(10)
 
 
-def _parse_words(words: list[str]) -> list[Target]:
+def _split_words(words: list[str]) -> list[object]:
     """A space separates targets, but also the words of a GPU's name: take the longest run that reads."""
     for count in range(min(len(words), 8), 0, -1):
         try:
-            first = Target.parse(" ".join(words[:count]))
+            Target.parse(first := " ".join(words[:count]))
         except ArgumentError:
             continue
-        return [first, *_parse_words(words[count:])]
-    return [Target.parse(" ".join(words))] if words else []
+        return [first, *_split_words(words[count:])]
+    return [" ".join(words)] if words else []

@@ -1,14 +1,13 @@
 """The emulated machine: its devices, its memory, and what a test can set or watch."""
 
 import contextlib
-import re
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from jitcache import settings
 from jitcache.compiler import gpus
-from jitcache.compiler.target import parse_list
+from jitcache.compiler.target import parse_list, spellings
 from jitcache.emulator.global_memory import Extent
 from jitcache.emulator.host import Placements
 from jitcache.emulator.profile import Profile
@@ -83,18 +82,7 @@ def current() -> Machine:
 
 def _models(described: str) -> list[str]:
     """Each device's model as it was typed, where the setting names a GPU and not only an SM."""
-    models = []
-    for part in re.split(r"[;,\n]", described):
-        words = part.split()
-        while words:
-            # Spaces separate devices too, so the longest run of words that names a GPU is one.
-            count = next((n for n in range(len(words), 0, -1) if gpus.sm_of(" ".join(words[:n]))), 0)
-            if count:
-                models.append(" ".join(words[:count]))
-            elif any(map(str.isdigit, words[0])):  # not the "sm" of "sm 90"
-                models.append(_NO_MODEL)
-            words = words[count or 1 :]
-    return models
+    return [each if gpus.sm_of(each) else _NO_MODEL for each in map(str, spellings(described))]
 
 
 def reset() -> None:

@@ -57,8 +57,8 @@ class Device:
 
     @cached_property
     def caps(self) -> DeviceCaps:
-        """Its capabilities, capped at its SM's usual ones so that it selects only what a build host has warmed."""
-        usual = DeviceCaps.of(self.sm)
+        """Its capabilities, capped at its model's usual ones so that it selects only what a build host has warmed."""
+        usual = DeviceCaps.of(self.sm, self.name)
         return usual._replace(shared_limit=min(self.shared_limit, usual.shared_limit))
 
     @cached_property
