@@ -100,6 +100,17 @@ def reshape_and_cache_flash(tokens: int, width: int) -> Case:
     )
 
 
+def topk_softmax(tokens: int, width: int) -> Case:
+    """Eight experts for each token. A router has far fewer outputs than inputs."""
+    logits = normal(tokens, max(width // 32, 8))
+    return Case(
+        f"topk_softmax {tokens} x {logits.shape[1]}",
+        lambda: ops.topk_softmax(logits, 8)[0],
+        references.topk_softmax(logits.double(), 8)[0],
+        {"softmax, topk": lambda: logits.softmax(-1, torch.float32).topk(8)},
+    )
+
+
 def attention(batch: int, queries: int, keys: int, heads: int, kv_heads: int, size: int) -> Case:
     q = normal(batch * queries, heads, size)
     k, v = (normal(batch * keys, kv_heads, size) for _ in range(2))
@@ -156,6 +167,7 @@ def of(part: str, small: bool) -> Iterator[Callable[[], Case]]:
     """Each case is made when its turn comes, so that it shares no array with another."""
     if part == "elementwise":
         makers = (rmsnorm, layernorm, silu_and_mul, fused_add_rmsnorm, rotary_embedding, reshape_and_cache_flash)
+        makers += (topk_softmax,)
         shapes = [(4, 128)] if small else [(16, 4096), (16384, 4096), (8192, 8192)]
     elif part == "experts":  # Mixtral-8x7B at 4-way tensor parallel
         makers = (experts,)

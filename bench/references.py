@@ -31,6 +31,12 @@ def attention(q, k, v, scale=None, causal=False, window=(-1, -1), softcap=0.0, s
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1).nan_to_num(), v), lse.where(lse > -torch.inf, torch.inf)
 
 
+def topk_softmax(logits: torch.Tensor, topk: int, renormalize: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+    ids = logits.argsort(dim=-1, descending=True, stable=True)[:, :topk]
+    weights = logits.softmax(-1).gather(-1, ids)
+    return weights / weights.sum(-1, keepdim=True) if renormalize else weights, ids
+
+
 def quantise(x: torch.Tensor, fixed: torch.Tensor | None, group: int | None) -> torch.Tensor:
     """Through e4m3 and back, with a fixed scale, or else one for each row or each group of its columns."""
     parts = []

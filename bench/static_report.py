@@ -40,7 +40,7 @@ def machine_code(cubin: bytes) -> str | None:
 
 def variants(sm: int) -> list[list[object]]:
     rows = []
-    for artifact in jitcache.warmup(arch=sm, float32_weight=[False, True]):
+    for artifact in jitcache.warmup(arch=sm, float32_weight=[False, True], float32_cache=[False, True]):
         metadata, code = metadata_of(artifact), machine_code(artifact.cubin)
         name, params, resources = metadata.entry.replace("jitcache::", ""), metadata.params, metadata.resources
         label, multiplies = f"{name} on sm_{sm}", metadata.name in ("attention", "grouped_gemm")

@@ -33,7 +33,9 @@ def prebuild(sms: list[int]) -> None:
             shutil.rmtree(folder)
     for sm in sms:
         jitcache.configure(nvrtc=library, dir=CARRIED / f"sm_{sm}", local_dir="off")
-        wanted = {each.key for each in jitcache.warmup(arch=sm, float32_weight=[False, True])}
+        wanted = {
+            each.key for each in jitcache.warmup(arch=sm, float32_weight=[False, True], float32_cache=[False, True])
+        }
         for path in (CARRIED / f"sm_{sm}").rglob("*.entry"):
             if path.stem not in wanted:  # built from an earlier state of the checkout
                 path.unlink()

@@ -13,7 +13,7 @@ REHEARSAL = bool(os.environ.get("REHEARSAL"))
 
 _CORES = len(os.sched_getaffinity(0))
 _KERNEL_PARTS = ("elementwise", "attention", "experts")
-_KERNEL_TESTS = [f"tests/ops/test_{name}.py" for name in ("norm", *_KERNEL_PARTS)]
+_KERNEL_TESTS = [f"tests/ops/test_{name}.py" for name in ("norm", "router", *_KERNEL_PARTS)]
 _MAIN_JOB = "tests/gpu/test_main_job.py"
 
 

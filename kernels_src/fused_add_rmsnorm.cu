@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kMaxThreads) fused_add_rmsnorm(T* input, T* re
                                     [&](int i) { return Sum<P>{P::load(input, i), P::load(residual, i)}; });
   const float scale = inverse_rms<N>(row, width, eps);
   row.each([&](int index, const Sum<P>& x) {
-    const auto w = Pack<W, N>::load(weight, index);
+    const auto w = weight ? Pack<W, N>::load(weight, index) : Pack<W, N>{};
     P::of([&](int i) { return x[i]; }).store(residual, index);
     P::of([&](int i) { return x[i] * scale * (shift + w[i]); }).store(input, index);
   });

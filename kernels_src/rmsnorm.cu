@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   const auto row = hold<Vectorized>(own_row() < rows.count ? width / N : 0, [&](int i) { return P::load(input, i); });
   const float scale = inverse_rms<N>(row, width, eps);
   row.each([&](int index, const P& x) {
-    const auto w = Pack<W, N>::load(weight, index);
+    const auto w = weight ? Pack<W, N>::load(weight, index) : Pack<W, N>{};
     P::of([&](int i) { return x[i] * scale * (shift + w[i]); }).store(out, index);
   });
 }

@@ -1,11 +1,12 @@
 // Rotate the pairs of each head of query and key, in place, by the angles of the token's position.
 //
 // /// kernel
-// entry = "jitcache::rotary_embedding<T, Neox, Vectorized>"
+// entry = "jitcache::rotary_embedding<T, Neox, Vectorized, Float32Cache>"
 // [params]
 // T = ["jitcache::f16", "jitcache::bf16", "float"]
 // Neox = [true, false]
 // Vectorized = [true, false]
+// Float32Cache = [false, true]
 // ///
 #include "include/pack.cuh"
 #include "include/rows.cuh"
@@ -18,8 +19,9 @@ struct RotaryLayout {
 };
 
 // A thread turns N pairs, which lie in two packs: the same place in each half with Neox, and else side by side.
-template <typename T, bool Neox, bool Vectorized>
-__global__ void rotary_embedding(const i64* __restrict__ positions, T* query, T* key, const T* __restrict__ cache,
+template <typename T, bool Neox, bool Vectorized, bool Float32Cache,
+          typename C = typename Conditional<Float32Cache, float, T>::type>
+__global__ void rotary_embedding(const i64* __restrict__ positions, T* query, T* key, const C* __restrict__ cache,
                                  Rows<3> tokens, RotaryLayout layout) {
   constexpr int N = kPackSize<T, Vectorized>;
   using P = Pack<T, N>;
@@ -35,7 +37,7 @@ __global__ void rotary_embedding(const i64* __restrict__ positions, T* query, T*
     T* x = head < layout.query_heads ? query + start.of[1] + head * layout.query_head_stride
                                      : key + start.of[2] + (head - layout.query_heads) * layout.key_head_stride;
     const int at[2] = {Neox ? index : 2 * index, Neox ? packs + index : 2 * index + 1};
-    const P cosine = P::load(cache, index), sine = P::load(cache, packs + index);
+    const auto cosine = Pack<C, N>::load(cache, index), sine = Pack<C, N>::load(cache, packs + index);
     const P held[2] = {P::load(x, at[0]), P::load(x, at[1])};
     const auto turned = [&](int place) {  // among the 2N elements
       const int pair = Neox ? place % N : place / 2, partner = place ^ (Neox ? N : 1);

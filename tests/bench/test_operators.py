@@ -10,7 +10,7 @@ from support.samples import SAMPLES
 import jitcache
 
 
-@pytest.mark.parametrize(("part", "rows"), [("elementwise", 6), ("attention", 2), ("experts", 1)])
+@pytest.mark.parametrize(("part", "rows"), [("elementwise", 7), ("attention", 2), ("experts", 1)])
 def test_each_variant_that_a_gpu_would_time_is_right(lasting_cache, part, rows):
     printed = finish(start(ROOT / "bench/operators.py", part, "--small", "--check", JITCACHE_EMULATE="sm_90")).stdout
     assert printed.count("PASSED") == rows

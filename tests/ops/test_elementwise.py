@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.devices import SMS, on
-from support.numerics import FLOATS, HALVES, assert_close, exact
+from support.numerics import FLOATS, HALVES, assert_close, assert_within_an_ulp, exact, normal
 from support.samples import SAMPLES
 from support.views import Views, leading_shapes
 
@@ -46,13 +46,15 @@ def test_an_activation_of_huge_inputs_is_finite(device, name):
     st.sampled_from(FLOATS),
     st.sampled_from([(2, 2), (10, 6), (64, 64), (80, 32), (64, 24)]),
     st.booleans(),
+    st.booleans(),
     st.integers(0, 2),
 )
-def test_rotary_embedding(device, data, dtype, sizes, is_neox, key_heads):
+def test_rotary_embedding(device, data, dtype, sizes, is_neox, float32_cache, key_heads):
     (head_size, turned), tokens = sizes, data.draw(st.lists(st.integers(1, 5), min_size=1, max_size=2))
     view, flat = Views(device, data, dtype), data.draw(st.booleans())
     query, key = (view(*tokens, n * head_size) if flat else view(*tokens, n, head_size) for n in (9, key_heads or 1))
-    cache, positions = view(7, turned), torch.randint(7, tokens, generator=torch.Generator().manual_seed(0))
+    cache = view(7, turned, dtype=torch.float32 if float32_cache else dtype)
+    positions = torch.randint(7, tokens, generator=torch.Generator().manual_seed(0))
     written = [query, key][: 1 + bool(key_heads)]
     expected = [
         references.rotate(exact(x).reshape(*tokens, -1, head_size), exact(cache)[positions], is_neox) for x in written
@@ -61,6 +63,15 @@ def test_rotary_embedding(device, data, dtype, sizes, is_neox, key_heads):
     for actual, wanted in zip(written, expected, strict=True):
         assert_close(actual, wanted.reshape(actual.shape))
     view.assert_only_written(*written)
+
+
+@on(89)
+@pytest.mark.parametrize("turned", [8, 64], ids=["whole vectors of the cache alone", "whole vectors of both"])
+def test_a_float32_cache_is_not_rounded_to_the_querys_dtype(device, turned):
+    query, cache = device.put(normal(7, 2, 64, dtype=torch.bfloat16)), device.put(normal(7, turned, seed=1))
+    expected = references.rotate(exact(query), exact(cache), True)
+    ops.rotary_embedding(device.put(torch.arange(7)), query, None, 64, cache, True)
+    assert_within_an_ulp(query, expected)
 
 
 @on(*SMS)

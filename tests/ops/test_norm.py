@@ -84,6 +84,18 @@ def test_layernorm(device, data, dtype, rows, width, eps, has_bias, float32_weig
     view.assert_only_written(out)
 
 
+@on(61, 89)
+@pytest.mark.parametrize("family", ["", "gemma_"])
+@pytest.mark.parametrize("width", [64, 111])
+def test_without_a_weight_nothing_is_scaled(device, family, width):
+    x, residual = (device.put(normal(3, width, dtype=torch.float16, seed=seed)) for seed in range(2))
+    for _ in range(2):  # the second call is replayed from C
+        assert_within_an_ulp(jitcache.get(f"{family}rmsnorm")(x, None), references.rms(exact(x)))
+    total = exact(x) + exact(residual)
+    jitcache.get(f"{family}fused_add_rmsnorm")(x, residual, None)
+    assert_within_an_ulp(x, references.rms(total))
+
+
 def test_a_float32_weight_is_warmed_when_asked_for_and_when_recorded(emulator, tmp_path):
     x, weight = normal(2, 64, dtype=torch.bfloat16), normal(64)
     assert len(jitcache.warmup("rmsnorm", dtype=x.dtype)) == 2
@@ -163,7 +175,7 @@ def test_it_can_be_captured_and_replayed(device):
         (lambda x, w: rmsnorm(x.T, w), "input must be contiguous in its last dimension"),
         (lambda x, w: rmsnorm(x, w.view(torch.float16)[:8]), "weight must be float32, not float16"),
         (lambda x, w: rmsnorm(x, w[:4]), r"weight must have the shape \(8\), not \(4,\)"),
-        (lambda x, w: rmsnorm(x, None), "weight is needed for this call"),
+        (lambda x, w: rmsnorm(x.view(torch.int32), None), "input must be float16"),
         (lambda x, w: rmsnorm(x, torch.ones(8)), "weight is in host memory"),
         (lambda x, w: rmsnorm(x, w, out=x[:4]), "out must have the shape"),
         (lambda x, w: rmsnorm(x, w, out=x[:1].expand(8, 8)), "out is written, but its elements overlap"),

@@ -36,6 +36,7 @@ def sweep():
                 (name, (x, y, weight), {}) for name in ("fused_add_rmsnorm", "gemma_fused_add_rmsnorm", "residual_norm")
             )
             yield from ((f"{name}_and_mul", (x,), {}) for name in ("silu", "gelu", "gelu_tanh"))
+        yield from (("topk_softmax", (blank(tokens, experts, offset=offset), 8), {}) for experts in (8, 384))
         indices, ends = blank(tokens, dtype=torch.int64), blank(2, dtype=torch.int32)
         for size in (64, 128, 256):
             q, k = blank(tokens, 32, size, offset=offset), blank(4096, 8, size)

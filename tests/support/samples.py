@@ -20,6 +20,7 @@ SAMPLES |= {
         [*halves(device, (3, 32), (2, 32, 32), (2, 32, 16), (3, 2)), ints(device, [[0, 1], [1, 0], [1, 1]])],
         {},
     ),
+    "topk_softmax": lambda device: ([*halves(device, (3, 8)), 2], {"renormalize": True}),
     "layernorm": lambda device: (halves(device, (3, 64), (64,), (64,)), {}),
     **dict.fromkeys(
         ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"), lambda device: (halves(device, (3, 64)), {})

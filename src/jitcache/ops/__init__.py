@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         rmsnorm,
     )
     from jitcache.ops.rotary import rotary_embedding
+    from jitcache.ops.router import topk_softmax
 
 __all__ = [  # noqa: RUF022  # in the order that commands list them
     "rmsnorm",
@@ -31,6 +32,7 @@ __all__ = [  # noqa: RUF022  # in the order that commands list them
     "rotary_embedding",
     "reshape_and_cache_flash",
     "flash_attn_varlen_func",
+    "topk_softmax",
     "fused_experts",
 ]
 _MODULES = {
@@ -39,6 +41,7 @@ _MODULES = {
     "rotary_embedding": "rotary",
     "reshape_and_cache_flash": "kv_cache",
     "flash_attn_varlen_func": "attention",
+    "topk_softmax": "router",
     "fused_experts": "experts",
 }
 

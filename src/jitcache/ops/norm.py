@@ -50,15 +50,25 @@ def _launch(
     return [Launch.of(planner.select(candidates, aligned=vectorized), grid, block, arguments)]
 
 
-def _rms_settings(input: Operand, weight: Operand) -> dict[str, object]:
+def _rms_settings(input: Operand, weight: Operand | None) -> dict[str, object]:
     """The settings to record. float32_weight is left out if false, so that older releases can read the manifest."""
-    return {"dtype": input.dtype} if weight.dtype == input.dtype else {"dtype": input.dtype, "float32_weight": True}
+    is_wider = weight is not None and weight.dtype != input.dtype
+    return {"dtype": input.dtype, "float32_weight": True} if is_wider else {"dtype": input.dtype}
+
+
+def _checked_shift(planner: Planner, input: Operand, weight: Operand | None, shift: float) -> float:
+    """What the kernel adds to each weight. It reads a missing weight as zeros."""
+    if weight is None:
+        planner.array("input", input, FLOATS)
+        return 1.0
+    _check_affine(planner, input, weight, None)
+    return shift
 
 
 def _plan_rms(
-    shift: float, planner: Planner, input: Operand, weight: Operand, eps: float, out: Operand
+    shift: float, planner: Planner, input: Operand, weight: Operand | None, eps: float, out: Operand
 ) -> list[Launch]:
-    _check_affine(planner, input, weight, None)
+    shift = _checked_shift(planner, input, weight, shift)
     planner.output("out", out, [input.dtype], input.shape)
     eps = planner.number("eps", eps, least=0)
     if input.size == 0:
@@ -68,9 +78,9 @@ def _plan_rms(
 
 
 def _plan_fused(
-    shift: float, planner: Planner, input: Operand, residual: Operand, weight: Operand, eps: float
+    shift: float, planner: Planner, input: Operand, residual: Operand, weight: Operand | None, eps: float
 ) -> list[Launch]:
-    _check_affine(planner, input, weight, None)
+    shift = _checked_shift(planner, input, weight, shift)
     planner.output("input", input, [input.dtype], input.shape)
     planner.output("residual", residual, [input.dtype], input.shape)
     eps = planner.number("eps", eps, least=0)
@@ -139,7 +149,7 @@ def rmsnorm(input: Any, weight: Any, eps: float = 1e-6, out: Any = None) -> Any:
 
     Args:
         input: (..., width), of float16, bfloat16 or float32.
-        weight: (width,), of the same dtype or float32.
+        weight: (width,), of the same dtype or float32; or None, for no scaling.
         out: where to write the result instead of a new array. It may be `input`.
     """
     if out is None:
@@ -163,7 +173,7 @@ def fused_add_rmsnorm(input: Any, residual: Any, weight: Any, eps: float = 1e-6)
 
     Args:
         input, residual: (..., width), of one dtype.
-        weight: (width,), of that dtype or float32.
+        weight: (width,), of that dtype or float32; or None, for no scaling.
     """
     fused_add_rmsnorm.run(input, residual, weight, eps)
 

@@ -22,8 +22,13 @@ class RotaryLayout(NamedTuple):
     pairs: i32
 
 
-def _candidates(dtype: str, is_neox: bool) -> list[Candidates]:
-    return [by_alignment("rotary_embedding", T=dtype, Neox=is_neox)]
+_AXES = {"dtype": Axis(FLOATS), "is_neox": Axis((True, False)), "float32_cache": Axis((False, True), usual=(False,))}
+
+
+def _candidates(dtype: str, is_neox: bool, float32_cache: bool = False) -> list[Candidates]:
+    """A call takes the first. The usual cache is always listed too, so that warming both takes one setting."""
+    caches = [True, False] if float32_cache and dtype != "float32" else [False]
+    return [by_alignment("rotary_embedding", T=dtype, Neox=is_neox, Float32Cache=each) for each in caches]
 
 
 def _heads(planner: Planner, name: str, array: Operand, dtype: str, tokens: tuple[int, ...], head_size: int) -> Operand:
@@ -53,7 +58,7 @@ def _plan(
     query = _heads(planner, "query", query, dtype, positions.shape, head_size)
     if key is not None:
         key = _heads(planner, "key", key, dtype, positions.shape, head_size)
-    cache = planner.array("cos_sin_cache", cos_sin_cache, [dtype], (None, None))
+    cache = planner.array("cos_sin_cache", cos_sin_cache, dict.fromkeys([dtype, "float32"]), (None, None))
     pairs, odd = divmod(cache.shape[1], 2)
     planner.require(
         0 < 2 * pairs <= head_size and not odd,
@@ -63,9 +68,10 @@ def _plan(
     heads = (query.shape[-2], key.shape[-2] if key else 0)
     if positions.size * sum(heads) == 0:
         return []
-    half = cache.view((cache.shape[0], pairs), cache.strides)
-    vectorized = rows.aligned(query, key, half)
-    variant = planner.select(planner.candidates(dtype=dtype, is_neox=bool(is_neox))[0], aligned=vectorized)
+    half = query.view((pairs,), (1,))  # of what turns in a head
+    vectorized = rows.aligned(query, key, cache, half)
+    wider = {"float32_cache": True} if cache.dtype != dtype else {}  # older releases cannot read it in a manifest
+    variant = planner.select(planner.candidates(dtype=dtype, is_neox=bool(is_neox), **wider)[0], aligned=vectorized)
     rank, other = len(positions.shape), key or query
     starts = [each.view((*positions.shape, 1), (*each.strides[:rank], 1)) for each in (positions, query, other)]
     layout = RotaryLayout(
@@ -81,14 +87,14 @@ def _plan(
     return [Launch.of(variant, *rows.spread(positions.size, sum(heads) * rows.packs(half, vectorized)), arguments)]
 
 
-@operator(Spec(_plan, ["query", "key"], _candidates, {"dtype": Axis(FLOATS), "is_neox": Axis((True, False))}))
+@operator(Spec(_plan, ["query", "key"], _candidates, _AXES))
 def rotary_embedding(positions: Any, query: Any, key: Any, head_size: int, cos_sin_cache: Any, is_neox: bool) -> None:
     """Rotate each head of query and key, in place, by the angles of its token's position.
 
     Args:
         positions: int64, one for each token.
         query, key: (tokens..., heads, head_size), or with the last two dimensions merged. `key` may be None.
-        cos_sin_cache: a row for each position, of its cosines and then its sines.
+        cos_sin_cache: a row for each position, of its cosines and then its sines; in the query's dtype or float32.
         is_neox: pair element i with the one half a rotation's width on, instead of with its neighbour.
     """
     rotary_embedding.run(positions, query, key, head_size, cos_sin_cache, is_neox)

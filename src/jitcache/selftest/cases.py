@@ -81,6 +81,15 @@ def _attention(operator: AnyOperator, lab: Lab) -> None:
         lab.expect(out, weights @ v[:, 0] / weights.sum(-1, keepdims=True), slack=1e-2)
 
 
+def _topk_softmax(operator: AnyOperator, lab: Lab) -> None:
+    for experts in (8, 160):
+        logits, x = lab.normal(5, experts)
+        weights, ids = operator(logits, 3)
+        best = np.argsort(-x, kind="stable")[:, :3]
+        lab.expect(ids, best)
+        lab.expect(weights, np.take_along_axis(np.exp(x) / np.exp(x).sum(-1, keepdims=True), best, -1))
+
+
 def _fused_experts(operator: AnyOperator, lab: Lab) -> None:
     ids, shares = np.array([[0, 2], [2, 1], [2, 0]]), np.full((3, 2), 0.5)
     routing = lab.upload(shares, "float32"), lab.upload(ids, "int32")
@@ -112,5 +121,6 @@ CASES: dict[str, Callable[[AnyOperator, Lab], None]] = {
     "rotary_embedding": _rotary_embedding,
     "reshape_and_cache_flash": _reshape_and_cache_flash,
     "flash_attn_varlen_func": _attention,
+    "topk_softmax": _topk_softmax,
     "fused_experts": _fused_experts,
 }

@@ -9,7 +9,7 @@ from jitcache.runtime.buffers import Buffer
 from jitcache.runtime.devices import Device
 
 _FORMATS = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float8_e4m3fn": "e4m3"}
-_TOLERANCES = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 1e-5}  # an ulp, or more for float32
+_TOLERANCES = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 1e-5, "int32": 0}  # an ulp; more for float32
 
 
 class WrongResultError(Exception):
@@ -28,6 +28,8 @@ class Lab:
         return Buffer(self.device, values.shape, dtype, bits.tobytes())
 
     def download(self, buffer: Buffer) -> Values:
+        if buffer.dtype not in _FORMATS:
+            return np.frombuffer(buffer.read(), buffer.dtype).reshape(buffer.shape)
         bits = np.frombuffer(buffer.read(), f"u{dtypes.ITEMSIZE[buffer.dtype]}").reshape(buffer.shape)
         return FORMATS[_FORMATS[buffer.dtype]].decode(bits)
 

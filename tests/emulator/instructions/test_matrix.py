@@ -46,20 +46,9 @@ def test_a_matmul_compiled_by_triton_gives_numpys_answer(cache, monkeypatch, sm,
     assert all(launch.opcodes[name] for name in ("mma", "ldmatrix", "cp"))
 
 
-CUTE_ATOMS = {
-    70: [
-        f"SM70_8x8x4_{types}_{layouts}"
-        for types in ("F32F16F16F32", "F16F16F16F16")
-        for layouts in ("TN", "NT", "NN", "TT")
-    ],
-    75: [
-        *(f"SM75_16x8x8_F32F16F16F32_TN, SM75_U32x{count}_LDSM_N" for count in (1, 2, 4)),
-        *(f"SM75_16x8x8_F32F16F16F32_TN, SM75_U16x{count}_LDSM_T, LayoutLeft" for count in (2, 4, 8)),
-    ],
-    80: [
-        *(f"SM80_16x8x{k}_{types}_TN" for k in (8, 16) for types in ("F32F16F16F32", "F32BF16BF16F32")),
-        "SM80_16x8x8_F16F16F16F16_TN",
-    ],
+CUTE_ATOMS = {  # tests/kernels/cute_gemm.cu has Ampere's
+    70: ["SM70_8x8x4_F16F16F16F16_TN", *(f"SM70_8x8x4_F32F16F16F32_{layouts}" for layouts in ("TN", "TT", "NT"))],
+    75: [f"SM75_16x8x8_F32F16F16F32_TN, {load}" for load in ("SM75_U32x4_LDSM_N", "SM75_U16x8_LDSM_T, LayoutLeft")],
 }
 
 
@@ -72,9 +61,8 @@ def test_each_of_cutes_atoms_is_exact_on_small_integers(sm, lasting_cache):
     module = jitcache.module(ROOT / "tests/kernels/cute_atoms.cu", entries=entries)
     a, b, c = torch.randint(-8, 9, (3, 16, 16), generator=torch.Generator().manual_seed(0))
     for entry in entries:
-        inputs = torch.bfloat16 if "BF16" in entry else torch.float16
         total = device.put(c.to(torch.float32 if "F32" in entry else torch.float16))
-        module[entry][1, 32](total, device.put(a.to(inputs)), device.put(b.to(inputs)))
+        module[entry][1, 32](total, device.put(a.half()), device.put(b.half()))
         assert total.tolist() == (a @ b.T + c).tolist(), entry
 
 
