@@ -157,7 +157,7 @@ def test_a_frozen_miss_names_the_upgrade_which_builds_each_successor_and_harms_n
     release("-m", "jitcache", "warmup", write("twice.cu", TEMPLATE), "--set", "T=int", "--arch", "89")
     release("-m", "jitcache", "warmup", "rmsnorm", "--set", "dtype=float16", "--arch", "9.0a")
     wanted = ("--set", "dtype=float16", "--set", "head_size=64", "--set", "fp8=true", "--arch", "89")
-    old = json.loads(release("-m", "jitcache", "warmup", *wanted, "--json"))["artifacts"]
+    release("-m", "jitcache", "warmup", *wanted)
     jitcache.freeze()
     x = np.ones((2, 64), np.float16)
     with pytest.raises(jitcache.NotWarmedError, match=r"(?s)earlier release.*jitcache warmup --upgrade"):
@@ -181,13 +181,32 @@ def test_a_frozen_miss_names_the_upgrade_which_builds_each_successor_and_harms_n
     )
 
     assert [each["target"] for each in cli_json("warmup", "--upgrade", "--arch", "H100")["artifacts"]] == ["sm_90a"] * 2
-    assert len(cli_json("warmup", "--upgrade")["artifacts"]) == len(old) + 2
+    upgraded = cli_json("warmup", "--upgrade")["artifacts"]
     assert cli_json("warmup", "--upgrade")["compiled"] == 0
-    cli("warmup", *wanted, "--check")
+    released = json.loads(release("-m", "jitcache", "list", "--json"))["operators"]
+    assert len(upgraded) == cli_json("warmup", *released, *wanted, "--check")["cached"] + 2
     assert jitcache.ops.rmsnorm(x, x[0]).tolist() == x.tolist()
     # Nodes that are not yet upgraded share the cache.
     release("-m", "jitcache", "warmup", *wanted, "--check")
     assert json.loads(release("-m", "jitcache", "verify", "--json"))["damaged"] == []
+
+
+def test_one_tiled_kernel_in_a_released_bundle_upgrades_to_all_that_its_manifest_needs(release, tmp_path, emulator):
+    manifest, bundle = tmp_path / "m.toml", tmp_path / "b.bundle"
+    code = """if True:
+        import jitcache, numpy as np
+        q, ends = np.ones((40, 1, 40), np.float16), np.int32([0, 40])
+        jitcache.ops.flash_attn_varlen_func(q, q, q, 40, ends, 40, ends)
+    """
+    old = {"JITCACHE_DIR": tmp_path / "old", "JITCACHE_LOCAL_DIR": "off"}
+    release("-c", code, JITCACHE_RECORD=manifest, JITCACHE_EMULATE=89, **old)
+    release("-m", "jitcache", "export", bundle, **old)
+    cli("import", bundle)
+    check = ("warmup", "--manifest", manifest, "--arch", "89", "--check")
+    assert "warmup --upgrade" in cli(*check, status=1).stderr
+    assert cli_json("warmup", "--upgrade")["compiled"] == cli_json(*check)["cached"] > 1
+    jitcache.freeze()
+    exec(code)
 
 
 def test_kernels_that_are_only_in_redis_are_upgraded_too(release, redis, tmp_path):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from support import SCALE
+from support import SCALE, cli_json
 
 import jitcache
 
@@ -44,3 +44,13 @@ def test_a_wrong_setting_is_refused_before_any_compile(settings, message):
 def test_operators_start_at_sm_60():
     with pytest.raises(jitcache.UnsupportedDeviceError, match="sm_60 or later"):
         jitcache.warmup("rmsnorm", arch="M40")
+
+
+def test_an_upgrade_adds_nothing_to_todays_tiled_kernels_or_to_a_users_of_the_same_name(write):
+    operator = jitcache.ops.flash_attn_varlen_func
+    operator.candidates(dtype="float16", head_size=64)[0][-1].kernel.compile(61)
+    block = '// /// kernel\n// entry = "jitcache::k<T>"\n// [params]\n// T = ["int"]\n// ///\n'
+    path = write("attention.cu", block + "namespace jitcache { template <class T> __global__ void k() {} }")
+    jitcache.get(path).compile(61)
+    report = cli_json("warmup", "--upgrade")
+    assert (report["compiled"], report["cached"]) == (0, 1)

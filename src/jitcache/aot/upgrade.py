@@ -2,28 +2,40 @@
 
 from collections.abc import Iterator
 
+from jitcache import ops
+from jitcache.aot import selecting
 from jitcache.aot.warmup import Job
 from jitcache.artifacts import stores
 from jitcache.artifacts.artifact import Metadata
 from jitcache.artifacts.fetch import Destination
-from jitcache.artifacts.successors import successor
+from jitcache.artifacts.successors import Family, successor
 from jitcache.cache.circuit_breaker import RefusedError
 from jitcache.cache.entry import Entry
 from jitcache.cache.key import KERNEL
 from jitcache.cache.remote import Remote
 from jitcache.cache.store import Store
 from jitcache.compiler.target import Target
-from jitcache.errors import JitCacheError
+from jitcache.errors import ArgumentError, JitCacheError, UnsupportedDeviceError
 from jitcache.runtime.kernel import Kernel
 
 
 def jobs() -> list[Job]:
-    """For each built-in kernel in any tier, its successor for the same target."""
-    found = []
-    for metadata in map(Metadata.of, _stored(stores.current())):
-        if source := successor(metadata):
-            found.append(Job(Kernel(source), Destination(Target.parse(metadata.wanted))))
+    """For each built-in kernel in any tier, its successors for the same target."""
+    found: list[Job] = []
+    for entry in _stored(stores.current()):
+        metadata = Metadata.of(entry)
+        if today := successor(metadata, entry.key):
+            destination = Destination(Target.parse(metadata.wanted))
+            kernels = _members(today, destination) if isinstance(today, Family) else [Kernel(today)]
+            found += (Job(kernel, destination) for kernel in kernels)
     return found
+
+
+def _members(family: Family, destination: Destination) -> list[Kernel]:
+    try:
+        return selecting.of_operator(getattr(ops, family.operator), dict(family.settings))(destination)
+    except (ArgumentError, UnsupportedDeviceError):  # a user's kernel, with the name and namespace of ours
+        return []
 
 
 def _stored(store: Store) -> Iterator[Entry]:

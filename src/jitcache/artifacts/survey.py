@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 from jitcache.artifacts import keys
 from jitcache.artifacts.artifact import Metadata
-from jitcache.artifacts.successors import successor
+from jitcache.artifacts.successors import Family, family_of, successor
 from jitcache.cache.circuit_breaker import RefusedError
 from jitcache.cache.key import COMPILED, Key
 from jitcache.cache.remote import Remote
 from jitcache.cache.store import Store
 from jitcache.cache.tier import Tier
 from jitcache.compiler.target import Target
+from jitcache.templates import builtin
 from jitcache.templates.template import Source
 
 _SEARCH_SECONDS = 3
@@ -49,6 +50,7 @@ class Survey:
         self._by_request: dict[str, Listed] = {}
         self._groups: dict[tuple[str, str | None], list[Listed]] = defaultdict(list)  # each sorted by entry
         self._succeeded: set[str] = set()  # the requests of earlier releases' kernels, as today would make them
+        self._replaced: set[tuple[Family, int]] = set()  # and the families of their tiled kernels, each with its SM
 
     def refresh(self, store: Store) -> None:
         started = time.monotonic()
@@ -80,6 +82,9 @@ class Survey:
 
     def has_predecessor(self, source: Source, wanted: Target) -> bool:
         """Whether an earlier release left a built-in kernel that `source` has replaced."""
+        is_built_in = source.entry.startswith(builtin.NAMESPACE)
+        if is_built_in and (family_of(source.name, source.call.params), wanted.sm) in self._replaced:
+            return True
         return keys.request(source, Target(wanted.sm)) in self._succeeded
 
     def _add(self, metadata: Metadata, key: Key, tier: Tier) -> None:
@@ -88,8 +93,10 @@ class Survey:
         self._by_request[key.request] = listed = Listed(metadata.entry, metadata.options, metadata.wanted, key, tier)
         for group in itertools.product({metadata.name, metadata.entry}, (metadata.wanted, None)):
             bisect.insort(self._groups[group], listed, key=lambda each: each.entry)
-        wanted = Target.parse(metadata.wanted)
-        if (today := successor(metadata)) and keys.request(today, wanted) != key.request:
+        wanted, today = Target.parse(metadata.wanted), successor(metadata, key)
+        if isinstance(today, Family):
+            self._replaced.add((today, wanted.sm))
+        elif today and keys.request(today, wanted) != key.request:
             self._succeeded.add(keys.request(today, Target(wanted.sm)))
 
 
