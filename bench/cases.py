@@ -5,12 +5,13 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import checkpoints
 import references
 import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from jitcache import ops
+from jitcache import ops, quantized_weight
 
 DEVICE = "cpu" if os.environ.get("JITCACHE_EMULATE") else "cuda"
 
@@ -163,6 +164,21 @@ def experts(tokens: int, count: int, width: int, middle: int) -> Case:
     )
 
 
+def linear(format: str, tokens: int, k: int, n: int) -> Case:
+    x, weights = normal(tokens, k), normal(k, n) * k**-0.5
+    tensors, matrix = (
+        checkpoints.fp8(weights, "channel") if format == "fp8" else checkpoints.four_bit(format, weights, 128)
+    )
+    loaded, plain = quantized_weight(format, **tensors), matrix.T.contiguous().half()
+    return Case(
+        f"quantized_linear, {format}, {tokens} x {k} x {n}",
+        lambda: ops.quantized_linear(x, loaded),
+        x.double() @ matrix,
+        {"float16 matmul": lambda: torch.matmul(x, plain.T)},
+        sum(each.nbytes for each in tensors.values()),
+    )
+
+
 def of(part: str, small: bool) -> Iterator[Callable[[], Case]]:
     """Each case is made when its turn comes, so that it shares no array with another."""
     if part == "elementwise":
@@ -172,6 +188,10 @@ def of(part: str, small: bool) -> Iterator[Callable[[], Case]]:
     elif part == "experts":  # Mixtral-8x7B at 4-way tensor parallel
         makers = (experts,)
         shapes = [(3, 2, 64, 32)] if small else [(tokens, 8, 4096, 3584) for tokens in (1, 4, 16, 64, 256, 2048)]
+    elif part == "linear":  # Qwen3-4B's gate and up, and its down
+        makers = (functools.partial(linear, "gptq"), functools.partial(linear, "fp8"))
+        shapes = [(tokens, *sizes) for sizes in ((2560, 19456), (9728, 2560)) for tokens in (1, 16, 128, 2048)]
+        shapes = [(1, 128, 16)] if small else shapes
     else:
         makers = (attention,)
         lengths = ((8, 1024, 1024), (2, 4096, 4096), (1, 1, 32768), (16, 1, 4096), (128, 1, 1024))

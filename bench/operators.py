@@ -24,6 +24,7 @@ TARGETS = {
     "elementwise": "90% of a copy at the large sizes",
     "attention": "1x in prefill, and over 1x in decode",
     "experts": "over 1x up to 64 tokens, and 80% of a copy at decode sizes",
+    "linear": "2.5x at one token, and 0.7x at 2,048",
 }
 
 

@@ -9,7 +9,7 @@ import jitcache
 from jitcache.ops.framework import plan
 from jitcache.ops.framework.variants import Variant, select
 
-PREFERENCES = {"decode", "few"}  # traits that make a variant faster, as opposed to right
+PREFERENCES = {"decode", "few", "many"}  # traits that make a variant faster, as opposed to right
 
 
 @contextlib.contextmanager
@@ -42,5 +42,4 @@ def forcing(variant: Variant) -> contextlib.AbstractContextManager[None]:
 
 
 def describe(variant: Variant) -> str:
-    gated = " (gated)" if variant.params.get("Gated") else ""
-    return f"{variant.template}{gated}: {variant.label}"
+    return f"{variant.template}: {variant.label}"

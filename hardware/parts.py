@@ -12,7 +12,7 @@ CARRIED = ROOT / ".downloads/kit"  # what kit.py fetches and builds for a host t
 REHEARSAL = bool(os.environ.get("REHEARSAL"))
 
 _CORES = len(os.sched_getaffinity(0))
-_KERNEL_PARTS = ("elementwise", "attention", "experts")
+_KERNEL_PARTS = ("elementwise", "attention", "experts", "linear")
 _KERNEL_TESTS = [f"tests/ops/test_{name}.py" for name in ("norm", "router", *_KERNEL_PARTS)]
 _MAIN_JOB = "tests/gpu/test_main_job.py"
 

@@ -40,12 +40,18 @@ __device__ inline void cp_async_commit() {
 #endif
 }
 
-// As cp_async_wait_all, but the latest groups may still be on their way.
+// Wait for this thread's own copies, but for the latest groups.
 template <int Groups>
-__device__ void cp_async_wait() {
+__device__ void cp_async_wait_group() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(Groups) : "memory");
 #endif
+}
+
+// As cp_async_wait_all, but the latest groups may still be on their way.
+template <int Groups>
+__device__ void cp_async_wait() {
+  cp_async_wait_group<Groups>();
   __syncthreads();
 }
 

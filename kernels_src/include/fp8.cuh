@@ -1,7 +1,7 @@
 // The 8-bit float e4m3: by instruction from sm_89, and in software before it.
 #pragma once
 
-#include "numeric.cuh"
+#include "half2.cuh"
 
 namespace jitcache {
 
@@ -11,27 +11,32 @@ struct e4m3 {
   unsigned char bits;
 };
 
-// Two of them, in the low half of `pair`, as two halves.
-__device__ inline u32 widen(u32 pair) {
-  u32 halves;
-#if __CUDA_ARCH__ >= 890
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<u16>(pair)));
-#else
-  // In a half's place, the bits are right but for the exponent's bias, which a factor of 256 makes up.
-  constexpr u32 kSigns = 0x80008000, kMagnitudes = 0x3f803f80, kTopExponents = 0x40004000, kTwice256 = 0x5c005c00;
-  const u32 spread = __byte_perm(pair, 0, 0x1404), magnitudes = spread >> 1 & kMagnitudes;
-  const u32 nans = (magnitudes + 0x00800080) & kTopExponents;  // only all ones carries
-  asm("mul.f16x2 %0, %1, %2;" : "=r"(halves) : "r"((spread & kSigns) | magnitudes | nans), "r"(kTwice256));
-#endif
-  return halves;
+// Two of the four in `word`, the upper or the lower, laid out as a pair of T. The exponent keeps its bias, so they are
+// too small by 2^8 in float16, and by 2^120 in bfloat16.
+template <typename T>
+__device__ u32 spread(u32 word, bool upper) {
+  constexpr u32 kShift = kSame<T, f16> ? 1 : 4;
+  const u32 pair = __byte_perm(word, 0, upper ? 0x3424 : 0x1404), magnitudes = (pair & ~kBothSigns) >> kShift;
+  // Only NaN's code, all ones, carries. The carry fills the rest of the exponent.
+  const u32 carries = (magnitudes + (0x100 * kBothHalves >> kShift)) & (kBothSigns >> kShift);
+  return (pair & kBothSigns) | magnitudes | carries * ((1 << kShift) - 1);
 }
 
-// Not through `widen`: half arithmetic on sm_61 runs at a 64th of the speed.
+// The same two, converted exactly.
+template <typename T>
+__device__ u32 widen(u32 word, bool upper) {
+#if __CUDA_ARCH__ >= 890
+  if constexpr (kSame<T, f16>) {
+    u32 halves;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<u16>(upper ? word >> 16 : word)));
+    return halves;
+  }
+#endif
+  return fma_x2<T>(spread<T>(word, upper), (kSame<T, f16> ? 0x5c00 : 0x7b80) * kBothHalves, kBothSigns);
+}
+
 __device__ inline float to_float(e4m3 value) {
-  const u32 magnitude = value.bits & 0x7f;
-  const float unsigned_value =
-      magnitude == 0x7f ? __int_as_float(0x7fffffff) : __uint_as_float(magnitude << 20) * 0x1p120f;
-  return value.bits & 0x80 ? -unsigned_value : unsigned_value;
+  return __uint_as_float(spread<bf16>(value.bits, false) << 16) * 0x1p120f;
 }
 
 // Saturates at 448.
@@ -52,11 +57,5 @@ __device__ inline e4m3 from_float<e4m3>(float value) {
   return {static_cast<unsigned char>(code | (__float_as_uint(value) >> 24 & 0x80))};
 #endif
 }
-
-// How a tile of them is named to mma_qk, which counts in 16-bit units.
-template <bool Native>
-struct e4m3x2 {
-  u16 bits;
-};
 
 }  // namespace jitcache

@@ -18,16 +18,6 @@ __device__ inline int fragment_column(int fragment) { return 8 * fragment + 2 * 
 
 #if __CUDA_ARCH__ >= 800
 
-#if __CUDA_ARCH__ >= 890
-__device__ inline void mma_sync(e4m3x2<true>, Fragment& c, uint4 a, u32 b0, u32 b1) { mma_sync(e4m3{}, c, a, b0, b1); }
-#endif
-
-// Each word widens to two. That permutes K, but alike for both sides.
-__device__ inline void mma_sync(e4m3x2<false>, Fragment& c, uint4 a, u32 b0, u32 b1) {
-  mma_sync(f16{}, c, {widen(a.x), widen(a.y), widen(a.x >> 16), widen(a.y >> 16)}, widen(b0), widen(b0 >> 16));
-  mma_sync(f16{}, c, {widen(a.z), widen(a.w), widen(a.z >> 16), widen(a.w >> 16)}, widen(b1), widen(b1 >> 16));
-}
-
 // c += a b', as in Q K': a is 16 x K, and b is 8 Fragments x K.
 template <int K, int Fragments, typename T>
 __device__ void mma_qk(Fragment (&c)[Fragments], const T* a, const T* b) {
@@ -72,10 +62,6 @@ __device__ void mma_pv(Fragment (&c)[Fragments], const Fragment (&weights)[Weigh
 template <typename T>
 __device__ Pack<T, kChunk> load_chunk(const T* row, int index) {
   return Pack<T, kChunk>::load(row, index);
-}
-
-__device__ inline Pack<e4m3, 2 * kChunk> load_chunk(const e4m3x2<false>* row, int index) {
-  return Pack<e4m3, 2 * kChunk>::load(reinterpret_cast<const e4m3*>(row), index);
 }
 
 template <int K, int Fragments, typename T>

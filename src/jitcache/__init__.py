@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from jitcache.aot.warmup import warmup
     from jitcache.integrations import custom_op, patch
     from jitcache.ops.framework.operator import Operator
+    from jitcache.ops.weights import quantized_weight
     from jitcache.runtime.arrays import pointer
     from jitcache.runtime.devices import device
     from jitcache.tuning.autotune import autotune
@@ -60,6 +61,7 @@ __all__ = [
     "ops",
     "patch",
     "pointer",
+    "quantized_weight",
     "stats",
     "warmup",
 ]
@@ -68,6 +70,7 @@ __all__ = [
 # Imported on first use, since a warm start needs none of them.
 _LAZY = {
     "Operator": "ops.framework.operator",
+    "quantized_weight": "ops.weights",
     "custom_op": "integrations",
     "patch": "integrations",
     "warmup": "aot.warmup",

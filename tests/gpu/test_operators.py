@@ -75,7 +75,7 @@ def test_under_reduce_overhead(device, name):
 
 
 @on()
-@pytest.mark.parametrize("name", ["flash_attn_varlen_func", "fused_experts"])
+@pytest.mark.parametrize("name", ["flash_attn_varlen_func", "fused_experts", "quantized_linear"])
 def test_a_cupy_graphs_workspace_is_not_given_to_the_next_array(device, name):
     expected, sample = call(name, *SAMPLES[name](device)), in_cupy(SAMPLES[name](device))
     torch.cuda.synchronize()

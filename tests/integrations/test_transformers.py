@@ -241,3 +241,19 @@ def test_warmup_builds_the_expert_layer_of_an_fp8_mixtral(write, lasting_cache):
     built = cli_json("warmup", "--model", write("config.json", json.dumps(config)), "--arch", "L4")["artifacts"]
     assert {each["params"]["Fp8"] for each in built if each["name"] == "grouped_gemm"} == {True}
     assert {each["name"] for each in built} >= {"quantize", "experts_group", "experts_sum", "attention"}
+
+
+@pytest.mark.parametrize(
+    ("quantization", "fp8"),
+    [
+        ({"quant_method": "gptq", "bits": 4, "desc_act": True}, [False]),
+        ({"quant_method": "awq", "w_bit": 4}, [False]),
+        ({"config_groups": {"a": {"weights": {"num_bits": 4, "type": "int"}}}}, [False]),
+        ({"config_groups": {"a": {"weights": {"num_bits": 8, "type": "float"}}}}, [True]),
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, [True]),
+        ({"quant_method": "gptq", "bits": 8}, None),
+    ],
+)
+def test_a_quantised_model_needs_quantized_linear(write, quantization, fp8):
+    found = needs.needs(str(write("config.json", json.dumps(QWEN3_4B | {"quantization_config": quantization}))))
+    assert found.get("quantized_linear", {}).get("fp8") == fp8

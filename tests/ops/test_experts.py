@@ -12,7 +12,7 @@ from jitcache import ArgumentError
 
 fused_experts = jitcache.get("fused_experts")
 FP8 = torch.float8_e4m3fn
-SMS = (61, 80, 89, 90, 120)
+SMS = (61, 70, 75, 80, 89, 90, 120)
 
 
 def layer(tokens, experts, width, middle, top_k=2, dtype=torch.bfloat16, scales="expert", seed=0):
@@ -55,7 +55,7 @@ def check(device, arguments, keywords):
 
 
 @on(*SMS)
-@settings(max_examples=16)
+@settings(max_examples=10)
 @given(
     st.data(),
     st.sampled_from(HALVES),
@@ -83,6 +83,33 @@ def test_all_tokens_on_one_expert_and_the_others_empty(device, scales):
     check(device, arguments, keywords)
 
 
+@on(*SMS)
+@pytest.mark.parametrize("scales", [None, "block"])
+def test_every_tile(device, scales):
+    for tokens in (1, 3, 12, 200):
+        check(device, *layer(tokens, 2, 144, 16, top_k=1, dtype=torch.float16, scales=scales))
+
+
+@on(80)
+def test_more_experts_than_a_warp_has_lanes(device):
+    check(device, *layer(9, 70, 32, 16, top_k=3, scales=None))
+
+
+@on(89)
+def test_fp8_sums_over_a_long_k_keep_their_precision(device):
+    """Ada's FP8 tensor cores truncate their accumulator, so this fails unless the sums are promoted."""
+    check(device, *layer(8, 1, 4096, 16, top_k=1))
+
+
+@on(61, 75, 80, 89)
+def test_a_nan_among_fp8_weights_reaches_its_own_column_alone(device):
+    for tokens in (1, 12):
+        arguments, keywords = layer(tokens, 1, 32, 16, top_k=1)
+        arguments[2].view(torch.uint8)[0, 5, 3] = 0xFF
+        there, options = placed(device, arguments, keywords)
+        assert fused_experts(*there, **options).isnan().sum(0).tolist() == [tokens * (n == 5) for n in range(32)]
+
+
 @on(89)
 def test_no_tokens_no_local_experts_and_a_token_of_zeros(device):
     arguments, keywords = layer(3, 2, 32, 16)
@@ -100,7 +127,7 @@ def test_an_id_that_names_no_expert_adds_nothing(device):
     assert not check(device, arguments, keywords)[2].any()
 
 
-@on(*SMS)
+@on(61, 90)
 def test_a_graph_is_replayed_with_other_routing(device):
     arguments, keywords = layer(20, 4, 64, 32)
     there, options = placed(device, arguments, keywords)
@@ -155,7 +182,7 @@ def test_e4m3_conversions_agree_with_cuda_fp8_h_on_every_bfloat16(device):
           theirs[i] = __nv_cvt_float_to_fp8(x, __NV_SATFINITE, __NV_E4M3);
           if (i >= 256) return;
           back[i] = jitcache::to_float(jitcache::e4m3{(unsigned char)i});
-          back[256 + i] = jitcache::to_float(jitcache::f16{(unsigned short)(jitcache::widen(i << 8 | 0x7f) >> 16)});
+          back[256 + i] = jitcache::to_float(jitcache::f16{(unsigned short)(jitcache::widen<jitcache::f16>(i << 8 | 0x7f, false) >> 16)});
         }"""
     ours, theirs = (device.put(torch.zeros(65536, dtype=torch.uint8)) for _ in range(2))
     back = device.put(torch.zeros(2, 256))

@@ -12,7 +12,7 @@ from support.numerics import assert_within_an_ulp, exact, normal
 import jitcache
 from jitcache import ops, structs
 from jitcache.compiler.capabilities import MMA, DeviceCaps
-from jitcache.ops import attention, experts, kv_cache, norm, rotary
+from jitcache.ops import attention, experts, kv_cache, linear, norm, rotary, weights
 from jitcache.ops.framework.operator import Operator
 from jitcache.ops.framework.plan import Operand, Planner
 from jitcache.process import state
@@ -87,6 +87,8 @@ def numbered(kind, numbers):
         (attention.AttentionLayout, "include/attention_layout.cuh"),
         (experts.GemmLayout, "grouped_gemm.cu"),
         (experts.Routing, "include/routing.cuh"),
+        (linear.LinearLayout, "quantized_linear.cu"),
+        (weights.RepackLayout, "repack_weight.cu"),
         (kv_cache.CacheLayout, "reshape_and_cache.cu"),
         (rotary.RotaryLayout, "rotary_embedding.cu"),
     ],

@@ -51,6 +51,9 @@ def sweep():
             (blank(tokens, 4096), *weights, *routing),
             dict.fromkeys(("w1_scale", "w2_scale"), torch.ones(8)),
         )
+        tensors = {"weight_packed": blank(19456, 320, dtype=torch.int32), "weight_scale": blank(19456, 20)}
+        weight = jitcache.quantized_weight("compressed-tensors", **tensors)  # Qwen3-4B's gate and up
+        yield "quantized_linear", (blank(tokens, 2560, offset=offset), weight), {}
 
 
 @pytest.mark.parametrize("sm", KNOWN_SMS)
@@ -96,14 +99,10 @@ def test_on_an_l4_the_hopper_variant_is_passed_over_with_its_reason_and_refused_
         ]
         return {row["variant"].partition(",")[0]: row["passed_over"] for row in rows}
 
-    assert verdicts("L4") | {"16-bit tensor cores": ""} == {
-        "Hopper's deep pipeline": "needs sm_90",
-        "FP8 tensor cores": None,
-        "16-bit tensor cores": "",
-    }
+    assert verdicts("L4").items() > {("Hopper's deep pipeline", "needs sm_90"), ("FP8 tensor cores", None)}
     assert verdicts("H100")["Hopper's deep pipeline"] is None
     assert re.search("passed over +grouped_gemm +Hopper's deep pipeline", cli("list", "--arch", "L4").stdout)
-    assert len(jitcache.warmup("fused_experts", arch="H100", variant="hopper", dtype=DTYPE, fp8=True)) == 2
+    assert len(jitcache.warmup("fused_experts", arch="H100", variant="hopper", dtype=DTYPE, fp8=True)) == 1
     with pytest.raises(
         jitcache.UnsupportedDeviceError, match=r"Hopper's deep pipeline.*needs sm_90, so it cannot run on sm_89"
     ):

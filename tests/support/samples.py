@@ -1,7 +1,9 @@
 """For each operator, the arguments and keywords of one small call."""
 
+import checkpoints
 import torch
 
+import jitcache
 from support.numerics import normal
 
 
@@ -21,6 +23,7 @@ SAMPLES |= {
         {},
     ),
     "topk_softmax": lambda device: ([*halves(device, (3, 8)), 2], {"renormalize": True}),
+    "quantized_linear": lambda device: ([*halves(device, (9, 1024)), act_order(device), *halves(device, (16,))], {}),
     "layernorm": lambda device: (halves(device, (3, 64), (64,), (64,)), {}),
     **dict.fromkeys(
         ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"), lambda device: (halves(device, (3, 64)), {})
@@ -38,6 +41,12 @@ SAMPLES |= {
         {"causal": True, "return_softmax_lse": True},
     ),
 }
+
+
+def act_order(device):
+    g_idx = torch.arange(1024, dtype=torch.int32) % 8
+    tensors, _ = checkpoints.four_bit("gptq", normal(1024, 16, dtype=torch.float16), 128, g_idx)
+    return jitcache.quantized_weight("gptq", **{name: device.put(tensor) for name, tensor in tensors.items()})
 
 
 def ints(device, values):

@@ -46,14 +46,26 @@ def needs(path: str, dtype: object = None) -> dict[str, dict[str, object]]:
     feed_forward = {ACTIVATIONS[activation]: common}
     if family == "mixtral":
         # Weights that are stored in 16 bits may still be quantised as they are loaded.
-        is_fp8 = re.search(r'fp8|float8|"type": "float"', json.dumps(config.get("quantization_config")).lower())
-        feed_forward = {"fused_experts": {**common, "fp8": True} if is_fp8 else common}
+        is_fp8 = _has_fp8(config.get("quantization_config"))
+        feed_forward = {"topk_softmax": {}, "fused_experts": {**common, "fp8": True} if is_fp8 else common}
     return {
+        **_quantised(config.get("quantization_config"), common),
         **dict.fromkeys((*_NORMS[family], "reshape_and_cache_flash"), common),
         **feed_forward,
         "rotary_embedding": {**common, "is_neox": True},
         "flash_attn_varlen_func": {**common, "head_size": head_size},
     }
+
+
+def _has_fp8(quantization: object) -> bool:
+    return bool(re.search(r'fp8|float8|"type": "float"', json.dumps(quantization).lower()))
+
+
+def _quantised(quantization: object, common: dict[str, object]) -> dict[str, dict[str, object]]:
+    """compressed-tensors may mix 4-bit and FP8 layers in one model."""
+    is_4_bit = bool(re.search(r'"(num_|w_)?bits?": 4\b', json.dumps(quantization)))
+    kinds = [fp8 for fp8, is_used in ((False, is_4_bit), (True, _has_fp8(quantization))) if is_used]
+    return {"quantized_linear": {**common, "fp8": kinds}} if kinds else {}
 
 
 def _read(path: str) -> dict[str, Any]:

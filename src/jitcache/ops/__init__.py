@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from jitcache.ops.attention import flash_attn_varlen_func
     from jitcache.ops.experts import fused_experts
     from jitcache.ops.kv_cache import reshape_and_cache_flash
+    from jitcache.ops.linear import quantized_linear
     from jitcache.ops.norm import (
         fused_add_rmsnorm,
         gemma_fused_add_rmsnorm,
@@ -34,6 +35,7 @@ __all__ = [  # noqa: RUF022  # in the order that commands list them
     "flash_attn_varlen_func",
     "topk_softmax",
     "fused_experts",
+    "quantized_linear",
 ]
 _MODULES = {
     **{name: "norm" for name in __all__ if name.endswith("norm")},
@@ -43,6 +45,7 @@ _MODULES = {
     "flash_attn_varlen_func": "attention",
     "topk_softmax": "router",
     "fused_experts": "experts",
+    "quantized_linear": "linear",
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

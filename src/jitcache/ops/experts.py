@@ -3,25 +3,18 @@
 from typing import Any, NamedTuple
 
 from jitcache import structs
-from jitcache.compiler.capabilities import FP8_MMA, HOPPER, MMA, Feature
 from jitcache.errors import ArgumentError
 from jitcache.ops.framework import rows
 from jitcache.ops.framework.operator import HALVES, Axis, Spec, operator
 from jitcache.ops.framework.plan import Launch, Operand, Planner, shape_of
 from jitcache.ops.framework.rows import WARP, ceil_div
 from jitcache.ops.framework.variants import Candidates, Variant, by_alignment
+from jitcache.ops.gemm import FP8, LARGE, SCALE_BLOCK, SMALL, Gemm, grid, threads, tile_of
 from jitcache.runtime.buffers import empty, workspace
 from jitcache.structs import i32, i64
-from jitcache.templates.builtin import constant
+from jitcache.templates.parameters import Value
 
 _NAME = "fused_experts"
-_FP8 = "float8_e4m3fn"
-_BLOCK = 128  # of a block scale, both ways
-
-_MMA_M = constant("include/mma.cuh", "kMmaM")
-_WARPS = constant("grouped_gemm.cu", "kGemmWarps")
-_BLOCK_K_BYTES = constant("grouped_gemm.cu", "kBlockKBytes")
-_BLOCK_N = _WARPS * _MMA_M
 
 
 class GemmLayout(NamedTuple):
@@ -36,6 +29,7 @@ class GemmLayout(NamedTuple):
     n: i32
     k: i32
     pairs_per_input: i32
+    is_gated: i32
     gate_row: i32
     up_row: i32
     scale_row_shift: i32
@@ -55,35 +49,12 @@ class Routing(NamedTuple):
     weights_are_f32: i32
 
 
-def _gemm_candidates(dtype: str, fp8: bool, gated: bool) -> Candidates:
-    def variant(label: str, tiles_m: int, stages: int, *when: str, needs: tuple[Feature, ...] = ()) -> Variant:
-        params: dict[str, Any] = {
-            "T": dtype,
-            "Fp8": fp8,
-            "Native": FP8_MMA in needs,
-            "Gated": gated,
-            "TilesM": tiles_m,
-            "Stages": stages,
-            "Vectorized": "aligned" in when,
-        }
-        block_m = tiles_m * _MMA_M
-        shared_bytes = stages * (block_m + _BLOCK_N) * (_BLOCK_K_BYTES + rows.VECTOR_BYTES)  # rows are padded
-        return Variant(f"{label}, {block_m} tokens", "grouped_gemm", params, when, needs, shared_bytes)
-
-    # Two blocks of the first fill an H100's shared memory; one would not fit in an L4's.
-    candidates = [variant("Hopper's deep pipeline", 1, 9, "aligned", "few", needs=(HOPPER,))]
-    for tiles_m, stages, when in ((1, 4, ("aligned", "few")), (4, 3, ("aligned",))):
-        if fp8:
-            candidates.append(variant("FP8 tensor cores", tiles_m, stages, *when, needs=(FP8_MMA,)))
-        candidates.append(variant("16-bit tensor cores", tiles_m, stages, *when, needs=(MMA,)))
-    return [*candidates, variant("CUDA cores", 2, 2, "aligned"), variant("single elements", 2, 2)]
-
-
 def _candidates(dtype: str, fp8: bool) -> list[Candidates]:
-    gemms = [_gemm_candidates(dtype, fp8, gated) for gated in (True, False)]
+    params: dict[str, Value] = {"T": dtype, "Fp8": fp8, "Native": False}
+    product = Gemm("grouped_gemm", params, "float16" if fp8 else dtype, 8 if fp8 else 16)
     grouping, summing = [Variant("the only one", "experts_group", {})], by_alignment("experts_sum", T=dtype)
     quantising = [by_alignment("quantize", T=dtype)] if fp8 else []
-    return [*gemms, grouping, summing, *quantising]
+    return [product.candidates(deep_pipeline=True, native_fp8=fp8), grouping, summing, *quantising]
 
 
 class _Gemm(NamedTuple):
@@ -92,7 +63,7 @@ class _Gemm(NamedTuple):
     weights: Operand
     weight_scale: Operand | None
     input_scale: Operand | None
-    quantised: Operand | None  # the input, and its scales
+    quantised: Operand | None  # the input in e4m3, with room to widen it, and its scales
     scales: Operand | None
     out: Operand
 
@@ -102,8 +73,8 @@ def _weight_scale_layout(planner: Planner, gemm: _Gemm, blockwise: bool) -> tupl
     name, (experts, count, k) = f"w{gemm.number}_scale", gemm.weights.shape
     scale = planner.array(name, gemm.weight_scale, ["float32"])
     if blockwise:
-        planner.array(name, scale, ["float32"], (experts, ceil_div(count, _BLOCK), ceil_div(k, _BLOCK)))
-        return scale.strides[0], scale.strides[1], _BLOCK.bit_length() - 1
+        planner.array(name, scale, ["float32"], (experts, ceil_div(count, SCALE_BLOCK), ceil_div(k, SCALE_BLOCK)))
+        return scale.strides[0], scale.strides[1], SCALE_BLOCK.bit_length() - 1
     if scale.shape[0] == scale.size == experts:
         return scale.strides[0], 0, 0
     per_channel = scale.shape in ((experts, count), (experts, count, 1))
@@ -113,31 +84,36 @@ def _weight_scale_layout(planner: Planner, gemm: _Gemm, blockwise: bool) -> tupl
     return scale.strides[0], scale.strides[1], 0
 
 
-def _quantise(planner: Planner, candidates: Candidates, gemm: _Gemm, blockwise: bool) -> Launch:
+def _quantise(planner: Planner, candidates: Candidates, gemm: _Gemm, blockwise: bool, widened: bool) -> Launch:
     input, fixed, name = gemm.input, gemm.input_scale, f"a{gemm.number}_scale"
     if fixed is not None:
         planner.require(isinstance(fixed, Operand) and fixed.size == 1, name, "must be an array of one element")
         planner.array(name, fixed.view((1,), (1,)), ["float32"])
     count, width = input.shape
-    group, warps = _BLOCK if blockwise else width, rows.THREADS // WARP
-    arguments = (gemm.quantised, gemm.scales, input, fixed, count, input.strides[0], width, group)
-    grid = ceil_div(count * ceil_div(width, group), warps)
-    return Launch.of(planner.select(candidates, aligned=rows.aligned(input)), grid, (WARP, warps), arguments)
+    group, warps = SCALE_BLOCK if blockwise else width, rows.THREADS // WARP
+    arguments = (gemm.quantised, gemm.scales, input, fixed, count, input.strides[0], width, group, widened)
+    blocks = ceil_div(count * ceil_div(width, group), warps)
+    return Launch.of(planner.select(candidates, aligned=rows.aligned(input)), blocks, (WARP, warps), arguments)
+
+
+def _select(planner: Planner, candidates: Candidates, gemm: _Gemm, tokens: int) -> Variant:
+    """By the pairs that an expert gets, which are at most `tokens` and on average `share`."""
+    share = gemm.out.shape[0] / gemm.weights.shape[0]
+    return planner.select(
+        candidates,
+        aligned=rows.aligned(gemm.quantised or gemm.input, gemm.weights),
+        one=tokens == 1,
+        handful=tokens <= 4 or share <= 2,
+        few=tokens <= SMALL.block_m or share <= SMALL.block_m / 2,
+        many=share >= LARGE.block_m * 3 / 4,
+    )
 
 
 def _grouped_gemm(
-    planner: Planner,
-    candidates: Candidates,
-    gemm: _Gemm,
-    groups: Operand,
-    tokens: int,
-    gate_first: bool,
-    blockwise: bool,
+    planner: Planner, variant: Variant, gemm: _Gemm, groups: Operand, gate_first: bool, blockwise: bool
 ) -> Launch:
     input, weights, gated = gemm.quantised or gemm.input, gemm.weights, gemm.number == 1
-    (pairs, n), (experts, _, k) = gemm.out.shape, weights.shape
-    few = tokens <= _MMA_M or pairs <= experts * _MMA_M // 2
-    variant = planner.select(candidates, aligned=rows.aligned(input, weights), few=few)
+    (pairs, n), (experts, columns, k) = gemm.out.shape, weights.shape
     scale_layout = _weight_scale_layout(planner, gemm, blockwise) if gemm.quantised else (0, 0, 0)
     layout = GemmLayout(
         input_stride=input.strides[0],
@@ -149,16 +125,16 @@ def _grouped_gemm(
         n=n,
         k=k,
         pairs_per_input=pairs // input.shape[0],
+        is_gated=gated,
         gate_row=n if gated and not gate_first else 0,
         up_row=n if gated and gate_first else 0,
         scale_row_shift=scale_layout[2],
         is_blockwise=blockwise,
     )
     # The most row tiles that any routing needs: each active expert may leave one part full.
-    row_tiles = min(pairs // (int(variant.params["TilesM"]) * _MMA_M) + experts, pairs)
-    grid = row_tiles * ceil_div(n, _BLOCK_N // 2 if gated else _BLOCK_N)
+    row_tiles = min(pairs // tile_of(variant)[0] + experts, pairs)
     arguments = (gemm.out, input, weights, gemm.scales, gemm.weight_scale, groups, structs.pack(layout))
-    return Launch.of(variant, grid, _WARPS * WARP, arguments)
+    return Launch.of(variant, grid(variant, row_tiles, columns), threads(variant, k * weights.itemsize), arguments)
 
 
 def _plan(
@@ -188,7 +164,7 @@ def _plan(
         hidden_states.dtype,
         planner.array("hidden_states", hidden_states, HALVES, (None, None)).shape,
     )
-    experts, twice, _ = planner.array("w1", w1, [dtype, _FP8], (None, None, width)).shape
+    experts, twice, _ = planner.array("w1", w1, [dtype, FP8], (None, None, width)).shape
     planner.require(
         twice % 2 == 0 and w1.size, "w1", f"must have gate and up halves, and not be empty; it is {w1.shape}"
     )
@@ -199,14 +175,14 @@ def _plan(
     map_size = 0 if expert_map is None else planner.array("expert_map", expert_map, ["int32"], (None,)).size
     planner.require(expert_map is None or map_size, "expert_map", "is empty")
     planner.output("out", out, [dtype], hidden_states.shape)
-    fp8 = w1.dtype == _FP8
+    fp8 = w1.dtype == FP8
     given = {"w1_scale": w1_scale, "w2_scale": w2_scale, "a1_scale": a1_scale, "a2_scale": a2_scale}
     for name, value in (given | {"block_shape": blockwise or None}).items():
-        planner.require(fp8 or value is None, name, f"goes with {_FP8} weights, not {w1.dtype}")
+        planner.require(fp8 or value is None, name, f"goes with {FP8} weights, not {w1.dtype}")
     if tokens == 0:
         return []
 
-    first, second, grouping, summing, *quantising = planner.candidates(dtype=dtype, fp8=fp8)
+    product, grouping, summing, *quantising = planner.candidates(dtype=dtype, fp8=fp8)
     fields = Routing(
         ids_stride=topk_ids.strides[0],
         weights_stride=topk_weights.strides[0],
@@ -220,12 +196,13 @@ def _plan(
     routing = structs.pack(fields)
     warps = min(ceil_div(tokens * top_k, 4 * WARP), WARP)
     planned = [Launch.of(planner.select(grouping), experts, warps * WARP, (groups, topk_ids, expert_map, routing))]
-    for candidates, gemm in (
-        (first, _Gemm(1, hidden_states, w1, w1_scale, a1_scale, input_fp8, input_scales, middle)),
-        (second, _Gemm(2, middle, w2, w2_scale, a2_scale, middle_fp8, middle_scales, results)),
+    for gemm in (
+        _Gemm(1, hidden_states, w1, w1_scale, a1_scale, input_fp8, input_scales, middle),
+        _Gemm(2, middle, w2, w2_scale, a2_scale, middle_fp8, middle_scales, results),
     ):
-        planned += [_quantise(planner, each, gemm, blockwise) for each in quantising]
-        planned.append(_grouped_gemm(planner, candidates, gemm, groups, tokens, gate_first, blockwise))
+        variant = _select(planner, product, gemm, tokens)
+        planned += [_quantise(planner, each, gemm, blockwise, not variant.params["Native"]) for each in quantising]
+        planned.append(_grouped_gemm(planner, variant, gemm, groups, gate_first, blockwise))
     vectorized = rows.aligned(out)
     arguments = (out, results, topk_weights, topk_ids, expert_map, routing, out.strides[0], width)
     return [
@@ -271,8 +248,8 @@ def fused_experts(
         out: where to write the result instead of a new array. It may be `hidden_states`.
     """
     like, label = hidden_states, f"{_NAME}: hidden_states"
-    if block_shape is not None and block_shape not in ([_BLOCK, _BLOCK], (_BLOCK, _BLOCK)):
-        raise ArgumentError(f"{_NAME}: block_shape must be [{_BLOCK}, {_BLOCK}], not {block_shape!r}.")
+    if block_shape is not None and block_shape not in ([SCALE_BLOCK, SCALE_BLOCK], (SCALE_BLOCK, SCALE_BLOCK)):
+        raise ArgumentError(f"{_NAME}: block_shape must be [{SCALE_BLOCK}, {SCALE_BLOCK}], not {block_shape!r}.")
     tokens, width = shape_of(like, label, 2)[:2]
     experts, twice = shape_of(w1, f"{_NAME}: w1", 3)[:2]
     pairs = tokens * shape_of(topk_ids, f"{_NAME}: topk_ids", 2)[1]
@@ -286,8 +263,8 @@ def fused_experts(
         if w1.dtype == like.dtype:
             workspaces += [None, None]
         else:
-            scales = (count, ceil_div(k, _BLOCK) if block_shape else 1)
-            workspaces += [workspace(like, label, (count, k), "uint8"), workspace(like, label, scales, "float32")]
+            scales = (count, ceil_div(k, SCALE_BLOCK) if block_shape else 1)
+            workspaces += [workspace(like, label, (count, k), "float16"), workspace(like, label, scales, "float32")]
     scales_given = (w1_scale, w2_scale, a1_scale, a2_scale)
     fused_experts.run(
         like, w1, w2, topk_weights, topk_ids, *scales_given, expert_map, bool(block_shape), gate_first, out, *workspaces

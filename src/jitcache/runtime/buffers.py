@@ -1,5 +1,6 @@
 """Allocate arrays: in the caller's library for an operator's results, or straight from the driver."""
 
+import array
 import contextlib
 import ctypes
 import math
@@ -9,7 +10,7 @@ from typing import Any
 
 from jitcache import dtypes
 from jitcache.errors import ArgumentError
-from jitcache.runtime import arrays, devices, streams
+from jitcache.runtime import arguments, arrays, devices, streams
 from jitcache.runtime.devices import Device
 
 _captured: list[object] = []  # workspaces in CuPy's graphs, any of which may yet be replayed
@@ -77,4 +78,39 @@ def workspace(like: Any, name: str, shape: Sequence[int], dtype: str | None = No
         stream = sys.modules["cupy"].cuda.get_current_stream(result.device.id).ptr
         if stream and streams.is_capturing(devices.host().driver, stream):
             _captured.append(result)
+    return result
+
+
+def to_ints(source: Any, name: str) -> list[int]:
+    """Read a dense int32 vector from its device. This waits for the current stream."""
+    host = devices.host()
+    (found,) = values = arrays.describe_all([source], host)
+    if type(found) is not arrays.Array or found.invalid_reason or (found.dtype, found.strides) != ("int32", (1,)):
+        raise ArgumentError(f"{name} must be a contiguous int32 array of one dimension.")
+    device = host.device_for(values)
+    try:
+        arguments.check_placement(found, device)
+    except arguments.Mismatch as mismatch:
+        raise ArgumentError(f"{name} {mismatch}.") from None
+    data, stream = (ctypes.c_int32 * found.size)(), streams.queue_for(values, device).stream
+    with device.entered():
+        host.platform.on_launch(None, values)
+        device.driver.call("cuMemcpyDtoHAsync_v2", data, found.address, ctypes.sizeof(data), stream)
+        device.driver.call("cuStreamSynchronize", stream)
+    return list(data)
+
+
+def from_ints(like: Any, name: str, numbers: Sequence[int]) -> Any:
+    """As `empty`, for an int32 vector that holds `numbers`."""
+    host, result, data = (
+        devices.host(),
+        empty(like, name, (len(numbers),), "int32"),
+        array.array("i", numbers).tobytes(),
+    )
+    values = arrays.describe_all([result], host)
+    device = host.device_for(values)
+    with device.entered():
+        host.platform.on_launch(None, values)
+        stream = streams.queue_for(values, device).stream
+        device.driver.call("cuMemcpyHtoDAsync_v2", values[0].address, data, len(data), stream)
     return result

@@ -8,6 +8,7 @@ import numpy as np
 
 from jitcache.emulator.values import Values
 from jitcache.ops.framework.operator import AnyOperator
+from jitcache.ops.weights import quantized_weight
 from jitcache.selftest.lab import Lab
 
 _WIDTHS = (64, 111, 4096)
@@ -104,6 +105,21 @@ def _fused_experts(operator: AnyOperator, lab: Lab) -> None:
         lab.expect(operator(input, w1, w2, *routing, **scales), expected, slack=0.1)
 
 
+def _quantized_linear(operator: AnyOperator, lab: Lab) -> None:
+    k, n, group_of = 1024, 8, np.arange(1024) % 8
+    words = lab.random.integers(1 << 31, size=(n, k // 8))
+    levels = (words[..., None] >> np.arange(0, 32, 4) & 15).reshape(n, k)
+    (scale, s), (weight, w) = lab.normal(n, 8), lab.normal(n, k, dtype="float8_e4m3fn")
+    packed = {"weight_packed": lab.upload(words, "int32"), "weight_g_idx": lab.upload(group_of, "int32")}
+    for loaded, matrix in (
+        (quantized_weight("compressed-tensors", weight_scale=scale, **packed), (levels - 8) * s[:, group_of]),
+        (quantized_weight("fp8", weight=weight, weight_scale=lab.upload(np.array([4]), "float32")), 4 * w),
+    ):
+        for tokens in (1, 9):  # a GEMV, and a GEMM that is split along K
+            input = lab.upload(lab.random.standard_normal((tokens, k)) / 256)
+            lab.expect(operator(input, loaded), lab.download(input) @ matrix.T, slack=0.01)
+
+
 def _gelu_tanh_gate(x: Values) -> Values:
     return (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
 
@@ -123,4 +139,5 @@ CASES: dict[str, Callable[[AnyOperator, Lab], None]] = {
     "flash_attn_varlen_func": _attention,
     "topk_softmax": _topk_softmax,
     "fused_experts": _fused_experts,
+    "quantized_linear": _quantized_linear,
 }

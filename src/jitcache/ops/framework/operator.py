@@ -131,7 +131,7 @@ class Operator(Generic[P, R]):
         values = arrays.describe_all(given, host)
         device = host.device_for(values)
         plan = self._checked_plan(values, device)
-        if host.settings.record and plan.launches:
+        if host.settings.record and plan.launches and self.axes:  # `quantized_weight` has none, nor kernels of its own
             from jitcache.artifacts import recording
 
             recording.note_operator(host.settings.record, self.name, plan.settings)

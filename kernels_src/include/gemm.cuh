@@ -1,0 +1,104 @@
+// One block's tile of C = A B^T, for the experts and for quantized_linear. Both operands run along K.
+//
+// A kernel says where its rows are, and what becomes of the sums:
+//   input_row(row) and weight_row(column) give a GemmRow, a readable one also for the tile's padding;
+//   store(row, column, left, right) takes the sums of an even column and the next.
+#pragma once
+
+#include "gemm_warp.cuh"
+#include "gemv.cuh"
+
+namespace jitcache {
+
+// src/jitcache/ops/gemm.py chooses these.
+template <int BlockM, int BlockN, int Warps, int Stages, bool TensorCores, bool Vectorized>
+struct GemmConfig {
+  static constexpr int kBlockM = BlockM, kBlockN = BlockN, kWarps = Warps, kThreads = Warps * kWarp, kStages = Stages;
+  static constexpr int kMinBlocks = BlockM == 1 ? 4 : 1;  // a GEMV hides latency only behind other warps
+  static constexpr bool kTensorCores = TensorCores, kVectorized = Vectorized;
+};
+
+// FP8's sums move to float32 totals after this much of K: it is a block scale's width, and Ada's FP8 `mma` keeps only 13
+// bits of its accumulator.
+constexpr int kPromotionK = 128;
+
+template <typename In, typename W, bool ScaledInput, typename Config, typename InputRow, typename WeightRow,
+          typename Store>
+__device__ void block_gemm(KRange range, InputRow input_row, WeightRow weight_row, Store store) {
+  using E = typename Conditional<Config::kTensorCores, In, float>::type;
+  constexpr int kBlockM = Config::kBlockM, kBlockN = Config::kBlockN, kBlockK = kBlockKBytes / sizeof(E);
+  constexpr int kWarpsM = kBlockM > kMmaM ? 2 : 1, kWarpsN = Config::kWarps / kWarpsM;
+  constexpr int kAhead = Config::kStages > 1 ? Config::kStages - 1 : 1;
+  constexpr bool kFp8 = kSame<W, e4m3>;
+  using Warp = WarpGemm<E, kBlockM / kWarpsM, kBlockN / kWarpsN>;
+
+  extern __shared__ uint4 shared[];
+  TileLoader<In, E, kBlockM, Config> inputs(reinterpret_cast<char*>(shared), range, input_row);
+  TileLoader<W, E, kBlockN, Config> weights(reinterpret_cast<char*>(shared) + inputs.kSharedBytes, range, weight_row);
+  const int steps = (range.end - range.first + kBlockK - 1) / kBlockK;
+  const auto start = [&](int step) {
+    if (step < steps) inputs.start(step), weights.start(step);
+    if (Config::kStages > 1) cp_async_commit();
+  };
+#pragma unroll 1
+  for (int step = 0; step < kAhead; ++step) start(step);
+
+  // With FP8, a thread passes on the scales of one input row or one weight row, a step ahead.
+  static_assert(kBlockM + kBlockN <= Config::kThreads);
+  __shared__ float scales[2][kFp8 ? Config::kThreads : 1];
+  const float* own_scales =
+      threadIdx.x < kBlockM ? input_row(threadIdx.x).scales : weight_row((threadIdx.x - kBlockM) % kBlockN).scales;
+  const auto scale_at = [&](int step) {
+    return kFp8 && own_scales ? __ldg(own_scales + range.group_of(range.first + step * kBlockK)) : 1;
+  };
+  float next_scale = scale_at(0);
+
+  const int warp_row = threadIdx.x / kWarp / kWarpsN * (kBlockM / kWarpsM);
+  const int warp_column = threadIdx.x / kWarp % kWarpsN * (kBlockN / kWarpsN);
+  Warp warp, totals;
+#pragma unroll 1
+  for (u32 step = 0; step < steps; ++step) {
+    if constexpr (Config::kStages > 1) {
+      cp_async_wait_group<kAhead - 1>();
+    } else {
+      __syncthreads();  // the only tile is free
+    }
+    inputs.finish(step);
+    weights.finish(step);
+    if constexpr (kFp8) scales[step % 2][threadIdx.x] = next_scale;
+    __syncthreads();
+    start(step + kAhead);
+    next_scale = scale_at(step + 1);
+    warp.multiply(inputs.tile(step) + warp_row * kTilePitch, weights.tile(step) + warp_column * kTilePitch);
+
+    const bool ends_group = (kSame<E, e4m3> || range.group_reciprocal) && (step + 1) % (kPromotionK / kBlockK) == 0;
+    if (kFp8 && (ends_group || step + 1 == steps)) {
+      const float *of_rows = scales[step % 2] + warp_row, *of_columns = scales[step % 2] + kBlockM + warp_column;
+      Warp::each_pair([&](int row, int column, int m, int n, int half) {
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+          totals.sums[m][n].at[half][j] +=
+              warp.sums[m][n].at[half][j] * (ScaledInput ? of_rows[row] : 1) * of_columns[column + j];
+          warp.sums[m][n].at[half][j] = 0;
+        }
+      });
+    }
+  }
+
+  // The epilogue.
+  Warp::each_pair([&](int row, int column, int m, int n, int half) {
+    const float* pair = (kFp8 ? totals : warp).sums[m][n].at[half];
+    store(warp_row + row, warp_column + column, pair[0], pair[1]);
+  });
+}
+
+template <typename In, typename W, bool ScaledInput, typename Config, typename... Arguments>
+__device__ void block_product(Arguments... arguments) {
+  if constexpr (Config::kBlockM < kMmaM) {
+    block_gemv<In, W, Config>(arguments...);
+  } else {
+    block_gemm<In, W, ScaledInput, Config>(arguments...);
+  }
+}
+
+}  // namespace jitcache

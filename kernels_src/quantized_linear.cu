@@ -1,0 +1,66 @@
+// out = input W + bias, for 4-bit or FP8 weights.
+//
+// With `partials`, K is split over blockIdx.z, each block leaves its sums there, and split_k_sum.cu finishes.
+//
+// /// kernel
+// entry = "jitcache::quantized_linear<T, Fp8, jitcache::GemmConfig<BlockM, BlockN, Warps, Stages, TensorCores, Vectorized>>"
+// [params]
+// T = ["jitcache::f16", "jitcache::bf16"]
+// Fp8 = [false, true]
+// BlockM = 64
+// BlockN = 64
+// Warps = 4
+// Stages = 1
+// TensorCores = [false, true]
+// Vectorized = [true, false]
+// ///
+#include "include/gemm.cuh"
+#include "include/rows.cuh"
+
+namespace jitcache {
+
+// Mirrored in src/jitcache/ops/linear.py.
+struct LinearLayout {
+  i64 weight_stride;
+  int n, k, k_per_split;
+  int groups;
+  int group_reciprocal;  // as in KRange
+};
+
+// `rows` locates the input and `out`. `scales` is (n, groups), and `partials` (splits, rows, n), both dense.
+template <typename T, bool Fp8, typename Config, typename W = typename Conditional<Fp8, e4m3, u4x8>::type>
+__global__ void __launch_bounds__(Config::kThreads, Config::kMinBlocks)
+    quantized_linear(T* __restrict__ out, float* __restrict__ partials, const T* __restrict__ input,
+                     const W* __restrict__ weights, const float* __restrict__ scales, const T* __restrict__ bias,
+                     Rows<2> rows, LinearLayout layout) {
+  const int split = partials ? blockIdx.z : 0, first_column = blockIdx.y * Config::kBlockN;
+  const i64 first_row = i64{(blockIdx.z - split) * gridDim.x + blockIdx.x} * Config::kBlockM;
+  if (first_row >= rows.count) return;
+  const int count = min(rows.count - first_row, i64{Config::kBlockM});
+
+  __shared__ Rows<2>::Offsets offsets[Config::kBlockM];
+  if (threadIdx.x < count) offsets[threadIdx.x] = rows.locate(first_row + threadIdx.x);
+  __syncthreads();
+
+  const auto input_row = [&](int row) { return GemmRow<T>{input + offsets[min(row, count - 1)].of[0]}; };
+  const auto weight_row = [&](int column) {
+    const i64 n = min(first_column + column, layout.n - 1);
+    return GemmRow<W>{weights + n * layout.weight_stride, scales + n * layout.groups};
+  };
+  const auto store = [&](int row, int column, float left, float right) {
+    const int n = first_column + column;
+    if (row >= count || n >= layout.n) return;
+    if (partials) {
+      *reinterpret_cast<float2*>(partials + (split * rows.count + first_row + row) * layout.n + n) = {left, right};
+    } else {
+      T* to = out + offsets[row].of[1] + n;
+      to[0] = from_float<T>(bias ? left + to_float(bias[n]) : left);
+      to[1] = from_float<T>(bias ? right + to_float(bias[n + 1]) : right);
+    }
+  };
+  const int first = split * layout.k_per_split;
+  const KRange range = {first, min(first + layout.k_per_split, layout.k), static_cast<u32>(layout.group_reciprocal)};
+  block_product<T, W, false, Config>(range, input_row, weight_row, store);
+}
+
+}  // namespace jitcache

@@ -1,0 +1,130 @@
+"""A linear layer with 4-bit or FP8 weights."""
+
+import math
+from typing import Any, NamedTuple
+
+from jitcache import structs
+from jitcache.errors import ArgumentError
+from jitcache.ops import gemm
+from jitcache.ops.framework import rows
+from jitcache.ops.framework.operator import HALVES, Axis, Spec, operator
+from jitcache.ops.framework.plan import Launch, Operand, Planner, shape_of
+from jitcache.ops.framework.rows import ceil_div
+from jitcache.ops.framework.variants import Candidates, Variant
+from jitcache.ops.weights import REPACK, QuantizedWeight
+from jitcache.runtime.buffers import empty, workspace
+from jitcache.structs import i32, i64
+
+_NAME = "quantized_linear"
+
+# A workspace is sized before the device is known, so these suit any GPU of up to about 130 SMs.
+_SPLIT_BLOCKS = 256  # K is split until there are this many blocks,
+_LEAST_SPLIT_K = 512  # as long as each has this much of it,
+_SPLIT_TOKENS = gemm.MEDIUM.block_m  # where the tokens make one tile
+_LARGE_BLOCKS = 96  # the large tile is used if it gives this many blocks,
+_LARGE_TOKENS = 512  # or for this many tokens
+
+
+class LinearLayout(NamedTuple):
+    """As in kernels_src/quantized_linear.cu."""
+
+    weight_stride: i64
+    n: i32
+    k: i32
+    k_per_split: i32
+    groups: i32
+    group_reciprocal: i32
+
+
+def _candidates(dtype: str, fp8: bool) -> list[Candidates]:
+    product = gemm.Gemm(_NAME, {"T": dtype, "Fp8": fp8}, dtype, 8 if fp8 else 4).candidates()
+    summing = [Variant("the only one", "split_k_sum", {"T": dtype})]
+    gathering = [] if fp8 else [[Variant("the only one", "gather_columns", {})]]
+    return [product, summing, [REPACK], *gathering]  # so that to warm this operator is to warm `quantized_weight`
+
+
+def _k_per_split(n: int, k: int) -> int:
+    splits = max(min(ceil_div(_SPLIT_BLOCKS, ceil_div(n, gemm.SMALL.block_n)), k // _LEAST_SPLIT_K), 1)
+    return ceil_div(k, splits * gemm.SCALE_BLOCK) * gemm.SCALE_BLOCK
+
+
+def _select(planner: Planner, candidates: Candidates, tokens: int, n: int, aligned: bool) -> Variant:
+    large_blocks = ceil_div(tokens, gemm.LARGE.block_m) * ceil_div(n, gemm.LARGE.block_n)
+    many = tokens >= _LARGE_TOKENS or (tokens > gemm.MEDIUM.block_m and large_blocks >= _LARGE_BLOCKS)
+    few = tokens <= gemm.SMALL.block_m
+    return planner.select(candidates, aligned=aligned, one=tokens == 1, handful=tokens <= 8, few=few, many=many)
+
+
+def _plan(
+    planner: Planner,
+    input: Operand,
+    weight: Operand,
+    scales: Operand,
+    order: Operand | None,
+    width: int,
+    group_size: int,
+    bias: Operand | None,
+    out: Operand,
+    gathered: Operand | None,
+    partials: Operand | None,
+) -> list[Launch]:
+    dtype, (n, groups) = planner.array("input", input, HALVES).dtype, scales.shape
+    planner.array("input", input, HALVES, (*input.shape[:-1], width))
+    planner.output("out", out, [dtype], (*input.shape[:-1], n))
+    if bias is not None:
+        planner.array("bias", bias, [dtype], (n,))
+    if not (tokens := rows.count(input)):
+        return []
+
+    product, summing, _, *gathering = planner.candidates(dtype=dtype, fp8=weight.dtype == gemm.FP8)
+    planned = []
+    if gathered:
+        arguments = (gathered, input, order, rows.describe(planner, "input", input), gathered.shape[-1])
+        planned.append(Launch.of(planner.select(gathering[0]), *rows.spread(tokens, gathered.shape[-1]), arguments))
+        input = gathered
+
+    k = input.shape[-1]
+    variant = _select(planner, product, tokens, n, rows.aligned(input, weight))
+    block_m = gemm.tile_of(variant)[0]
+    grid, k_per_split = gemm.grid(variant, ceil_div(tokens, block_m), n), k
+    if partials and tokens <= _SPLIT_TOKENS and block_m >= gemm.SMALL.block_m:
+        grid, k_per_split = (*grid[:2], partials.shape[0]), _k_per_split(n, k)
+    else:
+        partials = None
+    layout = LinearLayout(weight.strides[0], n, k, k_per_split, groups, ceil_div(1 << 32, group_size) * (groups > 1))
+    operands = (out, partials, input, weight, scales, bias)
+    block = gemm.threads(variant, weight.shape[1] * weight.itemsize)
+    located = rows.describe(planner, "input", input, out)
+    planned.append(Launch.of(variant, grid, block, (*operands, located, structs.pack(layout))))
+    if partials:
+        to_sum = (out, partials, bias, rows.describe(planner, "out", out), n, partials.shape[0])
+        planned.append(Launch.of(planner.select(summing), *rows.spread(tokens, n), to_sum))
+    return planned
+
+
+@operator(
+    Spec(_plan, ["out", "gathered", "partials"], _candidates, {"dtype": Axis(HALVES), "fp8": Axis((False, True))})
+)
+def quantized_linear(input: Any, weight: QuantizedWeight, bias: Any = None, out: Any = None) -> Any:
+    """input @ W + bias, for 4-bit or FP8 weights. The input is not quantised, and sums are in float32.
+
+    Args:
+        input: (..., K), in float16 or bfloat16.
+        weight: from `jitcache.quantized_weight`.
+        bias: (N), in the input's dtype.
+        out: where to write the (..., N) result instead of a new array.
+    """
+    if not isinstance(weight, QuantizedWeight):
+        raise ArgumentError(
+            f"{_NAME}: weight must come from jitcache.quantized_weight, not be a {type(weight).__name__}."
+        )
+    label = f"{_NAME}: input"
+    leading, n = tuple(shape_of(input, label)[:-1]), weight.scales.shape[0]
+    k = weight.width if weight.order is None else weight.order.shape[0]
+    out = empty(input, label, (*leading, n)) if out is None else out
+    gathered = None if weight.order is None else workspace(input, label, (*leading, k))
+    partials, splits = None, ceil_div(k, _k_per_split(n, k))
+    if splits > 1:  # whatever the number of tokens: a branch on it would make torch.compile specialise
+        partials = workspace(input, label, (splits, min(math.prod(leading), _SPLIT_TOKENS), n), "float32")
+    quantized_linear.run(input, *weight, bias, out, gathered, partials)
+    return out

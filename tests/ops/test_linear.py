@@ -1,0 +1,192 @@
+import checkpoints
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import models
+from support.devices import on
+from support.numerics import HALVES, normal
+
+import jitcache
+from jitcache import ArgumentError
+from jitcache.ops import linear
+
+quantized_linear = jitcache.get("quantized_linear")
+SMS = (60, 61, 70, 75, 80, 89, 120)
+FOUR_BIT = ("gptq", "gptq_v2", "awq", "compressed-tensors")
+BOUNDS = {torch.float16: 0.002, torch.bfloat16: 0.008}
+
+
+def layer(kind, k, n, dtype=torch.float16, group_size=32, act_order=False):
+    """The format, the checkpoint's tensors, and the matrix that they stand for."""
+    weights = (normal(k, n, seed=1) * normal(n, seed=2).exp() * normal(k, 1, seed=3).exp() / k**0.5).to(dtype)
+    if kind not in FOUR_BIT:
+        return "fp8", *checkpoints.fp8(weights, kind)
+    g_idx = (normal(k, seed=4).argsort() // group_size).int() if act_order else None
+    return kind, *checkpoints.four_bit(kind, weights, group_size, g_idx)
+
+
+def load(device, format, tensors):
+    return jitcache.quantized_weight(format, **{name: device.put(tensor) for name, tensor in tensors.items()})
+
+
+def assert_right(out, expected):
+    assert out.shape == expected.shape
+    assert (out.cpu().double() - expected).norm() < BOUNDS[out.dtype] * expected.norm()
+
+
+def check(device, x, format, tensors, matrix):
+    assert_right(quantized_linear(device.put(x), load(device, format, tensors)), x.double() @ matrix)
+
+
+@on(*SMS[1:])
+@pytest.mark.parametrize("kind", ["gptq", "block"])
+def test_every_tile(device, kind, monkeypatch):
+    """One token, a handful, few, some, and many; N and the tokens leave the last tile part full."""
+    monkeypatch.setattr(linear, "_LARGE_TOKENS", 100)
+    for tokens, k, n in [(1, 384, 24), (3, 384, 24), (13, 1152, 8), (70, 192, 72), (120, 192, 120)]:
+        check(device, normal(tokens, k, dtype=torch.float16), *layer(kind, k, n, group_size=64))
+
+
+@on(61, 80, 120)
+@settings(max_examples=10)
+@given(st.data(), st.sampled_from(HALVES), st.sampled_from([*FOUR_BIT, "tensor", "channel", "block"]))
+def test_any_format_sizes_and_strides(device, data, dtype, kind):
+    k, group_size = data.draw(st.sampled_from([(96, 32), (192, 96), (40, 40), (1280, 128)]))
+    act_order, n = kind != "awq" and data.draw(st.booleans()), data.draw(st.sampled_from([8, 136]))
+    format, tensors, matrix = layer(kind, k, n, dtype, group_size, act_order)
+    leading, offset = data.draw(st.sampled_from([(), (2, 7)])), data.draw(st.sampled_from([0, 1, 8]))
+    x, bias = normal(*leading, k + offset, dtype=dtype), normal(n, dtype=dtype)
+    out = device.put(torch.zeros(*leading, n + offset, dtype=dtype))
+    quantized_linear(device.put(x)[..., offset:], load(device, format, tensors), device.put(bias), out[..., offset:])
+    assert_right(out[..., offset:], x[..., offset:].double() @ matrix + bias)
+    assert not out[..., :offset].any()
+
+
+@on(61, 75, 80)
+@pytest.mark.parametrize("kind", ["awq", "channel"])
+def test_bfloat16_keeps_its_range(device, kind):
+    for tokens in (1, 20):
+        check(device, normal(tokens, 64, dtype=torch.bfloat16) * 1e20, *layer(kind, 64, 16, torch.bfloat16))
+
+
+@on(*SMS)
+def test_every_e4m3_weight_is_exact_and_nan_stays_nan(device):
+    weight = torch.zeros(256, 32, dtype=torch.uint8).scatter_(
+        1, torch.arange(256)[:, None] % 32, torch.arange(256).byte()[:, None]
+    )
+    weight = weight.view(torch.float8_e4m3fn)
+    loaded = load(device, "fp8", {"weight": weight, "weight_scale": torch.ones(1)})
+    for dtype, tokens in [(torch.float16, 1), (torch.float16, 16), (torch.bfloat16, 16)]:
+        out = quantized_linear(device.put(torch.ones(tokens, 32, dtype=dtype)), loaded)
+        torch.testing.assert_close(out[-1].cpu().float(), weight.float().sum(1), rtol=0, atol=0, equal_nan=True)
+
+
+@on(61, 80)
+def test_a_tensor_parallel_shard_of_an_act_order_layer(device):
+    """It has all the scales, and an uneven share of each group."""
+    _, tensors, matrix = layer("gptq", 256, 16, group_size=64, act_order=True)
+    tensors |= {"qweight": tensors["qweight"][16:], "g_idx": tensors["g_idx"][128:]}
+    check(device, normal(2, 128, dtype=torch.float16), "gptq", tensors, matrix[128:])
+
+
+@on(61, 89)
+@pytest.mark.parametrize(("symmetric", "strategy"), [(True, "group"), (False, "group"), (True, "channel")])
+def test_it_agrees_with_compressed_tensors(device, symmetric, strategy):
+    pytest.importorskip("compressed_tensors")
+    from compressed_tensors.compressors import PackedQuantizationCompressor
+    from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    weights = normal(24, 128, dtype=torch.float16)
+    arguments = QuantizationArgs(
+        num_bits=4, symmetric=symmetric, strategy=strategy, group_size=32 if strategy == "group" else None
+    )
+    scheme, groups = (
+        QuantizationScheme(targets=["Linear"], weights=arguments),
+        weights.view(24, -1, arguments.group_size or 128),
+    )
+    scale, zero_point = calculate_qparams(groups.amin(-1), groups.amax(-1), arguments)
+    stored = PackedQuantizationCompressor.compress(
+        {"weight": weights, "weight_scale": scale, "weight_zero_point": zero_point}, scheme
+    )
+    matrix = PackedQuantizationCompressor.decompress(stored, scheme)["weight"].double().T
+    check(device, normal(3, 128, dtype=torch.float16), "compressed-tensors", stored, matrix)
+
+
+@on(80)
+def test_a_graph_replays_act_order_and_split_k_with_other_input(device):
+    format, tensors, matrix = layer("gptq", 1024, 16, act_order=True)
+    x, weight = device.put(normal(9, 1024, dtype=torch.float16)), load(device, format, tensors)
+    out = quantized_linear(x, weight)
+    replay = device.capture(lambda: quantized_linear(x, weight, out=out))
+    x.copy_(other := normal(9, 1024, dtype=torch.float16, seed=7))
+    replay()
+    assert_right(out, other.double() @ matrix)
+    assert quantized_linear(x[:0], weight).shape == (0, 16)
+
+
+class Quantised(torch.nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.weight = weight
+
+    def forward(self, x):
+        return quantized_linear(x, self.weight)
+
+
+@pytest.mark.downloads
+@on(60, 70)
+def test_smollm2_in_four_bits_gives_the_logits_of_its_dequantised_twin(device):
+    model, tokenizer = models.load(torch.float16)
+    prompt, loaded = tokenizer("Paris is", return_tensors="pt").input_ids, {}
+    with torch.no_grad():
+        for name, module in model.model.named_modules():
+            if isinstance(module, torch.nn.Linear):
+                tensors, matrix = checkpoints.four_bit("gptq", module.weight.T, 64)
+                loaded[name], module.weight.data = load(device, "gptq", tensors), matrix.T
+        exact, plain = model.double()(prompt).logits, model.half()(prompt).logits
+        for name, weight in loaded.items():
+            model.model.set_submodule(name, Quantised(weight))
+        ours = model.to(weight.scales.device)(prompt.to(weight.scales.device)).logits.cpu()
+    assert len(loaded) == 210
+    assert (ours - exact).norm() < 1.5 * (plain - exact).norm()
+    assert torch.equal(ours.argmax(-1), exact.argmax(-1))
+
+
+@on(89)
+@pytest.mark.parametrize(
+    ("kind", "change", "message"),
+    [
+        ("gptq", {"format": "gtpq"}, "'gtpq' is not one of .* Did you mean 'gptq'"),
+        ("gptq", {"qzeros": None}, "gptq needs qzeros"),
+        ("awq", {"g_idx": torch.zeros(64).int()}, "awq has no tensor 'g_idx'"),
+        ("gptq", {"format": "awq"}, "groups along K = 8|qweight must have the shape"),
+        ("gptq", {"qzeros": torch.zeros(2, 4).int()}, "these are not 16 channels of 4 bits"),
+        ("gptq", {"scales": torch.ones(4, 16)}, "4 groups along K = 64 do not each have a multiple of 32"),
+        ("gptq", {"g_idx": torch.full((64,), 2).int()}, "g_idx must have 64 numbers from 0 to 1"),
+        ("gptq", {"g_idx": torch.zeros(64).long()}, "g_idx must be a contiguous int32"),
+        ("compressed-tensors", {"weight_shape": torch.tensor([16, 32])}, "is not 4-bit"),
+        ("channel", {"weight_scale": torch.ones(3)}, r"weight_scale must have one element, the shape \(16, 1\)"),
+        ("channel", {"weight": torch.ones(16, 64)}, "weight must be float8_e4m3fn"),
+        ("channel", {"weight_scale": None}, "needs either weight_scale or weight_scale_inv"),
+    ],
+)
+def test_a_layer_that_it_cannot_take_is_refused_by_name(device, kind, change, message):
+    format, tensors, _ = layer(kind, 64, 16)
+    given = {name: device.put(each) if torch.is_tensor(each) else each for name, each in (tensors | change).items()}
+    with pytest.raises(ArgumentError, match=message):
+        jitcache.quantized_weight(**{"format": format} | given)
+
+
+@on(89)
+def test_a_call_that_does_not_fit_the_weight_is_refused_by_name(device):
+    weight, x = load(device, *layer("awq", 64, 16)[:2]), device.put(normal(2, 64, dtype=torch.float16))
+    for arguments, message in [
+        ((x[:, :32], weight), "input must have the shape"),
+        ((x, x), "weight must come from jitcache.quantized_weight"),
+        ((x, weight, x[0]), "bias must have the shape"),
+        ((device.put(normal(2, 64)), weight), "input must be float16 or bfloat16"),
+    ]:
+        with pytest.raises(ArgumentError, match=message):
+            quantized_linear(*arguments)
