@@ -1,4 +1,4 @@
-// The shapes, strides and options of an attention call. Mirrored in src/jitcache/ops/attention.py.
+// The arguments of an attention call. AttentionLayout is mirrored in src/jitcache/ops/attention.py.
 #pragma once
 
 #include "numeric.cuh"
@@ -10,8 +10,10 @@ struct AttentionLayout {
     i64 page, token, head;
   } q, k, v, out;
   i64 table_stride, slopes_stride, tokens;
-  int sequences, kv_heads, group, head_size, page_size;
-  int row_blocks, splits;
+  int sequences, kv_heads, group, head_size;
+  int page_size;            // packed keys are one endless page
+  int tiles, longest_tiles;  // of rows: in the grid, and in the longest sequence
+  int splits;
   int left, right;  // the window, in keys to each side
   float scale, softcap;
 
@@ -19,6 +21,17 @@ struct AttentionLayout {
 
   // A split's results are dense: (splits, tokens, heads), and for the outputs head_size more.
   __device__ i64 partial_row(int split, i64 token, int head) const { return (split * tokens + token) * heads() + head; }
+};
+
+template <typename T>
+struct AttentionParams {
+  T* out;
+  float* lse;
+  float *partial_out, *partial_stats;  // if the keys are split between blocks; attention_merge.cu then finishes
+  const T *q, *k, *v;
+  const int *cu_seqlens_q, *cu_seqlens_k, *seqused_k, *block_table;
+  const float* slopes;
+  AttentionLayout layout;
 };
 
 }  // namespace jitcache

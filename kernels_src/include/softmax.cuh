@@ -1,7 +1,7 @@
-// The online softmax of a warp's 16 rows, over scores in base 2.
+// The online softmax, over scores in base 2.
 #pragma once
 
-#include "warp_mma.cuh"
+#include "reduce.cuh"
 
 namespace jitcache {
 
@@ -18,47 +18,46 @@ __device__ inline float fast_exp2(float x) {
 // Where every score so far is masked, subtracting the maximum would give NaN.
 __device__ inline float finite_or_zero(float row_max) { return row_max == -infinity() ? 0 : row_max; }
 
-struct OnlineSoftmax {
-  float row_max[2] = {-infinity(), -infinity()};
-  float row_sum[2] = {};  // of this lane's columns only, until `finish`
+// Reduce over the lanes whose numbers differ only in the bits of `lanes`, and give each the result.
+template <typename Operation>
+__device__ float all_reduce(float value, int lanes, Operation operation) {
+#pragma unroll
+  for (int bit = 1; bit < kWarp; bit *= 2) {
+    if (lanes & bit) value = operation(value, __shfl_xor_sync(kAllLanes, value, bit));
+  }
+  return value;
+}
 
-  // Turn a tile's scores into weights, and bring the output so far to their scale.
-  template <int Scores, int Outputs>
-  __device__ void update(Fragment (&scores)[Scores], Fragment (&output)[Outputs]) {
+__device__ inline float all_reduce_sum(float value, int lanes) {
+  return all_reduce(value, lanes, [](float a, float b) { return a + b; });
+}
+
+// Of one row. Splits hand over both numbers: in a log-sum-exp, a large maximum would round the sum away.
+struct alignas(8) OnlineSoftmax {
+  float row_max = -infinity();
+  float row_sum = 0;  // of this lane's keys only, until `finish`
+
+  // Turn this lane's scores into weights, and return the factor that brings the output so far to their scale.
+  // The row's other scores are in `lanes`.
+  template <int N>
+  __device__ float update(float (&scores)[N], int lanes) {
+    float new_max = row_max;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float new_max = row_max[half];
+    for (float score : scores) new_max = fmaxf(new_max, score);
+    new_max = all_reduce(new_max, lanes, [](float a, float b) { return fmaxf(a, b); });
+    const float offset = finite_or_zero(new_max), rescale = fast_exp2(row_max - offset);
+    row_max = new_max;
+    row_sum *= rescale;
 #pragma unroll
-      for (auto& each : scores) new_max = fmaxf(new_max, fmaxf(each.at[half][0], each.at[half][1]));
-      new_max = fmaxf(new_max, __shfl_xor_sync(kAllLanes, new_max, 1));
-      new_max = fmaxf(new_max, __shfl_xor_sync(kAllLanes, new_max, 2));
-      const float offset = finite_or_zero(new_max), rescale = fast_exp2(row_max[half] - offset);
-      row_max[half] = new_max;
-      row_sum[half] *= rescale;
-#pragma unroll
-      for (auto& each : scores) {
-        for (float& score : each.at[half]) row_sum[half] += score = fast_exp2(score - offset);
-      }
-#pragma unroll
-      for (auto& each : output) {
-        for (float& value : each.at[half]) value *= rescale;
-      }
-    }
+    for (float& score : scores) row_sum += score = fast_exp2(score - offset);
+    return rescale;
   }
 
-  // Normalise one of this lane's two rows, and return its log-sum-exp: -infinity if it saw no key.
-  template <int Outputs>
-  __device__ float finish(int half, Fragment (&output)[Outputs]) const {
-    const float total = warp_sum(row_sum[half], 4), inverse = total == 0 ? 0 : 1 / total;
-#pragma unroll
-    for (auto& each : output) {
-      for (float& value : each.at[half]) value *= inverse;
-    }
-    return (row_max[half] + __log2f(total)) * kLn2;
-  }
+  __device__ void finish(int lanes) { row_sum = all_reduce_sum(row_sum, lanes); }
+
+  // By convention, a row with no keys gives zeros and +infinity.
+  __device__ float normalizer() const { return row_sum == 0 ? 0 : 1 / row_sum; }
+  __device__ float lse() const { return row_sum == 0 ? infinity() : (row_max + __log2f(row_sum)) * kLn2; }
 };
-
-// By convention, a row with no keys reports +infinity.
-__device__ inline float reported(float log_sum) { return log_sum == -infinity() ? infinity() : log_sum; }
 
 }  // namespace jitcache

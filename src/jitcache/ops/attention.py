@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from jitcache import structs
-from jitcache.compiler.capabilities import MMA, Feature
+from jitcache.compiler.capabilities import F16_MMA, MMA, Feature
 from jitcache.errors import ArgumentError
 from jitcache.ops.framework import rows
 from jitcache.ops.framework.operator import HALVES, Axis, Spec, operator
@@ -17,11 +17,15 @@ from jitcache.templates.builtin import constant
 _NAME = "flash_attn_varlen_func"
 _HEAD_SIZES = range(8, 257, 8)
 _MMA_M = constant("include/mma.cuh", "kMmaM")
-_PAGE_UNIT = constant("attention.cu", "kPageUnit")
+_PAGE_UNIT = constant("include/attention_scheduler.cuh", "kPageUnit")
 _UNBOUNDED = 1 << 30
+_ENDLESS_PAGE = (1 << 31) - 1
 
-# Decoding splits its keys until there are enough blocks to fill a large GPU, or the splits get short.
-_ENOUGH_BLOCKS, _SHORTEST_SPLIT, _MOST_SPLITS = 1024, 256, 64
+# Decoding splits its keys until there are so many blocks, or a split has so few keys. Short splits, whose results are
+# more traffic, go only as far as a block for each SM of the largest GPU. Long ones go on until its SMs are full.
+_SHORT_SPLITS, _LONG_SPLITS = (256, 32), (1024, 256)
+_MOST_SPLITS = 64
+_MOST_UNSPLIT_KEYS = 256  # so few are not worth the launch that merges
 
 
 class Strides(NamedTuple):
@@ -45,7 +49,8 @@ class AttentionLayout(NamedTuple):
     group: i32
     head_size: i32
     page_size: i32
-    row_blocks: i32
+    tiles: i32
+    longest_tiles: i32
     splits: i32
     left: i32
     right: i32
@@ -56,22 +61,35 @@ class AttentionLayout(NamedTuple):
 def _candidates(dtype: str, head_size: int) -> list[Candidates]:
     size = ceil_div(head_size, 64) * 64
 
-    def variant(warps: int, block_n: int, *when: str, needs: tuple[Feature, ...] = ()) -> Variant:
-        block_m, vectorized = warps * _MMA_M, "aligned" in when
-        params: dict[str, Any] = {"T": dtype, "D": size, "Warps": warps, "BlockN": block_n, "Vectorized": vectorized}
-        shared_bytes = (block_m + 2 * block_n) * (2 * size + rows.VECTOR_BYTES)  # padded rows of Q, K and V
-        label = f"{block_m} rows by {block_n} keys" + ("" if vectorized else ", single elements")
-        return Variant(label, "attention", params, when, needs, shared_bytes)
+    # Q and the output of a large head leave registers for half as many keys, or on CUDA cores half as many rows.
+    large = size > 128
+    long, short, simt_m = (32, 16, 8) if large else (64, 32, 16)
 
-    # Long tiles pay only on tensor cores, and leave too few registers for a large head.
-    long, short = (64, 32) if size <= 128 else (32, 16)
+    def tiled(needs: Feature | None, warps: int, block_n: int, when: tuple[str, ...], *released: str) -> Variant:
+        """On the tensor cores that it needs, or with None on CUDA cores."""
+        warp_m, vectorized = _MMA_M if needs else simt_m, "aligned" in when
+        tile = {"Warps": warps, "WarpM": warp_m, "BlockN": block_n}
+        params: dict[str, Any] = {"T": dtype, "D": size, "TensorCores": bool(needs), **tile, "Vectorized": vectorized}
+        label = f"{'tensor' if needs else 'CUDA'} cores, {warps * warp_m} x {block_n}"
+        label += ", decode" if "decode" in when else "" if vectorized else ", single elements"
+        return Variant(label, "attention", params, when, (needs,) if needs else (), aliases=released)
+
+    aligned, decode = ("aligned",), ("aligned", "decode")
+    tensor_cores = F16_MMA if dtype == "float16" else MMA
     attention = [
-        variant(1, long, "aligned", "decode", needs=(MMA,)),
-        variant(1, short, "aligned", "decode"),
-        variant(4, long, "aligned", needs=(MMA,)),
-        variant(4, short, "aligned"),
-        variant(2, 16, "aligned"),
-        variant(2, 16),
+        tiled(MMA, 1, short, decode, f"16 rows by {long} keys"),
+        Variant(
+            "CUDA cores, decode",
+            "attention_decode",
+            {"T": dtype, "D": size, "WarpM": simt_m},
+            decode,
+            aliases=(f"16 rows by {short} keys",),
+        ),
+        tiled(MMA, 4, long, aligned, f"64 rows by {long} keys"),
+        tiled(tensor_cores, 4, short, aligned, f"64 rows by {short} keys", "32 rows by 16 keys"),
+        tiled(None, 4, 16, aligned, f"64 rows by {short} keys", "32 rows by 16 keys"),
+        tiled(MMA, 4, 16, (), "32 rows by 16 keys, single elements"),
+        tiled(None, 4, 16, (), "32 rows by 16 keys, single elements"),
     ]
     return [attention, by_alignment("attention_merge", T=dtype)]
 
@@ -131,7 +149,7 @@ def _plan(
     out: Operand,
     lse: Operand | None,
     partial_out: Operand | None,
-    partial_lse: Operand | None,
+    partial_stats: Operand | None,
 ) -> list[Launch]:
     tokens, heads, head_size = planner.array("q", q, HALVES, (None, None, None)).shape
     planner.require(head_size in _HEAD_SIZES, "q", f"has a head size of {head_size}, not a multiple of 8 up to 256")
@@ -153,8 +171,10 @@ def _plan(
     group, splits = heads // kv_heads, partial_out.shape[0] if partial_out else 1
     candidates, merges = planner.candidates(dtype=q.dtype, head_size=head_size)
     variant = planner.select(candidates, aligned=vectorized, decode=longest * group <= _MMA_M)
-    warps = int(variant.params["Warps"])
-    row_blocks = ceil_div(longest * group, warps * _MMA_M)
+    warps = int(variant.params.get("Warps", 1))
+    block_m = warps * int(variant.params["WarpM"])
+    longest_tiles = ceil_div(longest * group, block_m)
+    tiles = min(sequences * longest_tiles, tokens * group // block_m + sequences)  # see first_tile in the scheduler
     fields = AttentionLayout(
         q=_strides(q),
         k=_strides(k),
@@ -167,8 +187,9 @@ def _plan(
         kv_heads=kv_heads,
         group=group,
         head_size=head_size,
-        page_size=k.shape[1] if block_table else 0,
-        row_blocks=row_blocks,
+        page_size=k.shape[1] if block_table else _ENDLESS_PAGE,
+        tiles=tiles,
+        longest_tiles=longest_tiles,
         splits=splits,
         left=_UNBOUNDED if left < 0 else min(left, _UNBOUNDED),
         right=_UNBOUNDED if right < 0 else min(right, _UNBOUNDED),
@@ -176,9 +197,9 @@ def _plan(
         softcap=softcap,
     )
     layout = structs.pack(fields)
-    results = (out, lse, partial_out, partial_lse)
+    results = (out, lse, partial_out, partial_stats)
     arguments = (*results, q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_k, block_table, alibi_slopes, layout)
-    planned = [Launch.of(variant, row_blocks * kv_heads * splits * sequences, warps * WARP, arguments)]
+    planned = [Launch.of(variant, (tiles * kv_heads, splits), warps * WARP, arguments)]
     if partial_out:
         shape = rows.spread(tokens * heads, rows.packs(out, vectorized))
         planned.append(Launch.of(planner.select(merges, aligned=vectorized), *shape, (*results, cu_seqlens_q, layout)))
@@ -186,16 +207,20 @@ def _plan(
 
 
 def _splits(q_shape: tuple[int, ...], kv_heads: int, sequences: int, max_seqlen_q: int, max_seqlen_k: int) -> int:
-    if max_seqlen_q * q_shape[1] > _MMA_M * kv_heads:
+    if max_seqlen_q * q_shape[1] > _MMA_M * kv_heads or max_seqlen_k <= _MOST_UNSPLIT_KEYS:
         return 1
-    to_fill = ceil_div(_ENOUGH_BLOCKS, max(sequences * kv_heads, 1))
-    return min(to_fill, ceil_div(max_seqlen_k, _SHORTEST_SPLIT), _MOST_SPLITS)
+    unsplit_blocks = max(sequences * kv_heads, 1)
+    short, long = (
+        min(ceil_div(blocks, unsplit_blocks), ceil_div(max_seqlen_k, keys))
+        for blocks, keys in (_SHORT_SPLITS, _LONG_SPLITS)
+    )
+    return min(max(short, long), _MOST_SPLITS)
 
 
 _AXES = {"dtype": Axis(HALVES), "head_size": Axis(_HEAD_SIZES, usual=(64, 128, 192, 256))}
 
 
-@operator(Spec(_plan, ["out", "lse", "partial_out", "partial_lse"], _candidates, _AXES))
+@operator(Spec(_plan, ["out", "lse", "partial_out", "partial_stats"], _candidates, _AXES))
 def flash_attn_varlen_func(
     q: Any,
     k: Any,
@@ -240,11 +265,11 @@ def flash_attn_varlen_func(
     left, right = window_size or (-1, -1)
     out = empty(q, label) if out is None else out
     lse = empty(q, label, (shape[1], shape[0]), "float32") if return_softmax_lse else None
-    partial_out = partial_lse = None
+    partial_out = partial_stats = None
     kv_heads, sequences = shape_of(k, f"{_NAME}: k", 3)[-2], shape_of(cu_seqlens_q, f"{_NAME}: cu_seqlens_q")[0] - 1
     if (splits := _splits(shape, kv_heads, sequences, max_seqlen_q, max_seqlen_k)) > 1:
         partial_out = workspace(q, label, (splits, *shape), "float32")
-        partial_lse = workspace(q, label, (splits, *shape[:2]), "float32")
+        partial_stats = workspace(q, label, (splits, *shape[:2], 2), "float32")
     scale = max(shape[2], 1) ** -0.5 if softmax_scale is None else softmax_scale
     flash_attn_varlen_func.run(
         q,
@@ -263,7 +288,7 @@ def flash_attn_varlen_func(
         out,
         lse,
         partial_out,
-        partial_lse,
+        partial_stats,
     )
     return (out, lse) if return_softmax_lse else out
 

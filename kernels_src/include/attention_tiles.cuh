@@ -1,0 +1,87 @@
+// How attention holds rows of a head: in global memory, and as tiles of keys or values.
+//
+// Eight neighbouring lanes move a row, a span of 128 bytes at a time, each taking one chunk of it.
+#pragma once
+
+#include "pack.cuh"
+
+namespace jitcache {
+
+constexpr int kChunk = 8;  // the 16-bit elements in 16 bytes
+constexpr int kSpanLanes = 8;
+constexpr int kSpan = kSpanLanes * kChunk;
+
+// The first column of this lane's chunk.
+__device__ inline int chunk_column(int span) { return span * kSpan + threadIdx.x % kSpanLanes * kChunk; }
+
+template <int N, bool Vectorized, typename T>
+__device__ Pack<T, N> load_pack(const T* from) {
+  if constexpr (Vectorized) {
+    return Pack<T, N>::load(from, 0);
+  } else {
+    typename Pack<T, N>::Elements elements;
+#pragma unroll
+    for (int i = 0; i < N; ++i) elements.at[i] = from[i];
+    return bit_cast<Pack<T, N>>(elements);
+  }
+}
+
+// One head of one token. From `size` on, which is 0 for a row that is not there, loads give zeros and stores are dropped.
+template <typename T, bool Vectorized>
+struct GlobalRow {
+  T* data;
+  int size;
+
+  template <int N>
+  __device__ Pack<T, N> load(int column) const {
+    return column < size ? load_pack<N, Vectorized>(data + column) : Pack<T, N>{};
+  }
+
+  template <int N>
+  __device__ void store(int column, const float (&values)[N]) const {
+    if (column >= size) return;
+    if constexpr (Vectorized) {
+      Pack<T, N>::of([&](int i) { return values[i]; }).store(data + column, 0);
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i) data[column + i] = from_float<T>(values[i]);
+    }
+  }
+};
+
+// This lane's chunks of a few rows.
+template <typename T, int Rows, int D>
+struct RegisterTile {
+  Pack<T, kChunk> at[Rows][D / kSpan];
+
+  __device__ Pack<T, kChunk> load(int row, int span) const { return at[row][span]; }
+};
+
+// In shared memory, for tensor cores. Rows are padded by a chunk, so that eight of them start in different banks.
+template <typename T, int Rows, int D>
+struct alignas(kVectorBytes) PaddedTile {
+  static constexpr bool kConverts = false;
+  static constexpr int kPitch = D + kChunk;
+  T at[Rows][kPitch];
+
+  __device__ void store(int row, int span, Pack<T, kChunk> chunk) { chunk.store(&at[row][chunk_column(span)], 0); }
+};
+
+// In shared memory, for CUDA cores: each element is converted once for the whole block.
+template <typename T, int Rows, int D>
+struct FloatTile {
+  static constexpr bool kConverts = true;
+  uint4 at[Rows][D / kSpan][2][kSpanLanes];  // a chunk's halves lie apart, so that eight lanes cover the banks once
+
+  __device__ void store(int row, int span, Pack<T, kChunk> chunk) {
+    const auto floats = Pack<float, kChunk>::of([&](int i) { return chunk[i]; });
+    at[row][span][0][threadIdx.x % kSpanLanes] = floats.bits.low;
+    at[row][span][1][threadIdx.x % kSpanLanes] = floats.bits.high;
+  }
+
+  __device__ Pack<float, kChunk> load(int row, int span) const {
+    return {{at[row][span][0][threadIdx.x % kSpanLanes], at[row][span][1][threadIdx.x % kSpanLanes]}};
+  }
+};
+
+}  // namespace jitcache
