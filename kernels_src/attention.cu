@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(Warps* kWarp, 1)
   PageIterator pages(params, work, work.first_key() + Loader::first_row(), BlockN);
   KvSlot slot = pages.next();
   k_loader.start(slot);
-  const int warp_row = threadIdx.x / kWarp * WarpM;
+  const int warp_row = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0) * WarpM;
   const bool busy = Warps == 1 || warp_row < work.rows;  // in a mixed batch, a decode's other warps only load
   WarpAttention<T, Mma, Vectorized> warp(params, work, warp_row);
   k_loader.finish();

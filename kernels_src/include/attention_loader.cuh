@@ -55,30 +55,24 @@ class KvSource {
  public:
   __device__ KvSource(const T* cache, const AttentionLayout::Strides& strides, const WorkTile& work, int head_size)
       : address_(opaque(__cvta_generic_to_global(cache + work.kv_head * strides.head + chunk_column(0)))),
-        page_bytes_(opaque(strides.page * sizeof(T))),
-        token_bytes_(opaque(strides.token * sizeof(T))),
+        strides_(strides),
         work_(work),
-        columns_(head_size - chunk_column(0)) {}
+        has_last_span_(chunk_column(D / kSpan - 1) < head_size) {}
 
   // Calls copy(row, span, from, wanted) for this lane's chunks of a run. Those outside the work or the head are not
   // wanted, and must be zeroed: an unused slot may hold NaN, and 0 * NaN is not 0.
   template <typename Copy>
   __device__ void for_each_chunk(const KvSlot& slot, Copy copy) const {
-    const auto walk = [&](auto wanted) {
-      size_t address = opaque(address_ + slot.page * page_bytes_ + slot.offset * token_bytes_);
+    const u32 rows = low_bits(work_.end - slot.key) & ~low_bits(work_.begin - slot.key);
+    const u32 rows_of_last_span = has_last_span_ ? rows : 0;
+    size_t address = opaque(address_ + (slot.page * strides_.page + slot.offset * strides_.token) * sizeof(T));
 #pragma unroll
-      for (int row = 0; row < Run; ++row, address = opaque(address + token_bytes_)) {
-        const T* from = static_cast<const T*>(__cvta_global_to_generic(address));
+    for (int row = 0; row < Run; ++row, address = opaque(address + strides_.token * sizeof(T))) {
+      const T* from = static_cast<const T*>(__cvta_global_to_generic(address));
 #pragma unroll
-        for (int span = 0; span < D / kSpan; ++span) copy(row, span, from + span * kSpan, wanted(row, span));
+      for (int span = 0; span < D / kSpan; ++span) {
+        copy(row, span, from + span * kSpan, (span + 1 < D / kSpan ? rows : rows_of_last_span) & 1 << row);
       }
-    };
-    if (Vectorized && work_.begin <= slot.key && slot.key <= work_.end - Run && D - kSpan < columns_) {
-      walk([](int, int) { return true; });
-    } else {
-      walk([&](int row, int span) {
-        return work_.begin <= slot.key + row && slot.key + row < work_.end && span * kSpan < columns_;
-      });
     }
   }
 
@@ -91,15 +85,12 @@ class KvSource {
  private:
   static_assert(kPageUnit % Run == 0);
 
-  // Left to itself, the compiler works out each row's address from the start, in three times the instructions.
-  __device__ static size_t opaque(size_t value) {
-    asm("" : "+l"(value));
-    return value;
-  }
+  __device__ static u32 low_bits(int count) { return __funnelshift_lc(~0u, 0, max(count, 0)); }
 
-  size_t address_, page_bytes_, token_bytes_;
+  size_t address_;
+  const AttentionLayout::Strides& strides_;
   const WorkTile& work_;
-  int columns_;  // of the head, from this lane's first
+  bool has_last_span_;  // the head may end within it
 };
 
 // Fills a tile in shared memory while the block computes: by cp.async where it can, and else through registers.

@@ -11,6 +11,12 @@ constexpr int kChunk = 8;  // the 16-bit elements in 16 bytes
 constexpr int kSpanLanes = 8;
 constexpr int kSpan = kSpanLanes * kChunk;
 
+// Keeps the compiler from seeing where a value came from.
+__device__ inline size_t opaque(size_t value) {
+  asm volatile("" : "+l"(value));
+  return value;
+}
+
 // The first column of this lane's chunk.
 __device__ inline int chunk_column(int span) { return span * kSpan + threadIdx.x % kSpanLanes * kChunk; }
 

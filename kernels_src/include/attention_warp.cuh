@@ -39,6 +39,7 @@ class WarpAttention {
 
   // Lanes that share a row store the same statistics.
   __device__ void epilogue() {
+    first_row_ = opaque(first_row_);  // locate the rows afresh: kept since loading Q, they would spill
 #pragma unroll
     for (int r = 0; r < Mma::kRows; ++r) {
       softmax_[r].finish(row_lanes_);
@@ -100,7 +101,7 @@ class WarpAttention {
 
     const auto begin = [&](int r) { return centre_[r] - layout_.left; };
     const auto end = [&](int r) { return min(centre_[r] + layout_.right + 1, work_.end); };
-    if (first < begin(Mma::kRows - 1) || first + N * Mma::kLanesPerRow > end(0)) {
+    if (__any_sync(kAllLanes, first < begin(Mma::kRows - 1) || first + N * Mma::kLanesPerRow > end(0))) {
       each_score([&](float& score, int r, int key) {
         if (key < begin(r) || key >= end(r)) score = -infinity();
       });
