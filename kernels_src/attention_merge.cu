@@ -35,7 +35,7 @@ __global__ void attention_merge(T* __restrict__ out, float* __restrict__ lse, co
 #pragma unroll 8
     for (int split = 0; split < layout.splits; ++split) {
       const i64 row = layout.partial_row(split, token, head);
-      const float weight = stats[row].row_sum * fast_exp2(stats[row].row_max - finite_or_zero(row_max));
+      const float weight = stats[row].row_sum * fast_exp2(stats[row].row_max - row_max);
       const auto part = Pack<float, N>::load(partial_out + row * layout.head_size, index);
       merged.row_sum += weight;
 #pragma unroll

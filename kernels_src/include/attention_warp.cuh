@@ -33,8 +33,15 @@ class WarpAttention {
   template <int N>
   __device__ void softmax(float (&scores)[Mma::kRows][N], int first) {
     scale_and_mask(scores, first);
+    bool lags = false;
 #pragma unroll
-    for (int r = 0; r < Mma::kRows; ++r) mma.rescale(r, softmax_[r].update(scores[r], row_lanes_));
+    for (int r = 0; r < Mma::kRows; ++r) lags |= softmax_[r].lags(max_of(scores[r]));
+    if (__any_sync(kAllLanes, lags)) {
+#pragma unroll
+      for (int r = 0; r < Mma::kRows; ++r) mma.rescale(r, softmax_[r].raise_max(max_of(scores[r]), row_lanes_));
+    }
+#pragma unroll
+    for (int r = 0; r < Mma::kRows; ++r) softmax_[r].exponentiate(scores[r]);
   }
 
   // Lanes that share a row store the same statistics.

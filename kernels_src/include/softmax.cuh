@@ -15,9 +15,6 @@ __device__ inline float fast_exp2(float x) {
   return x;
 }
 
-// Where every score so far is masked, subtracting the maximum would give NaN.
-__device__ inline float finite_or_zero(float row_max) { return row_max == -infinity() ? 0 : row_max; }
-
 // Reduce over the lanes whose numbers differ only in the bits of `lanes`, and give each the result.
 template <typename Operation>
 __device__ float all_reduce(float value, int lanes, Operation operation) {
@@ -32,25 +29,40 @@ __device__ inline float all_reduce_sum(float value, int lanes) {
   return all_reduce(value, lanes, [](float a, float b) { return a + b; });
 }
 
-// Of one row. Splits hand over both numbers: in a log-sum-exp, a large maximum would round the sum away.
-struct alignas(8) OnlineSoftmax {
-  float row_max = -infinity();
-  float row_sum = 0;  // of this lane's keys only, until `finish`
-
-  // Turn this lane's scores into weights, and return the factor that brings the output so far to their scale.
-  // The row's other scores are in `lanes`.
-  template <int N>
-  __device__ float update(float (&scores)[N], int lanes) {
-    float new_max = row_max;
+template <int N>
+__device__ float max_of(const float (&values)[N]) {
+  float result = values[0];
 #pragma unroll
-    for (float score : scores) new_max = fmaxf(new_max, score);
-    new_max = all_reduce(new_max, lanes, [](float a, float b) { return fmaxf(a, b); });
-    const float offset = finite_or_zero(new_max), rescale = fast_exp2(row_max - offset);
+  for (int i = 1; i < N; ++i) result = fmaxf(result, values[i]);
+  return result;
+}
+
+// Of one row, whose scores are spread over several lanes.
+//
+// As in FlashAttention-4, rescaling is conditional: `row_max` may lag behind the true maximum by kMaxLag, so after the
+// first tiles it seldom moves. Splits hand over both numbers: in a log-sum-exp, a large maximum would round the sum away.
+struct alignas(8) OnlineSoftmax {
+  static constexpr float kMaxLag = 8;  // weights reach 256 at most, which float16 holds
+
+  float row_max = -3.4028235e38f;  // finite, so that a masked score less it is not NaN
+  float row_sum = 0;               // of this lane's keys only, until `finish`
+
+  __device__ bool lags(float lane_max) const { return lane_max - row_max > kMaxLag; }
+
+  // Returns the factor that brings the output so far to the new scale.
+  __device__ float raise_max(float lane_max, int lanes) {
+    const float new_max = all_reduce(fmaxf(row_max, lane_max), lanes, [](float a, float b) { return fmaxf(a, b); });
+    const float rescale = fast_exp2(row_max - new_max);
     row_max = new_max;
     row_sum *= rescale;
-#pragma unroll
-    for (float& score : scores) row_sum += score = fast_exp2(score - offset);
     return rescale;
+  }
+
+  // Turn this lane's scores into weights.
+  template <int N>
+  __device__ void exponentiate(float (&scores)[N]) {
+#pragma unroll
+    for (float& score : scores) row_sum += score = fast_exp2(score - row_max);
   }
 
   __device__ void finish(int lanes) { row_sum = all_reduce_sum(row_sum, lanes); }
