@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(Warps* kWarp, 1)
 
 #pragma unroll 1
   for (int first = work.first_key(); first < work.end; first += BlockN) {
-    float scores[Mma::kRows][BlockN / Mma::kLanesPerRow];
+    float scores[Mma::kRows][BlockN / Mma::kLanesPerRow] = {};
     v_loader.start(slot);
     if (busy) warp.mma.mma_qk(scores, k_tile);
     v_loader.finish();
