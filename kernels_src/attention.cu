@@ -25,6 +25,7 @@
 
 namespace jitcache {
 
+// Only declared on a GPU that has none.
 template <typename T, int D>
 class TensorCoreMma;
 
@@ -41,15 +42,17 @@ __global__ void __launch_bounds__(Warps* kWarp, 1)
   using Loader = TileLoader<T, D, BlockN / (Warps * kLaneGroups), Vectorized, Tile>;
   __shared__ Tile k_tile, v_tile;
 
-  const AttentionParams<T> params = {out, lse, partial_out, partial_stats, q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_k, block_table, slopes, layout};
+  const AttentionParams<T> params = {out,          lse,          partial_out, partial_stats, q,      k,     v,
+                                     cu_seqlens_q, cu_seqlens_k, seqused_k,   block_table,   slopes, layout};
   const WorkTile work = find_work<Warps * WarpM, BlockN>(params);
   if (work.rows <= 0) return;
 
-  Loader k_loader(k_tile, {k, layout.k, work, layout.head_size}), v_loader(v_tile, {v, layout.v, work, layout.head_size});
+  Loader k_loader(k_tile, {k, layout.k, work, layout.head_size}),
+      v_loader(v_tile, {v, layout.v, work, layout.head_size});
   PageIterator pages(params, work, work.first_key() + Loader::first_row(), BlockN);
   KvSlot slot = pages.next();
   k_loader.start(slot);
-  const int warp_row = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0) * WarpM;
+  const int warp_row = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0) * WarpM;  // now provably warp-uniform
   const bool busy = Warps == 1 || warp_row < work.rows;  // in a mixed batch, a decode's other warps only load
   WarpAttention<T, Mma, Vectorized> warp(params, work, warp_row);
   k_loader.finish();
@@ -58,7 +61,7 @@ __global__ void __launch_bounds__(Warps* kWarp, 1)
   for (int first = work.first_key(); first < work.end; first += BlockN) {
     float scores[Mma::kRows][BlockN / Mma::kLanesPerRow] = {};
     v_loader.start(slot);
-    if (busy) warp.mma.mma_qk(scores, k_tile);
+    if (TensorCores || busy) warp.mma.mma_qk(scores, k_tile);  // tensor cores lose more by a branch than it saves
     v_loader.finish();
     k_loader.start(slot = pages.next());
     if (busy) {

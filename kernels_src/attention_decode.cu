@@ -26,22 +26,25 @@ __global__ void __launch_bounds__(kWarp, 1)
                      const int* __restrict__ block_table, const float* __restrict__ slopes, AttentionLayout layout) {
   constexpr int kGroupRows = WarpM / kLaneGroups;
   constexpr int kRun = D <= 128 ? 4 : 2;  // a group's keys in one step: as many as leave the registers enough
-  const AttentionParams<T> params = {out, lse, partial_out, partial_stats, q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_k, block_table, slopes, layout};
+  const AttentionParams<T> params = {out,          lse,          partial_out, partial_stats, q,      k,     v,
+                                     cu_seqlens_q, cu_seqlens_k, seqused_k,   block_table,   slopes, layout};
   const WorkTile work = find_work<WarpM, kPageUnit>(params);
   if (work.rows <= 0) return;
 
+  // One, two or four lane groups hold the rows. Each such set is a key group, with a run of keys of its own.
   const int row_groups_log2 = (work.rows > kGroupRows) + (work.rows > 2 * kGroupRows);
-  const int key_group = threadIdx.x / kSpanLanes >> row_groups_log2;
-  const int own_keys = key_group * kRun, step = kLaneGroups * kRun >> row_groups_log2;
-  const int row_lanes = -kSpanLanes << row_groups_log2 & kWarp - kSpanLanes;  // the bits that choose the key group
+  const int key_group = (threadIdx.x / kSpanLanes) >> row_groups_log2;
+  const int own_keys = key_group * kRun, step = (kLaneGroups * kRun) >> row_groups_log2;
+  const int row_lanes = kWarp - (kSpanLanes << row_groups_log2);  // the bits that choose the key group
 
-  const KvSource<T, D, kRun, true> keys(k, layout.k, work, layout.head_size), values(v, layout.v, work, layout.head_size);
+  const KvSource<T, D, kRun, true> keys(k, layout.k, work, layout.head_size),
+      values(v, layout.v, work, layout.head_size);
   RegisterTile<T, kRun, D> k_tile, v_tile;
   PageIterator pages(params, work, work.first_key() + own_keys, step);
   KvSlot slot = pages.next();
   keys.load(k_tile, slot);
   // SimtMma gives each lane group rows of its own. Here, each key group starts again from row 0.
-  const int first_row = -(key_group * kGroupRows << row_groups_log2);
+  const int first_row = -key_group * (kGroupRows << row_groups_log2);
   WarpAttention<T, SimtMma<T, D, kGroupRows>, true> warp(params, work, first_row, row_lanes);
 
 #pragma unroll 1

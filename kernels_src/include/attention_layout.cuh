@@ -11,7 +11,7 @@ struct AttentionLayout {
   } q, k, v, out;
   i64 table_stride, slopes_stride, tokens;
   int sequences, kv_heads, group, head_size;
-  int page_size;            // packed keys are one endless page
+  int page_size;             // packed keys are one endless page
   int tiles, longest_tiles;  // of rows: in the grid, and in the longest sequence
   int splits;
   int left, right;  // the window, in keys to each side

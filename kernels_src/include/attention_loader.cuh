@@ -7,7 +7,6 @@
 #include "async_copy.cuh"
 #include "attention_scheduler.cuh"
 #include "attention_tiles.cuh"
-#include "reduce.cuh"
 
 namespace jitcache {
 
@@ -50,31 +49,36 @@ class PageIterator {
   KvSlot ahead_;
 };
 
-// The keys or the values of a block's KV head. A lane takes its chunks of a run of keys.
-//
-// Chunks outside the work or the head are not read, but zeroed: an unused slot may hold NaN, and 0 * NaN is not 0.
-// Only a tile at an edge pays for those predicates.
+// The keys or the values of a block's KV head.
 template <typename T, int D, int Run, bool Vectorized>
 class KvSource {
  public:
   __device__ KvSource(const T* cache, const AttentionLayout::Strides& strides, const WorkTile& work, int head_size)
       : head_(opaque(__cvta_generic_to_global(cache + work.kv_head * strides.head + chunk_column(0)))),
         strides_(strides),
-        work_(work),
-        has_last_span_(chunk_column(kSpans - 1) < head_size) {}
+        begin_(work.begin),
+        keys_(max(work.end - work.begin, 0)),
+        last_span_keys_(opaque(chunk_column(kSpans - 1) < head_size ? keys_ : 0)) {}
 
-  __device__ void load(RegisterTile<T, Run, D>& tile, const KvSlot& slot) const {
-    for_each_chunk<Run>(slot, [&](int row, int span, const T* from, bool wanted) {
-      tile.at[row][span] = wanted ? load_pack<kChunk, Vectorized>(from) : Pack<T, kChunk>{};
-    });
+  // Calls copy(row, span, from, wanted) for this lane's chunks of a run. Those outside the work or the head are not
+  // wanted, and must be zeroed: an unused slot may hold NaN, and 0 * NaN is not 0.
+  template <typename Copy>
+  __device__ void for_each_chunk(const KvSlot& slot, Copy copy) const {
+    size_t address = opaque(head_ + (slot.page * strides_.page + slot.offset * strides_.token) * sizeof(T));
+#pragma unroll
+    for (int row = 0; row < Run; ++row, address = opaque(address + strides_.token * sizeof(T))) {
+      const T* from = static_cast<const T*>(__cvta_global_to_generic(address));
+      const u32 key = slot.key + row - begin_;
+#pragma unroll
+      for (int span = 0; span < kSpans; ++span) {
+        copy(row, span, from + span * kSpan, key < (span < kSpans - 1 ? keys_ : last_span_keys_));
+      }
+    }
   }
 
-  // `to` is the place of this lane's first chunk, in rows that are `Pitch` apart.
-  template <int Pitch>
-  __device__ void cp_async(T* to, const KvSlot& slot) const {
-    // Unrolled, the edge would be predicated into every tile's path.
-    for_each_chunk<1>(slot, [&](int row, int span, const T* from, bool wanted) {
-      cp_async_zfill<true>(to + row * Pitch + span * kSpan, from, wanted * kChunk);
+  __device__ void load(RegisterTile<T, Run, D>& tile, const KvSlot& slot) const {
+    for_each_chunk(slot, [&](int row, int span, const T* from, bool wanted) {
+      tile.at[row][span] = wanted ? load_pack<kChunk, Vectorized>(from) : Pack<T, kChunk>{};
     });
   }
 
@@ -82,34 +86,10 @@ class KvSource {
   static constexpr int kSpans = D / kSpan;
   static_assert(kPageUnit % Run == 0);
 
-  template <int EdgeUnroll, typename Copy>
-  __device__ void for_each_chunk(const KvSlot& slot, Copy copy) const {
-    size_t address = opaque(head_ + (slot.page * strides_.page + slot.offset * strides_.token) * sizeof(T));
-    const auto copy_row = [&](int row, bool wanted, bool last_span_wanted) {
-      const T* from = static_cast<const T*>(__cvta_global_to_generic(address));
-#pragma unroll
-      for (int span = 0; span < kSpans; ++span) {
-        copy(row, span, from + span * kSpan, span < kSpans - 1 ? wanted : last_span_wanted);
-      }
-      address = opaque(address + strides_.token * sizeof(T));
-    };
-    const bool interior = has_last_span_ && work_.begin <= slot.key && slot.key + Run <= work_.end;
-    if (Vectorized && __all_sync(kAllLanes, interior)) {
-#pragma unroll
-      for (int row = 0; row < Run; ++row) copy_row(row, true, true);
-    } else {
-#pragma unroll EdgeUnroll
-      for (int row = 0; row < Run; ++row) {
-        const bool wanted = work_.begin <= slot.key + row && slot.key + row < work_.end;
-        copy_row(row, wanted, wanted && has_last_span_);
-      }
-    }
-  }
-
   size_t head_;  // the global address of this lane's first chunk of key 0
   const AttentionLayout::Strides& strides_;
-  const WorkTile& work_;
-  bool has_last_span_;  // the head may end within it
+  int begin_;
+  u32 keys_, last_span_keys_;  // the second is 0 if the head ends before this lane's last chunk
 };
 
 // Fills a tile in shared memory while the block computes: by cp.async where it can, and else through registers.
@@ -123,7 +103,10 @@ class TileLoader {
 
   __device__ void start(const KvSlot& slot) {
     if constexpr (kAsync) {
-      source_.template cp_async<Tile::kPitch>(&tile_.at[first_row()][chunk_column(0)], slot);
+      T* const to = &tile_.at[first_row()][chunk_column(0)];
+      source_.for_each_chunk(slot, [&](int row, int span, const T* from, bool wanted) {
+        cp_async_zfill<true>(to + row * Tile::kPitch + span * kSpan, from, wanted * kChunk);
+      });
     } else {
       source_.load(staged_, slot);
     }

@@ -20,7 +20,9 @@ class SimtMma {
   template <int BlockN>
   using Tile = FloatTile<T, BlockN, D>;
 
-  __device__ static int row(int slot) { return threadIdx.x % kWarp / kSpanLanes * Slots + (slot ^ threadIdx.x % Slots); }
+  __device__ static int row(int slot) {
+    return threadIdx.x % kWarp / kSpanLanes * Slots + (slot ^ threadIdx.x % Slots);
+  }
   __device__ static int key(int j) { return j; }
 
   template <typename Rows>
@@ -59,7 +61,8 @@ class SimtMma {
 #pragma unroll
     for (int j = 0; j < N; ++j) {
       const auto weights = of_each_slot(p[0][j]);
-      for_each_product(values, j, [&](int slot, int span, int i, float v) { o_[slot][span][i] += weights.at[slot] * v; });
+      for_each_product(values, j,
+                       [&](int slot, int span, int i, float v) { o_[slot][span][i] += weights.at[slot] * v; });
     }
   }
 

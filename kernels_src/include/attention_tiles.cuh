@@ -11,9 +11,14 @@ constexpr int kChunk = 8;  // the 16-bit elements in 16 bytes
 constexpr int kSpanLanes = 8;
 constexpr int kSpan = kSpanLanes * kChunk;
 
-// Keeps the compiler from seeing where a value came from.
-__device__ inline size_t opaque(size_t value) {
-  asm volatile("" : "+l"(value));
+// Hides where an integer came from, so that the compiler neither rederives it nor keeps what it has derived from it.
+template <typename Integer>
+__device__ Integer opaque(Integer value) {
+  if constexpr (sizeof(Integer) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
   return value;
 }
 

@@ -16,7 +16,7 @@ class WarpAttention {
  public:
   Mma mma;
 
-  // Mma's rows count from `first_row` of the block's.
+  // Mma's rows count from `first_row` of the block's. `row_lanes` is for a kernel that spreads a row's keys further.
   __device__ WarpAttention(const AttentionParams<T>& params, const WorkTile& work, int first_row,
                            int row_lanes = Mma::kRowLanes)
       : params_(params), layout_(params.layout), work_(work), first_row_(first_row), row_lanes_(row_lanes) {
@@ -29,7 +29,7 @@ class WarpAttention {
     }
   }
 
-  // Turn the scores of the keys from `first` on into weights, and bring the output so far to their scale.
+  // Turn the scores of the keys from `first` on into weights. If a maximum moves, the output is rescaled.
   template <int N>
   __device__ void softmax(float (&scores)[Mma::kRows][N], int first) {
     scale_and_mask(scores, first);

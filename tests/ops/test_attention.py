@@ -1,19 +1,23 @@
 import itertools
+import math
 
 import pytest
 import references
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.devices import SMS, on
+from support.devices import SMS, emulate, on
 from support.numerics import HALVES, exact, normal
 from support.samples import SAMPLES, ints
 from support.views import Views
 
 import jitcache
 from jitcache import ArgumentError
+from jitcache.aot import warmup
+from jitcache.runtime import launcher
 
 attend = jitcache.get("flash_attn_varlen_func")
+ALL_SMS = sorted({*SMS, 70})
 
 
 class Batch:
@@ -84,7 +88,7 @@ class Batch:
             torch.testing.assert_close(exact(self.lse[:, start:end]), lse, atol=1e-4, rtol=1e-4)
 
 
-@on(*SMS)
+@on(*ALL_SMS)
 @settings(max_examples=20)
 @given(
     st.data(),
@@ -120,7 +124,7 @@ def test_real_models_shapes_in_a_mixed_batch_and_in_decode(device, size):
         batch.check(causal=True)
 
 
-@on(61, 75, 120)
+@on(61, 70, 75, 120)
 @pytest.mark.parametrize("size", [136, 256])
 def test_large_heads_fit_each_devices_shared_memory(device, size):
     for lengths in ([(40, 50)], [(1, 300)]):
@@ -158,14 +162,90 @@ def test_pages_that_a_window_has_left_behind_are_never_read(device):
     batch.check(causal=True, window_size=(19, 0))
 
 
-def test_a_split_decode_reads_each_kv_byte_once_on_tensor_cores(emulator, lasting_cache):
-    q, k, v = (normal(tokens, heads, 128, dtype=torch.float16) for tokens, heads in ((1, 8), (1000, 2), (1000, 2)))
-    with emulator.profiling() as launches:
-        attend(q, k, v, 1, torch.tensor([0, 1]).int(), 1000, torch.tensor([0, 1000]).int())
+@on(61)
+@pytest.mark.parametrize(("group", "size"), [(7, 64), (16, 64), (3, 136), (9, 136)])
+def test_decode_on_cuda_cores_trades_keys_for_rows(device, group, size):
+    batch = Batch(device, [(1, 43), (1, 2)], group, 1, size, page=16)
+    batch.run(causal=True, window_size=(37, 0))
+    batch.check(causal=True, window_size=(37, 0))
+
+
+@on(61, 70, 80)
+@pytest.mark.parametrize("queries", [1, 20])
+def test_a_maximum_that_keeps_rising_is_followed(device, queries):
+    """Each head's scores climb at its own rate: by more than float16 holds, or by too little to rescale."""
+    batch = Batch(device, [(queries, 200)], 4, 1, 64)
+    batch.q[:, :, 0] = torch.tensor([1.0, 0.3, 0.1, -1.0])
+    batch.k[:, 0, 0] = torch.arange(len(batch.k))
+    batch.run()
+    batch.check()
+
+
+@on(61, 80)
+@pytest.mark.parametrize("max_seqlen_k", [1, 600], ids=["unsplit", "split"])
+def test_equal_huge_logits_give_the_mean_of_the_values(device, max_seqlen_k):
+    batch = Batch(device, [(1, 600)], 1, 1, 64)
+    batch.q.fill_(2500), batch.k.fill_(2500)  # 2500 * 2500 * 64 / 8 = 5e7
+    batch.run(max_seqlen_k)
+    torch.testing.assert_close(exact(batch.out[0]), exact(batch.v[:600]).mean(0), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "dtype", "tensor_cores"),
+    [
+        ("V100", torch.float16, True),
+        ("T4", torch.float16, True),
+        ("T4", torch.bfloat16, False),
+        ("GTX 1660 Ti", torch.float16, False),
+    ],
+)
+def test_prefill_takes_the_tensor_cores_that_there_are_without_bank_conflicts(gpu, dtype, tensor_cores, lasting_cache):
+    q, k, v = (normal(tokens, 1, 128, dtype=dtype, seed=seed) for seed, tokens in enumerate((17, 40, 40)))
+    with emulate(gpu).profiling() as launches:
+        out = attend(q, k, v, 17, torch.tensor([0, 17]).int(), 40, torch.tensor([0, 40]).int())
+    (launch,) = launches
+    assert (bool(launch.opcodes["mma"]), launch.bank_conflicts) == (tensor_cores, 0)
+    expected, _ = references.attention(*map(exact, (q, k, v)), None, False, (-1, -1), 0.0, None)
+    assert references.relative_error(out, expected) < torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize(("gpu", "tensor_cores"), [("P40", False), ("A100", True)])
+def test_a_split_decode_reads_each_kv_byte_once(gpu, tensor_cores, lasting_cache):
+    q, k, v = (normal(tokens, heads, 128, dtype=torch.float16) for tokens, heads in ((1, 8), (300, 2), (300, 2)))
+    with emulate(gpu).profiling() as launches:
+        attend(q, k, v, 1, torch.tensor([0, 1]).int(), 300, torch.tensor([0, 300]).int())
     split, _ = launches
-    assert split.grid[0] == 2 * 4
     assert split.moved(k.data_ptr()) == split.moved(v.data_ptr()) == k.nbytes
-    assert all(split.opcodes[name] for name in ("mma", "ldmatrix", "cp"))
+    assert all(bool(split.opcodes[name]) == tensor_cores for name in ("mma", "ldmatrix", "cp"))
+
+
+@pytest.mark.parametrize("gpu", ["P100", "V100", "H100"])
+def test_the_grid_fills_the_gpu_and_is_in_proportion_to_the_work(gpu, monkeypatch):
+    def blocks(queries, keys):
+        """At Qwen3-4B's sizes."""
+        q, k = torch.empty(sum(queries), 32, 128).half(), torch.empty(1, 16, 8, 128).half()
+        ends, table = torch.empty(len(queries) + 1).int(), torch.empty(len(queries), keys // 16).int()
+        planned = []
+        monkeypatch.setattr(launcher, "prepare", lambda launches, device, stream: planned.extend(launches) or [])
+        attend(q, k, k, max(queries), ends, keys, seqused_k=ends[1:], block_table=table)
+        return math.prod(planned[0].config.grid)
+
+    emulate(gpu)
+    assert blocks([1], 1024) >= 132  # an H100's SMs
+    with_work = 8 * (2048 * 4 // 64 + 127)
+    assert with_work <= blocks([2048] + [1] * 127, 2048) <= 2 * with_work
+
+
+@pytest.mark.parametrize("sm", [61, 75, 80])
+def test_released_labels_still_name_a_variant(sm):
+    labels = ["32 rows by 16 keys", "32 rows by 16 keys, single elements"]
+    for size, long, short in ((128, 64, 32), (256, 32, 16)):
+        tiles = [
+            f"{rows} rows by {keys} keys" for rows in (16, 64) for keys in ([long, short] if sm >= 80 else [short])
+        ]
+        for label in labels + tiles:
+            selections = warmup.selections(["flash_attn_varlen_func"], {"head_size": size, "variant": label})
+            assert warmup.plan(selections, warmup.destinations(sm))
 
 
 @on(80)

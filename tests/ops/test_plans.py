@@ -32,7 +32,7 @@ def test_a_plan_needs_no_device_and_follows_features_not_the_sm():
         ops.flash_attn_varlen_func.plan(caps, *arguments)
         for caps in (usual, usual._replace(features=usual.features - {MMA}))
     ]
-    assert [each.launches[0].variant.label for each in plans] == ["64 rows by 64 keys", "64 rows by 32 keys"]
+    assert [each.launches[0].variant.label for each in plans] == ["tensor cores, 64 x 64", "tensor cores, 64 x 32"]
     assert plans[0].launches[0].config.grid == (40, 1, 1)
     assert plans[0].settings == {"dtype": "float16", "head_size": 64}
     assert state.host is None
