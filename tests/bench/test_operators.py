@@ -33,7 +33,7 @@ def test_every_other_variant_is_offered_and_really_runs(lasting_cache):
         for variant in others:
             with variants.forcing(variant):
                 work()
-    assert len({each.kernel for each in launched}) == 6 + 2  # attention's, and its merge's
+    assert len({each.kernel for each in launched}) == 7 + 2  # attention's, and its merge's
 
 
 @pytest.mark.parametrize("sm", [61, 90])
