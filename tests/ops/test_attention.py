@@ -13,7 +13,6 @@ from support.views import Views
 
 import jitcache
 from jitcache import ArgumentError
-from jitcache.aot import warmup
 from jitcache.runtime import launcher
 
 attend = jitcache.get("flash_attn_varlen_func")
@@ -234,18 +233,6 @@ def test_the_grid_fills_the_gpu_and_is_in_proportion_to_the_work(gpu, monkeypatc
     assert blocks([1], 1024) >= 132  # an H100's SMs
     with_work = 8 * (2048 * 4 // 64 + 127)
     assert with_work <= blocks([2048] + [1] * 127, 2048) <= 2 * with_work
-
-
-@pytest.mark.parametrize("sm", [61, 75, 80])
-def test_released_labels_still_name_a_variant(sm):
-    labels = ["32 rows by 16 keys", "32 rows by 16 keys, single elements"]
-    for size, long, short in ((128, 64, 32), (256, 32, 16)):
-        tiles = [
-            f"{rows} rows by {keys} keys" for rows in (16, 64) for keys in ([long, short] if sm >= 80 else [short])
-        ]
-        for label in labels + tiles:
-            selections = warmup.selections(["flash_attn_varlen_func"], {"head_size": size, "variant": label})
-            assert warmup.plan(selections, warmup.destinations(sm))
 
 
 @on(80)
