@@ -18,6 +18,11 @@ class Redirect(NamedTuple):
     min_sm: int = 0  # below this, the library cannot build a binary either
 
 
+def has_vllm_plugin(folder: str) -> bool:
+    """Whether the vLLM in this folder is one that the plugin serves. Earlier ones, which have `_C`, are redirected."""
+    return not glob.glob(os.path.join(glob.escape(folder), "_C.*"))
+
+
 def _itself(module: ModuleType, function: str) -> str | None:
     return module.__file__
 
@@ -38,7 +43,10 @@ def _flashinfers(module: ModuleType, function: str) -> str | None:
 
 _ACTIVATIONS = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul")
 _NORMS = ("rmsnorm", "gemma_rmsnorm", "fused_add_rmsnorm", "gemma_fused_add_rmsnorm", "layernorm")
-_VLLM_OPS = tuple(f"_C::{name}" for name in ("rms_norm", "fused_add_rms_norm", *_ACTIVATIONS, "rotary_embedding"))
+VLLM_OPS = (
+    *(f"_C::{name}" for name in ("rms_norm", "fused_add_rms_norm", *_ACTIVATIONS, "rotary_embedding")),
+    "_C_cache_ops::reshape_and_cache_flash",
+)
 
 REDIRECTS = {
     each.module: each
@@ -71,7 +79,7 @@ REDIRECTS = {
         Redirect(
             "vllm._C",
             "vllm",
-            (*_VLLM_OPS, "_C_cache_ops::reshape_and_cache_flash"),
+            VLLM_OPS,
             r"vllm/_C\.[^/]*$",
             _itself,
             "quantised matrix products, merge_attn_states, V0's paged attention, custom all-reduce and the rest",

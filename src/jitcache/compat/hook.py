@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-from jitcache.compat.catalogue import REDIRECTS
+from jitcache.compat.catalogue import REDIRECTS, has_vllm_plugin
 
 VARIABLE = "_JITCACHE_COMPAT"  # read by startup/sitecustomize.py
 STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
@@ -25,7 +25,14 @@ def install(force: bool = False) -> None:
 
 def environment(force: bool) -> dict[str, str]:
     others = [entry for entry in os.environ.get("PYTHONPATH", "").split(":") if entry and entry != STARTUP]
-    return {"PYTHONPATH": ":".join([STARTUP, *others]), VARIABLE: "force" if force or is_forced() else "auto"}
+    variables = {"PYTHONPATH": ":".join([STARTUP, *others]), VARIABLE: "force" if force or is_forced() else "auto"}
+    if (allowed := os.environ.get("VLLM_PLUGINS")) is not None:  # vLLM then loads no others
+        variables["VLLM_PLUGINS"] = ",".join(dict.fromkeys(filter(None, [*allowed.split(","), "jitcache"])))
+    return variables
+
+
+def is_installed() -> bool:
+    return bool(os.environ.get(VARIABLE))
 
 
 def is_forced() -> bool:
@@ -35,7 +42,8 @@ def is_forced() -> bool:
 def _redirect(module: ModuleType) -> None:
     from jitcache.compat import switch
 
-    switch.apply(REDIRECTS[module.__name__], module, is_forced)
+    if not module.__name__.startswith("vllm.") or not has_vllm_plugin(next(iter(sys.modules["vllm"].__path__))):
+        switch.apply(REDIRECTS[module.__name__], module, is_forced)
 
 
 class _Finder:

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from jitcache import log
+from jitcache.compat import signatures
 from jitcache.compat.catalogue import Redirect
 from jitcache.doctor import binaries, verdicts
 from jitcache.runtime import devices, platform
@@ -18,15 +19,40 @@ _libraries: list[Any] = []  # a registration lasts as long as its library
 
 
 def apply(redirect: Redirect, module: ModuleType, is_forced: Callable[[], bool]) -> None:
-    ours = importlib.import_module(f"jitcache.compat.{redirect.ours}")
+    ours, found = importlib.import_module(f"jitcache.compat.{redirect.ours}"), False
     for function in redirect.functions:
-        namespace, _, name = function.rpartition("::")
-        label = f"torch.ops.{namespace}.{name}" if namespace else f"{redirect.module}.{name}"
-        _deciders[label] = functools.cache(functools.partial(_decide, redirect, module, name, label, is_forced))
-        if namespace:
-            _override(namespace, name, label, getattr(ours, name))
-        elif hasattr(module, name):
-            _replace(module, name, label, getattr(ours, name))
+        name = function.rpartition("::")[2]
+        decide = functools.partial(_decide, redirect, module, name, _label(module, function), is_forced)
+        try:
+            found |= attach(module, function, getattr(ours, name), functools.cache(decide))
+        except signatures.DriftError as drift:
+            log.warning(f"{drift}, so it is left as it is.")
+            found = True
+    if not found:
+        log.warning(f"this {module.__name__} has none of the functions that jitcache replaces, so it is left as it is.")
+
+
+def attach(module: ModuleType, function: str, ours: Callable[..., Any], decide: Callable[[int], bool]) -> bool:
+    """Send a function's calls to `ours` on the devices that `decide` picks by ordinal. False if there is no such."""
+    (namespace, _, name), label = function.rpartition("::"), _label(module, function)
+    theirs = getattr(getattr(sys.modules["torch"].ops, namespace) if namespace else module, name, None)
+    if theirs is None:
+        return False
+    try:
+        fitted = signatures.fit(ours, signatures.of_op(theirs.default) if namespace else signatures.of_function(theirs))
+    except signatures.DriftError as drift:
+        raise signatures.DriftError(f"{label} has changed: {drift}") from None
+    is_new = not namespace or label not in _deciders  # an op takes only one override
+    _deciders[label] = decide
+    if not namespace:
+        _replace(theirs, label, fitted)
+    elif is_new:
+        _override(theirs.default, label, fitted)
+    return True
+
+
+def _label(module: ModuleType, function: str) -> str:
+    return f"torch.ops.{function.replace('::', '.')}" if "::" in function else f"{module.__name__}.{function}"
 
 
 def _decide(
@@ -67,9 +93,7 @@ def _swaps(label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> 
     return _is_swapped(label, devices.host().driver.device_holding(tensors[0].data_ptr()) or 0)
 
 
-def _replace(module: ModuleType, name: str, label: str, ours: Callable[..., Any]) -> None:
-    theirs = getattr(module, name)
-
+def _replace(theirs: Callable[..., Any], label: str, ours: Callable[..., Any]) -> None:
     @functools.wraps(theirs)
     def switch(*arguments: Any, **keywords: Any) -> Any:
         return (ours if _swaps(label, arguments, keywords) else theirs)(*arguments, **keywords)
@@ -81,12 +105,9 @@ def _replace(module: ModuleType, name: str, label: str, ours: Callable[..., Any]
                 setattr(holder, alias, switch)
 
 
-def _override(namespace: str, name: str, label: str, ours: Callable[..., Any]) -> None:
+def _override(op: Any, label: str, ours: Callable[..., Any]) -> None:
     """Intercept a torch op at BackendSelect, which comes just before its CUDA kernel and leaves that reachable."""
     torch = sys.modules["torch"]
-    if not hasattr(getattr(torch.ops, namespace), name):
-        return
-    op = getattr(getattr(torch.ops, namespace), name).default
     below = torch._C._dispatch_keyset_full_after(torch.DispatchKey.BackendSelect)
 
     def switch(keys: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -95,5 +116,5 @@ def _override(namespace: str, name: str, label: str, ours: Callable[..., Any]) -
                 return ours(*arguments, **keywords)
         return op.redispatch(keys & below, *arguments, **keywords)
 
-    _libraries.append(torch.library.Library(namespace, "IMPL"))
-    _libraries[-1].impl(name, switch, "BackendSelect", with_keyset=True)
+    _libraries.append(torch.library.Library(op.namespace, "IMPL"))
+    _libraries[-1].impl(op, switch, "BackendSelect", with_keyset=True)

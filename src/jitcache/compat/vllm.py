@@ -1,4 +1,4 @@
-"""vLLM 0.9's attention function, and its ops of `torch.ops._C` and `torch.ops._C_cache_ops`."""
+"""vLLM's attention function, and its ops of `torch.ops._C`, `_C_cache_ops` and `_moe_C`."""
 
 from typing import Any
 
@@ -32,6 +32,11 @@ def flash_attn_varlen_func(
     k_descale: Any = None,
     v_descale: Any = None,
     fa_version: int | None = 2,
+    *,
+    num_splits: int = 0,
+    cp_world_size: int = 1,
+    cp_rank: int = 0,
+    **others: Any,
 ) -> Any:
     """It is always deterministic, and schedules its own work. The descales belong to FP8 inputs, which it refuses."""
     refuse(
@@ -39,7 +44,10 @@ def flash_attn_varlen_func(
         q_v=q_v is not None,
         dropout_p=dropout_p != 0,
         return_attn_probs=return_attn_probs,
-        fa_version=fa_version not in (None, 2, 3),
+        fa_version=fa_version not in (None, 2, 3, 4),
+        cp_world_size=cp_world_size != 1,
+        cp_rank=cp_rank != 0,
+        **{name: value is not None for name, value in others.items()},
     )
     return ops.flash_attn_varlen_func(
         q,
@@ -81,8 +89,48 @@ def gelu_tanh_and_mul(out: Any, input: Any) -> None:
     ops.gelu_tanh_and_mul(input, out)
 
 
-def rotary_embedding(positions: Any, query: Any, key: Any, head_size: int, cos_sin_cache: Any, is_neox: bool) -> None:
+def rotary_embedding(
+    positions: Any,
+    query: Any,
+    key: Any,
+    head_size: int,
+    cos_sin_cache: Any,
+    is_neox: bool,
+    rope_dim_offset: int = 0,
+    inverse: bool = False,
+) -> None:
+    refuse("rotary_embedding", rope_dim_offset=rope_dim_offset != 0, inverse=inverse)
     ops.rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox)
+
+
+def rotary_embedding_out(
+    positions: Any,
+    query: Any,
+    key: Any,
+    query_out: Any,
+    key_out: Any,
+    head_size: int,
+    cos_sin_cache: Any,
+    is_neox: bool,
+) -> None:
+    key = None if key is None else key_out.copy_(key)
+    ops.rotary_embedding(positions, query_out.copy_(query), key, head_size, cos_sin_cache, is_neox)
+
+
+def topk_softmax(
+    topk_weights: Any,
+    topk_indices: Any,
+    token_expert_indices: Any,
+    gating_output: Any,
+    renormalize: bool = False,
+    bias: Any = None,
+    is_padding: Any = None,
+) -> None:
+    """`token_expert_indices` is left unwritten: vLLM's expert layers do not read it."""
+    refuse("topk_softmax", bias=bias is not None)
+    weights, ids = ops.topk_softmax(gating_output, topk_weights.shape[1], renormalize)
+    topk_weights.copy_(weights)
+    topk_indices.copy_(ids if is_padding is None else ids.masked_fill(is_padding[:, None], -1))
 
 
 def reshape_and_cache_flash(
@@ -95,6 +143,6 @@ def reshape_and_cache_flash(
     k_scale: Any,
     v_scale: Any,
 ) -> None:
-    """With "auto" the cache has the input's dtype, and the scales are unused."""
-    refuse("reshape_and_cache_flash", kv_cache_dtype=kv_cache_dtype != "auto")
+    """The cache has the input's dtype, and the scales are unused."""
+    refuse("reshape_and_cache_flash", kv_cache_dtype=kv_cache_dtype not in ("auto", "float16", "bfloat16"))
     ops.reshape_and_cache_flash(key, value, key_cache, value_cache, slot_mapping)

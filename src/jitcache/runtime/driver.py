@@ -21,6 +21,13 @@ class DriverError(LaunchError):
     fault: str | None  # the platform's account of what the kernel did wrong
 
 
+def installed_release(platform: Platform) -> tuple[int, int]:
+    """The driver's CUDA release. This does not initialise it, so the process may still fork."""
+    version = ctypes.c_int()
+    platform.load_driver()["cuDriverGetVersion"](version)
+    return divmod(version.value // 10, 100)
+
+
 class Driver:
     """A driver that is initialised and has at least one device."""
 
