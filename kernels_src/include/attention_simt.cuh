@@ -34,7 +34,7 @@ class SimtMma {
       for (int span = 0; span < kSpans; ++span) {
         const auto chunk = from.template load<kChunk>(chunk_column(span));
 #pragma unroll
-        for (int i = 0; i < kChunk; ++i) q_[slot][span][i] = chunk[i];
+        for (int i = 0; i < kChunk; ++i) q_[slot][span][i] = widen(chunk, i);
       }
     }
   }
@@ -108,7 +108,7 @@ class SimtMma {
       const auto chunk = tile.load(key, span);
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) {
-        const float element = chunk[i];
+        const float element = widen(chunk, i);
 #pragma unroll
         for (int slot = 0; slot < Slots; ++slot) visit(slot, span, i, element);
       }

@@ -37,6 +37,18 @@ __device__ Pack<T, N> load_pack(const T* from) {
   }
 }
 
+// Element i of a chunk, as a float.
+template <typename T>
+__device__ float widen(const Pack<T, kChunk>& chunk, int i) {
+  return chunk[i];
+}
+
+// Taken out as 16 bits, it would cost two instructions.
+__device__ inline float widen(const Pack<bf16, kChunk>& chunk, int i) {
+  const u32 pair = bit_cast<Pack<u32, kChunk / 2>::Elements>(chunk).at[i / 2];
+  return __uint_as_float(i % 2 ? pair & 0xffff0000 : pair << 16);
+}
+
 // One head of one token. From `size` on, which is 0 for a row that is not there, loads give zeros and stores are dropped.
 template <typename T, bool Vectorized>
 struct GlobalRow {
@@ -85,7 +97,7 @@ struct FloatTile {
   uint4 at[Rows][D / kSpan][2][kSpanLanes];  // a chunk's halves lie apart, so that eight lanes cover the banks once
 
   __device__ void store(int row, int span, Pack<T, kChunk> chunk) {
-    const auto floats = Pack<float, kChunk>::of([&](int i) { return chunk[i]; });
+    const auto floats = Pack<float, kChunk>::of([&](int i) { return widen(chunk, i); });
     at[row][span][0][threadIdx.x % kSpanLanes] = floats.bits.low;
     at[row][span][1][threadIdx.x % kSpanLanes] = floats.bits.high;
   }
