@@ -35,9 +35,14 @@ bench: $(VENV)/.dev .peers/.installed .downloads/newest/.installed
 	PYTHONPATH=src .downloads/newest/bin/python bench/launch.py
 	.peers/bin/python bench/chart.py
 
-static: $(VENV)/.dev
+static: export NVDISASM ?= $(CURDIR)/.downloads/nvdisasm/bin/nvdisasm
+static: $(VENV)/.dev $(if $(NVDISASM),,.downloads/nvdisasm)
 	mkdir -p reports
 	$(BIN)/python bench/static_report.py > reports/static.md
+
+# CUDA 12's disassembler reads sm_60 to sm_120. Those of CUDA 13 start at sm_75.
+.downloads/nvdisasm:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge cuda-nvdisasm=12.9
 
 gpu: gpu-kit
 	$(BIN)/python hardware/run.py $(ARGS)

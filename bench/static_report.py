@@ -1,26 +1,29 @@
 """What can be known of each built-in kernel without a GPU: its machine code, and its traffic on the emulator.
 
-Set NVDISASM to a CUDA 12 disassembler to read sm_61's machine code too. Triton's serves for the rest.
+The arguments are SMs. Those below 75 need NVDISASM to name a CUDA 12 disassembler, as `make static` has it.
 """
 
-import importlib.util
-import os
 import re
-import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import harness
+import main_loops
+import sass
 import torch
 
 import jitcache
 from jitcache import ops
+from jitcache.aot import warmup
 from jitcache.artifacts.artifact import metadata_of
 from jitcache.emulator import machine
+from jitcache.process import default_workers
 
-SMS = (61, 80, 89, 90, 120)
+SMS = (60, 61, 70, 75, 80, 89, 90, 120)
+MOST_COMPILE_SECONDS = 5
 problems: list[str] = []
 
 
@@ -29,30 +32,37 @@ def expect(condition: object, what: str) -> None:
         problems.append(what)
 
 
-def machine_code(cubin: bytes) -> str | None:
-    triton = Path(importlib.util.find_spec("triton").origin).parent
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(cubin)
-        file.flush()
-        tool = os.environ.get("NVDISASM") or triton / "backends/nvidia/bin/nvdisasm"
-        return subprocess.run([tool, "-c", file.name], capture_output=True, text=True).stdout or None
+def variant(job: warmup.Job) -> list[object]:
+    """Compile it, which must be for the first time, and read its machine code."""
+    started = time.perf_counter()
+    artifact = job.fetch()
+    seconds = time.perf_counter() - started
+    metadata, names = metadata_of(artifact), [each.name for each in sass.disassemble(artifact.cubin)]
+    params, resources = metadata.params, metadata.resources
+    vectors, products, fp8_products = (
+        sum(bool(re.match(pattern, name)) for name in names) for pattern in (r"(LDG|STG).*\.128", ".MMA", "QMMA.*E4M3")
+    )
+    expect(seconds <= MOST_COMPILE_SECONDS, f"{job} takes {seconds:.1f} s to compile")
+    expect(not resources["local_bytes"] or params.get("D", 0) > 128, f"{job} uses local memory")
+    expect(vectors or not params.get("Vectorized"), f"{job} has no 16-byte access")
+    expect(products or not params.get("TensorCores"), f"{job} has no tensor-core instruction")
+    expect(fp8_products or not params.get("Native"), f"{job} has no FP8 instruction")
+    name = metadata.entry.replace("jitcache::", "")
+    return [
+        metadata.wanted,
+        name,
+        f"{seconds:.1f}",
+        resources["registers"],
+        resources["local_bytes"],
+        vectors,
+        products,
+    ]
 
 
-def variants(sm: int) -> list[list[object]]:
-    rows = []
-    for artifact in jitcache.warmup(arch=sm, float32_weight=[False, True], float32_cache=[False, True]):
-        metadata, code = metadata_of(artifact), machine_code(artifact.cubin)
-        name, params, resources = metadata.entry.replace("jitcache::", ""), metadata.params, metadata.resources
-        label, multiplies = f"{name} on sm_{sm}", metadata.name in ("attention", "grouped_gemm")
-        expect(not resources["local_bytes"] or params.get("D", 0) > 128, f"{label} uses local memory")
-        counts = ["unread"] * 2
-        if code:
-            counts = [len(re.findall(pattern, code)) for pattern in (r"\b(?:LDG|STG)\S*\.128", r"\b[HQ]MMA")]
-            expect(counts[0] or not params.get("Vectorized"), f"{label} has no 16-byte access")
-            expect(counts[1] or not multiplies or sm < 80, f"{label} has no tensor-core instruction")
-            expect(not params.get("Native") or re.search(r"QMMA\S*E4M3", code), f"{label} has no FP8 instruction")
-        rows.append([f"sm_{sm}", name, resources["registers"], resources["local_bytes"], *counts])
-    return rows
+def variants(sms: Sequence[int]) -> list[list[object]]:
+    selections = warmup.selections([], {"float32_weight": [False, True], "float32_cache": [False, True]})
+    with ThreadPoolExecutor(default_workers()) as pool:
+        return list(pool.map(variant, warmup.plan(selections, warmup.destinations(list(sms)))))
 
 
 def ones(*shape: int) -> torch.Tensor:
@@ -128,24 +138,12 @@ def experts(sm: int) -> list[list[object]]:
     return rows
 
 
-def slowest_attention_compile(sm: int) -> float:
-    from jitcache.aot import warmup
-
-    jobs, seconds = warmup.plan(warmup.selections(["flash_attn_varlen_func"], {}), warmup.destinations(sm)), []
-    for job in jobs:
-        started = time.perf_counter()
-        job.fetch()
-        seconds.append(time.perf_counter() - started)
-    return max(seconds)
-
-
 def main() -> None:
     sms = [int(each) for each in sys.argv[1:]] or SMS
     with tempfile.TemporaryDirectory() as folder:
         jitcache.configure(dir=folder)
-        slowest = max(map(slowest_attention_compile, sms))
-        header = ["SM", "Variant", "Registers", "Local bytes", "16-byte global accesses", "Tensor-core instructions"]
-        harness.table(header, [row for sm in sms for row in variants(sm)])
+        built = variants(sms)
+        problems.extend(main_loops.report(sms))
         loops, weights = [], []
         for sm in sms:
             jitcache.configure(emulate=sm)
@@ -157,8 +155,9 @@ def main() -> None:
             ["Operator", "Width", "Bytes moved over the least"],
             [r for w in (111, 4096, 8191, 8192) for r in traffic(w)],
         )
-    print(f"The slowest attention variant compiles in {slowest:.1f} s.", *problems, sep="\n")
-    sys.exit(bool(problems))
+    header = ["Compile (s)", "Registers", "Local bytes", "16-byte global accesses", "Tensor-core instructions"]
+    harness.table(["SM", "Variant", *header], built)
+    sys.exit("\n".join(problems) or None)
 
 
 if __name__ == "__main__":
