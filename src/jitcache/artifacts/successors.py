@@ -21,6 +21,7 @@ _TILED = {
     "attention_decode": "flash_attn_varlen_func",
     "experts_product": "fused_experts",
     "grouped_gemm": "fused_experts",
+    "quantized_linear": "quantized_linear",
 }
 _SETTINGS = {"T": "dtype", "D": "head_size", "Fp8": "fp8"}  # the operator's setting behind each parameter
 
