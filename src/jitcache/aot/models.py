@@ -24,8 +24,11 @@ _NORMS = dict.fromkeys(("llama", "mistral", "mixtral", "qwen2", "qwen3", "phi3")
 }
 
 
-def needs(path: str, dtype: object = None) -> dict[str, dict[str, object]]:
-    """Each operator's warmup settings, from a config.json or the directory that holds one."""
+def needs(path: str, dtype: object = None, lacks_bfloat16: bool = False) -> dict[str, dict[str, object]]:
+    """Each operator's warmup settings, from a config.json or the directory that holds one.
+
+    For a GPU that `lacks_bfloat16`, vLLM serves a bfloat16 model in float16.
+    """
     path = os.path.expanduser(path)
     path = os.path.join(path, "config.json") if os.path.isdir(path) else path
     config = _read(path)
@@ -42,7 +45,8 @@ def needs(path: str, dtype: object = None) -> dict[str, dict[str, object]]:
             raise ArgumentError(f"{path}: the {what} {value!r} is not one of {', '.join(known)}. Use JITCACHE_RECORD.")
     head_size = field("head_dim") if config.get("head_dim") else field("hidden_size") // field("num_attention_heads")
     stored = dtypes.name_of(config.get("dtype") or config.get("torch_dtype"))
-    common = {"dtype": dtype or (stored if stored in HALVES else list(HALVES))}  # float32 weights are served in 16 bits
+    is_kept = stored == "float16" or (stored == "bfloat16" and not lacks_bfloat16)
+    common = {"dtype": dtype or (stored if is_kept else list(HALVES))}  # float32 weights are served in 16 bits
     feed_forward = {ACTIVATIONS[activation]: common}
     if family == "mixtral":
         # Weights that are stored in 16 bits may still be quantised as they are loaded.

@@ -17,6 +17,8 @@ from jitcache.progress import progress
 from jitcache.runtime import devices
 from jitcache.wording import plural
 
+_FIRST_WITH_BFLOAT16 = 80
+
 
 @click.command("warmup")
 @click.argument("names", metavar="[NAME]...", nargs=-1)
@@ -54,7 +56,8 @@ def command(
         selections = selecting.selections(names, given) if names or not has_other_source else []
     selections += [selection for path in manifests for selection in replay.selections(path)]
     if model:
-        needs = models.needs(model, given.get("dtype"))
+        lacks_bfloat16 = any(each.target.sm < _FIRST_WITH_BFLOAT16 for each in _destinations(arch))
+        needs = models.needs(model, given.get("dtype"), lacks_bfloat16)
         selections += [selecting.of_operator(getattr(ops, name), own) for name, own in needs.items()]
     jobs = warmup.plan(selections, _destinations(arch)) if selections else []
     if upgrading:

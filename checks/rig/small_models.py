@@ -1,0 +1,105 @@
+"""Small random models, saved as checkpoints are, each with the float32 model that it stands for."""
+
+import json
+
+import checkpoints
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+SIZES = {
+    "vocab_size": 256,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 128,
+    "initializer_range": 0.15,
+    "tie_word_embeddings": False,
+    "eos_token_id": None,
+    "bos_token_id": None,
+}
+_GROUP = 64
+_INT4 = {"num_bits": 4, "type": "int", "symmetric": False, "strategy": "group", "group_size": _GROUP}
+_FLOAT8 = {"num_bits": 8, "type": "float", "symmetric": True}
+
+
+def _compressed(format, **scheme):
+    groups = {"group_0": {"targets": ["Linear"], **scheme}}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": format,
+        "config_groups": groups,
+        "ignore": ["lm_head", "re:.*gate$"],
+    }
+
+
+def _act_order(weights):
+    g_idx = torch.randperm(len(weights), generator=torch.Generator().manual_seed(0)) // _GROUP
+    return checkpoints.four_bit("gptq", weights, _GROUP, g_idx.int())
+
+
+def _packed(weights):
+    tensors, matrix = checkpoints.four_bit("compressed-tensors", weights, _GROUP)
+    return tensors | {"weight_shape": torch.tensor(weights.T.shape)}, matrix
+
+
+def _static_fp8(weights):
+    tensors, matrix = checkpoints.fp8(weights, "tensor")
+    return tensors | {"input_scale": torch.tensor(0.1)}, matrix
+
+
+QUANTISATIONS = {
+    "gptq": ({"quant_method": "gptq", "bits": 4, "group_size": _GROUP, "desc_act": True, "sym": False}, _act_order),
+    "awq": (
+        {"quant_method": "awq", "bits": 4, "group_size": _GROUP, "zero_point": True, "version": "gemm"},
+        lambda weights: checkpoints.four_bit("awq", weights, _GROUP),
+    ),
+    "compressed-tensors": (_compressed("pack-quantized", weights=_INT4), _packed),
+    "fp8": ({"quant_method": "fp8", "activation_scheme": "static"}, _static_fp8),
+    "fp8 blocks": (
+        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+        lambda weights: checkpoints.fp8(weights, "block"),
+    ),
+    "fp8 channels": (
+        _compressed(
+            "float-quantized",
+            weights=_FLOAT8 | {"strategy": "channel"},
+            input_activations=_FLOAT8 | {"strategy": "token", "dynamic": True},
+        ),
+        lambda weights: checkpoints.fp8(weights, "channel"),
+    ),
+}
+
+
+def save(folder, family, quantisation=None):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        family, **SIZES, **({"num_local_experts": 4} if family == "mixtral" else {})
+    )
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    if not quantisation:
+        return _load(folder)
+    settings, quantise = QUANTISATIONS[quantisation]
+    plain, stored = load_file(folder / "model.safetensors"), {}
+    for name, weight in plain.items():
+        if ".layers." in name and weight.ndim == 2 and not name.endswith(".gate.weight"):
+            tensors, matrix = quantise(weight.T.half())
+            stored |= {name.removesuffix("weight") + part: each.contiguous() for part, each in tensors.items()}
+            plain[name] = matrix.T.float().contiguous()
+        else:
+            stored[name] = weight
+    save_file(plain, folder / "model.safetensors")
+    twin = _load(folder)
+    (folder / "model.safetensors").unlink()  # the twin may have mapped it
+    save_file(stored, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
+    return twin
+
+
+def _load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    ).eval()

@@ -1,0 +1,153 @@
+"""`jitcache run -- vllm serve` on the unedited vLLM 0.35.0 wheel, through its whole engine, on emulated GPUs."""
+
+import re
+import sys
+
+import pytest
+import standin
+import torch
+from rig import small_models
+from rig.server import StartError, environment, serving
+from support import cli, finish, models, start
+
+pytestmark = pytest.mark.timeout(1800)
+
+PROMPTS = [[5, 9, 200, 31, 77], list(range(100, 121))]
+NO_TOKENIZER = "--skip-tokenizer-init"
+
+
+@pytest.fixture(scope="session")
+def driver(tmp_path_factory):
+    return standin.build(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture
+def on(tmp_path, driver):
+    return lambda gpu: environment(gpu, tmp_path, driver) | {"JITCACHE_DIR": str(tmp_path / "cache")}
+
+
+def frozen(model, gpu, variables):
+    cli("warmup", "--model", model, "--arch", gpu, **variables)
+    return variables | {"JITCACHE_ON_MISS": "error"}
+
+
+def greedy(model, prompt, count=6):
+    return model.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)[0, len(prompt) :].tolist()
+
+
+def tokens(choices):
+    return [each["token_ids"] for each in choices]
+
+
+def swapped(log):
+    assert log.count("vLLM 0.35.0: ") == 1
+    assert "NOT swapped" not in log
+    return "; ".join(re.findall(r"  swapped, because .*: (.*)", log))
+
+
+@pytest.mark.parametrize(("gpu", "parts"), [("P40", 6), ("V100", 5), ("RTX 5090", 1)])
+def test_a_small_qwen3(on, tmp_path, gpu, parts):
+    twin = small_models.save(model := tmp_path / "model", "qwen3")
+    expected = [greedy(twin, prompt) for prompt in PROMPTS]
+    with serving(model, frozen(model, gpu, on(gpu)), NO_TOKENIZER) as server:
+        assert swapped(server.log).split("; ")[0] == "attention"
+        assert len(swapped(server.log).split("; ")) == parts
+        assert tokens(server.complete(PROMPTS)) == expected
+        assert tokens(server.complete(PROMPTS[1])) == expected[1:]
+        assert re.search(r"vllm:prefix_cache_hits_total\S* 16\.0", server.get("/metrics"))
+        penalties = {"repetition_penalty": 1.2, "frequency_penalty": 0.5, "presence_penalty": 0.5}
+        sampled = tokens(server.complete(PROMPTS, temperature=0.7, top_k=2, top_p=0.95, max_tokens=2, **penalties))
+    for prompt, (first, _) in zip(PROMPTS, sampled, strict=True):
+        assert first in twin(torch.tensor([prompt])).logits[0, -1].topk(4).indices
+
+
+@pytest.mark.parametrize(
+    ("family", "quantisation", "gpu", "run"),
+    [
+        ("qwen3", "gptq", "P100", []),
+        ("qwen3", "awq", "V100", []),
+        ("qwen3", "compressed-tensors", "P40", []),
+        ("mixtral", "fp8", "V100", []),
+        ("mixtral", "fp8 blocks", "L4", ["--force"]),
+        ("mixtral", "fp8 channels", "P40", []),
+        ("mixtral", None, "T4", []),
+    ],
+)
+def test_quantised_layers_and_experts(on, tmp_path, family, quantisation, gpu, run):
+    twin = small_models.save(model := tmp_path / "model", family, quantisation)
+    with serving(model, frozen(model, gpu, on(gpu)), NO_TOKENIZER, run=run) as server:
+        assert "experts" in swapped(server.log)
+        served = tokens(server.complete(PROMPTS))
+    if "fp8" not in str(quantisation):
+        assert served == [greedy(twin, prompt) for prompt in PROMPTS]
+    for prompt, own in zip(PROMPTS, served, strict=True):  # FP8 experts round their input, so a near tie may turn
+        logits = twin(torch.tensor([prompt + own])).logits[0, len(prompt) - 1 : -1]
+        assert (logits.amax(-1) - logits[range(len(own)), own]).max() < 0.2 * logits.std()
+
+
+def test_smollm2_answers_in_words(on):
+    from huggingface_hub import snapshot_download
+
+    twin, tokenizer = models.load()
+    model, prompt = (
+        snapshot_download(models.NAME, allow_patterns=["*.json", "*.safetensors"]),
+        "The capital of France is",
+    )
+    with serving(model, frozen(model, "V100", on("V100"))) as server:
+        (choice,) = server.complete(prompt, max_tokens=3)
+    assert choice["token_ids"] == greedy(twin, tokenizer(prompt).input_ids, 3)
+    assert "Paris" in choice["text"]
+
+
+def test_with_cache_triton_a_second_start_compiles_nothing(on, tmp_path):
+    small_models.save(model := tmp_path / "model", "qwen3")
+    variables, answers, notes = on("P40"), [], []
+    for turn, on_miss in enumerate(["compile", "error"]):
+        own = {"JITCACHE_ON_MISS": on_miss, "TRITON_HOME": str(tmp_path / f"node{turn}")}
+        with serving(model, variables | own, NO_TOKENIZER, run=["--cache-triton"]) as server:
+            answers.append(tokens(server.complete(PROMPTS)))
+        notes.append({line.split()[0] for line in (tmp_path / "triton.log").read_text().splitlines()})
+        (tmp_path / "triton.log").unlink()
+    assert answers[0] == answers[1]
+    assert "compiled" in notes[0]
+    assert notes[1] == {"hit"}
+
+
+@pytest.mark.parametrize(
+    ("family", "quantisation", "options", "message"),
+    [
+        ("mixtral", "gptq", [], "jitcache cannot serve 4-bit experts"),
+        ("qwen3", None, ["--kv-cache-dtype", "fp8"], "jitcache has no fp8 KV cache"),
+        ("qwen3", None, ["--dtype", "float32"], "jitcache has no torch.float32 attention"),
+        ("nemotron", None, [], "this model needs vLLM's op _C::relu"),
+    ],
+)
+def test_what_it_cannot_serve_is_refused_at_start_up(on, tmp_path, family, quantisation, options, message):
+    small_models.save(model := tmp_path / "model", family, quantisation)
+    with pytest.raises(StartError, match=message), serving(model, on("V100"), NO_TOKENIZER, *options):
+        pass
+
+
+TRACES = """
+import sys, torch, vllm.plugins
+vllm.plugins.load_general_plugins()
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.vllm_flash_attn import flash_attn_varlen_func
+assert AttentionBackendEnum.FLASH_ATTN.get_path().startswith("vllm.")
+assert not hasattr(flash_attn_varlen_func, "__wrapped__")
+assert not torch._C._dispatch_has_kernel_for_dispatch_key("_C::rms_norm", "BackendSelect")
+assert not {"jitcache.compat.switch", "jitcache.integrations.vllm.linear"} & set(sys.modules)
+"""
+
+
+@pytest.mark.parametrize("gpu", ["A100", "H100"])
+def test_where_its_own_kernels_run_nothing_is_swapped(on, gpu):
+    assert (
+        "nothing is swapped, because its own kernels run"
+        in cli("run", "--", sys.executable, "-c", TRACES, **on(gpu)).stderr
+    )
+
+
+def test_without_jitcache_run_the_plugin_does_nothing(on):
+    finished = finish(start("-c", TRACES, **on("P40")))
+    assert "vLLM 0.35.0: " not in finished.stdout + finished.stderr
