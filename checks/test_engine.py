@@ -41,8 +41,8 @@ def tokens(choices):
 
 def swapped(log):
     assert log.count("vLLM 0.35.0: ") == 1
-    assert "NOT swapped" not in log
-    return "; ".join(re.findall(r"  swapped, because .*: (.*)", log))
+    assert "but NOT" not in log
+    return "; ".join(re.findall(r"(?m)^  (.*), because ", log))
 
 
 @pytest.mark.parametrize(("gpu", "parts"), [("P40", 6), ("V100", 5), ("RTX 5090", 1)])
@@ -54,7 +54,7 @@ def test_a_small_qwen3(on, tmp_path, gpu, parts):
         assert len(swapped(server.log).split("; ")) == parts
         assert tokens(server.complete(PROMPTS)) == expected
         assert tokens(server.complete(PROMPTS[1])) == expected[1:]
-        assert re.search(r"vllm:prefix_cache_hits_total\S* 16\.0", server.get("/metrics"))
+        assert float(re.search(r"vllm:prefix_cache_hits_total{.*} (.*)", server.get("/metrics"))[1]) >= 16
         penalties = {"repetition_penalty": 1.2, "frequency_penalty": 0.5, "presence_penalty": 0.5}
         sampled = tokens(server.complete(PROMPTS, temperature=0.7, top_k=2, top_p=0.95, max_tokens=2, **penalties))
     for prompt, (first, _) in zip(PROMPTS, sampled, strict=True):

@@ -99,4 +99,4 @@ def serving(model, variables, *options, run=()):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
-        print(server.log)
+        print(server.log[-20_000:])

@@ -25,7 +25,7 @@ _SWAPS = (
     ("quantization", "ops", "GPTQ, AWQ, compressed-tensors and FP8 layers"),
     ("routing", "routing", "expert routing"),
     ("experts", "experts", "experts"),
-    ("pascal", "pascal", "compilation (off), Triton's memory orders"),
+    ("pascal", "pascal", "Triton's PTX, with torch.compile off"),
 )
 
 
@@ -55,10 +55,11 @@ def _swap(folder: str) -> list[str]:
     for module, field, what in _SWAPS:
         if why := getattr(found, field):
             if problem := _install(module, found):
-                failed.append(f"NOT swapped, though {why}: {what}. This vLLM differs: {problem}")
+                failed.append(f"but NOT {what}, though {why}. This vLLM differs: {problem}")
             else:
                 swapped[why].append(what)
-    return [f"on {gpu},", *(f"swapped, because {why}: {'; '.join(what)}" for why, what in swapped.items()), *failed]
+    lines = [f"{'; '.join(what)}, because {why}" for why, what in swapped.items()]
+    return [f"on {gpu}, jitcache takes over", *lines, *failed]
 
 
 def _install(module: str, found: Survey) -> str | None:

@@ -28,7 +28,7 @@ def survey(folder: str, where: Destination, is_forced: bool) -> Survey:
         for path in glob.glob(os.path.join(glob.escape(folder), pattern)):
             verdict = verdicts.judge(binaries.read(path).units, where)
             if verdict.verdict == "missing":
-                return f"{os.path.basename(path)} cannot run here: {verdict.reason}"
+                return f"{os.path.basename(path)} cannot run ({verdict.reason})"
         return None
 
     forced = "--force asks for it" if is_forced else None
