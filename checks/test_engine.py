@@ -49,7 +49,7 @@ def swapped(log):
 def test_a_small_qwen3(on, tmp_path, gpu, parts):
     twin = small_models.save(model := tmp_path / "model", "qwen3")
     expected = [greedy(twin, prompt) for prompt in PROMPTS]
-    with serving(model, frozen(model, gpu, on(gpu)), NO_TOKENIZER) as server:
+    with serving(model, frozen(model, gpu, on(gpu)), NO_TOKENIZER, "--block-size", "16") as server:
         assert swapped(server.log).split("; ")[0] == "attention"
         assert len(swapped(server.log).split("; ")) == parts
         assert tokens(server.complete(PROMPTS)) == expected

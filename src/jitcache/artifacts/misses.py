@@ -62,6 +62,8 @@ def _nearest(store: Store, near: list[Listed], source: Source, wanted: Target) -
                 # Another target or parameter is the likelier story, and an older source the less likely.
                 distance = len(differences), "compiler" not in differences, "source" in differences
                 found.append(((*distance, -likeness(listed.entry)), differences, entry.key))
+                if list(differences) == ["target"]:  # the likeliest story
+                    break
     if not found:
         return None
     _, differences, key = min(found, key=lambda each: each[0])
