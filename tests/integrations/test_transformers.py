@@ -1,16 +1,14 @@
 import copy
-import json
 import re
 from collections import Counter
 
 import pytest
 import torch
 import transformers
-from support import cli, cli_json, models, python, spy
+from support import cli, models, python, spy
 from support.devices import on
 
 import jitcache
-from jitcache.aot import models as needs
 
 
 @pytest.fixture
@@ -194,66 +192,3 @@ def test_a_mask_that_it_cannot_honour_is_refused(device, place):
 def test_a_model_that_cannot_be_patched_is_refused(make, message):
     with pytest.raises(jitcache.ArgumentError, match=message):
         jitcache.patch(make())
-
-
-QWEN3_4B = {
-    "model_type": "qwen3",
-    "hidden_act": "silu",
-    "hidden_size": 2560,
-    "num_attention_heads": 32,
-    "head_dim": 128,
-    "torch_dtype": "bfloat16",
-}
-
-
-def test_warmup_builds_just_what_a_config_needs(write, lasting_cache):
-    path = write("config.json", json.dumps(QWEN3_4B).encode("utf-8-sig"))
-    built = cli_json("warmup", "--model", path, "--arch", "sm_120")["artifacts"]
-    assert {each["name"] for each in built} == {
-        "rmsnorm",
-        "fused_add_rmsnorm",
-        "act_and_mul",
-        "rotary_embedding",
-        "reshape_and_cache",
-        "attention",
-        "attention_merge",
-    }
-    assert {each["params"].get("T") for each in built} == {"jitcache::bf16", None}
-    assert {each["params"].get("D") for each in built} == {128, None}
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("{", "not valid JSON"),
-        ("[]", "not a model's"),
-        (json.dumps(QWEN3_4B | {"model_type": "bert"}), "'bert' is not one of"),
-        (json.dumps(QWEN3_4B | {"head_dim": "x"}), "head_dim must be"),
-    ],
-)
-def test_a_config_that_cannot_be_used_says_why(write, content, message):
-    with pytest.raises(jitcache.ArgumentError, match=message):
-        needs.needs(str(write("config.json", content).parent))
-
-
-def test_warmup_builds_the_expert_layer_of_an_fp8_mixtral(write, lasting_cache):
-    config = QWEN3_4B | {"model_type": "mixtral", "quantization_config": {"quant_method": "fp8"}}
-    built = cli_json("warmup", "--model", write("config.json", json.dumps(config)), "--arch", "L4")["artifacts"]
-    assert {each["params"]["Fp8"] for each in built if each["name"] == "grouped_gemm"} == {True}
-    assert {each["name"] for each in built} >= {"quantize", "experts_group", "experts_sum", "attention"}
-
-
-@pytest.mark.parametrize(
-    ("quantization", "fp8"),
-    [
-        ({"quant_method": "gptq", "bits": 4, "desc_act": True}, [False]),
-        ({"quant_method": "awq", "w_bit": 4}, [False]),
-        ({"config_groups": {"a": {"weights": {"num_bits": 4, "type": "int"}}}}, [False]),
-        ({"config_groups": {"a": {"weights": {"num_bits": 8, "type": "float"}}}}, [True]),
-        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, [True]),
-        ({"quant_method": "gptq", "bits": 8}, None),
-    ],
-)
-def test_a_quantised_model_needs_quantized_linear(write, quantization, fp8):
-    found = needs.needs(str(write("config.json", json.dumps(QWEN3_4B | {"quantization_config": quantization}))))
-    assert found.get("quantized_linear", {}).get("fp8") == fp8

@@ -5,7 +5,8 @@ import os
 import re
 from typing import Any
 
-from jitcache import dtypes
+from jitcache import dtypes, log
+from jitcache.aot.decoders import DECODERS, RMS, WRAPPED, Decoder
 from jitcache.errors import ArgumentError, TemplateError
 from jitcache.ops.framework.operator import HALVES
 from jitcache.templates import text
@@ -17,59 +18,126 @@ ACTIVATIONS = {
     "gelu_new": "gelu_tanh_and_mul",
     "gelu_pytorch_tanh": "gelu_tanh_and_mul",
 }
-_RMS, _GEMMA = ("rmsnorm", "fused_add_rmsnorm"), ("gemma_rmsnorm", "gemma_fused_add_rmsnorm")
-_NORMS = dict.fromkeys(("llama", "mistral", "mixtral", "qwen2", "qwen3", "phi3"), _RMS) | {
-    "gemma2": _GEMMA,
-    "gemma3_text": _GEMMA,
+_NESTED = ("thinker_config", "text_config", "llm_config", "language_config")
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_NOT_COVERED = {  # by a field that only such models have
+    "kv_lora_rank": "multi-head latent attention",
+    "mamba_d_state": "Mamba layers",
+    "ssm_state_size": "Mamba layers",
+    "linear_num_key_heads": "linear attention",
+    "swiglu_limit": "a clamped SwiGLU",
+    "vision_config": "the vision encoder",
 }
 
+Settings = dict[str, dict[str, object]]
 
-def needs(path: str, dtype: object = None, lacks_bfloat16: bool = False) -> dict[str, dict[str, object]]:
-    """Each operator's warmup settings, from a config.json or the directory that holds one.
+
+class _Config:
+    """A model's decoder, out of the wrappers around it."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self.levels = path, [_read(path)]
+        for name in _NESTED:
+            if isinstance(inner := self.levels[-1].get(name), dict):
+                self.levels.append(inner)
+        self.fields = self.levels[-1]
+        named = [level["model_type"] for level in self.levels if isinstance(level.get("model_type"), str)]
+        if not named:
+            raise ArgumentError(f"{path} has no model_type, so it is not a model's configuration.")
+        self.family = WRAPPED.get(named[-1], named[-1])
+        self.has_own_defaults = len(self.levels) == 1 and named[0] in WRAPPED  # not those of its decoder
+
+    def get(self, kind: type, *names: str) -> Any:
+        name = next((name for name in names if self.fields.get(name) is not None), None)
+        value: Any = name and self.fields[name]
+        if name and (type(self.fields[name]) is not kind or (kind is int and value <= 0)):
+            raise ArgumentError(f"{self.path}: {name} must be a {'count' if kind is int else 'name'}, not {value!r}.")
+        return value
+
+    def anywhere(self, *names: str) -> list[Any]:
+        return [level[name] for level in self.levels for name in names if level.get(name)]
+
+
+def needs(path: str, dtype: object = None, lacks_bfloat16: bool = False) -> Settings:
+    """Each operator's warmup settings, from a config.json or its directory. A warning names what is left out.
 
     For a GPU that `lacks_bfloat16`, vLLM serves a bfloat16 model in float16.
     """
     path = os.path.expanduser(path)
-    path = os.path.join(path, "config.json") if os.path.isdir(path) else path
-    config = _read(path)
+    config = _Config(os.path.join(path, "config.json") if os.path.isdir(path) else path)
+    decoder = DECODERS.get(config.family) or _guess(config)
+    left = list(dict.fromkeys(what for name, what in _NOT_COVERED.items() if config.anywhere(name)))
+    common = {"dtype": dtype or _dtypes(config, lacks_bfloat16)}
+    found: Settings = dict.fromkeys(decoder.norms, common)
 
-    def field(*names: str, kind: type = int) -> Any:
-        value = next((config[name] for name in names if config.get(name) is not None), None)
-        if type(value) is not kind or not value:
-            raise ArgumentError(f"{path}: {names[0]} must be a {kind.__name__}, not {value!r}.")
-        return value
+    head_size = _head_size(config, decoder)
+    if head_size and (head_size % 8 or head_size > 256):
+        left.append(f"attention with heads of {head_size}")
+    elif not config.anywhere("kv_lora_rank"):
+        found["flash_attn_varlen_func"] = common | ({"head_size": head_size} if head_size else {})
+        found["reshape_and_cache_flash"] = common
+    found["rotary_embedding"] = {**common, "is_neox": list(decoder.is_neox)}
 
-    family, activation = field("model_type", kind=str), field("hidden_activation", "hidden_act", kind=str)
-    for what, value, known in (("model_type", family, _NORMS), ("activation", activation, ACTIVATIONS)):
-        if value not in known:
-            raise ArgumentError(f"{path}: the {what} {value!r} is not one of {', '.join(known)}. Use JITCACHE_RECORD.")
-    head_size = field("head_dim") if config.get("head_dim") else field("hidden_size") // field("num_attention_heads")
-    stored = dtypes.name_of(config.get("dtype") or config.get("torch_dtype"))
-    is_kept = stored == "float16" or (stored == "bfloat16" and not lacks_bfloat16)
-    common = {"dtype": dtype or (stored if is_kept else list(HALVES))}  # float32 weights are served in 16 bits
-    feed_forward = {ACTIVATIONS[activation]: common}
-    if family == "mixtral":
-        # Weights that are stored in 16 bits may still be quantised as they are loaded.
-        is_fp8 = _has_fp8(config.get("quantization_config"))
-        feed_forward = {"topk_softmax": {}, "fused_experts": {**common, "fp8": True} if is_fp8 else common}
-    return {
-        **_quantised(config.get("quantization_config"), common),
-        **dict.fromkeys((*_NORMS[family], "reshape_and_cache_flash"), common),
-        **feed_forward,
-        "rotary_embedding": {**common, "is_neox": True},
-        "flash_attn_varlen_func": {**common, "head_size": head_size},
-    }
+    activation = config.get(str, "hidden_activation", "hidden_act") or decoder.activation
+    if config.family == "gemma" and activation == "gelu":  # its first checkpoints say so, and mean the approximation
+        found["gelu_tanh_and_mul"] = common
+    if activation in ACTIVATIONS:
+        found[ACTIVATIONS[activation]] = common
+    elif activation:
+        left.append(f"the activation {activation}")
+
+    # compressed-tensors may mix both kinds in one model.
+    quantization = json.dumps(config.anywhere("quantization_config")).lower()
+    has_4_bit = bool(re.search(r'"(num_|w_)?bits?": 4\b', quantization))
+    has_fp8 = bool(re.search(r'fp8|float8|"type": "float"', quantization))
+    if has_4_bit or has_fp8:
+        found["quantized_linear"] = {**common, "fp8": [False] * has_4_bit + [True] * has_fp8}
+    elif config.anywhere("quantization_config"):
+        left.append("its quantised layers, which are neither 4-bit integers nor FP8")
+
+    if decoder.router == "softmax":
+        found["topk_softmax"] = {}
+    if decoder.router and (has_4_bit or activation not in ("silu", "swish")):
+        left.append("4-bit experts" if has_4_bit else f"experts with {activation}")
+    elif decoder.router:  # weights that are stored in 16 bits may still be quantised as they are loaded
+        found["fused_experts"] = {**common, "fp8": True} if has_fp8 else common
+
+    if config.family not in DECODERS:
+        left.append(f"whatever else a {config.family!r} has, since jitcache knows only its config's fields")
+    if left:
+        log.warning(f"{config.path}: nothing is built for {'; '.join(left)}. JITCACHE_RECORD finds what a run uses.")
+    return found
 
 
-def _has_fp8(quantization: object) -> bool:
-    return bool(re.search(r'fp8|float8|"type": "float"', json.dumps(quantization).lower()))
+def _guess(config: _Config) -> Decoder:
+    """Where the fields leave a choice open, both are built."""
+    is_rms = any("rms" in name for name in config.fields)
+    return Decoder(
+        activation=None,
+        norms=(*RMS, *DECODERS["gemma"].norms) if is_rms else (*RMS, "layernorm"),
+        is_neox=(True, False),
+        router="softmax" if config.anywhere(*_EXPERT_COUNTS) else None,
+    )
 
 
-def _quantised(quantization: object, common: dict[str, object]) -> dict[str, dict[str, object]]:
-    """compressed-tensors may mix 4-bit and FP8 layers in one model."""
-    is_4_bit = bool(re.search(r'"(num_|w_)?bits?": 4\b', json.dumps(quantization)))
-    kinds = [fp8 for fp8, is_used in ((False, is_4_bit), (True, _has_fp8(quantization))) if is_used]
-    return {"quantized_linear": {**common, "fp8": kinds}} if kinds else {}
+def _head_size(config: _Config, decoder: Decoder) -> int | None:
+    """None if it is not certain. A model that is not known may have a default of its own."""
+    if stated := config.get(int, "head_dim"):
+        return int(stated)
+    width, heads = config.get(int, "hidden_size"), config.get(int, "num_attention_heads")
+    if config.family not in DECODERS or (config.has_own_defaults and not (width and heads)):
+        return None
+    if decoder.head_dim and "head_dim" not in config.fields:
+        return decoder.head_dim
+    return int((width or decoder.hidden_size) // (heads or decoder.num_attention_heads))
+
+
+def _dtypes(config: _Config, lacks_bfloat16: bool) -> list[str]:
+    """float32 weights are served in either of the 16-bit types."""
+    stored = {dtypes.name_of(each) for each in config.anywhere("dtype", "torch_dtype")}
+    if stored == {"float16"} or (stored == {"bfloat16"} and not lacks_bfloat16):
+        return [str(stored.pop())]
+    return list(HALVES)
 
 
 def _read(path: str) -> dict[str, Any]:
@@ -81,4 +149,4 @@ def _read(path: str) -> dict[str, Any]:
         raise ArgumentError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(config, dict):
         raise ArgumentError(f"{path} is not a model's configuration.")
-    return config | config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    return config

@@ -23,7 +23,7 @@ UNSIGNED = ("u8", "u16", "u32", "u64")
 INTEGERS = (*SIGNED, *UNSIGNED)
 BITS = ("b8", "b16", "b32", "b64")
 HALVES = ("f16", "bf16")
-FLOATS = (*HALVES, "f16x2", "bf16x2", "f32", "f64")
+FLOATS = (*HALVES, "f16x2", "bf16x2", "f32", "f32x2", "f64")
 SCALARS = (*INTEGERS, *BITS, *FLOATS)
 
 

@@ -128,3 +128,14 @@ def test_a_packed_operation_works_on_each_half(device):
 )
 def test_a_fused_multiply_add_rounds_once(device, operands, expected):
     assert run(device, "fma.rn.f32 %0, %1, %2, %3;", "rrrr", *[[each, 0] for each in operands]) == [expected, 0]
+
+
+@on(100)
+def test_pairs_of_float32(device):
+    if device.sm < 100:
+        return
+    a, b = np.array([1.5, -2, 3, 0.25], "f4"), np.array([4, 8, -1, 2], "f4")
+    assert (
+        run(device, "fma.rn.f32x2 %0, %1, %2, %1;", "lll", a.view("u8"), b.view("u8"))
+        == (a * b + a).view("u8").tolist()
+    )
