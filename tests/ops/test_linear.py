@@ -3,7 +3,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import models
 from support.devices import on
 from support.numerics import HALVES, normal
 
@@ -124,34 +123,6 @@ def test_a_graph_replays_act_order_and_split_k_with_other_input(device):
     replay()
     assert_right(out, other.double() @ matrix)
     assert quantized_linear(x[:0], weight).shape == (0, 16)
-
-
-class Quantised(torch.nn.Module):
-    def __init__(self, weight):
-        super().__init__()
-        self.weight = weight
-
-    def forward(self, x):
-        return quantized_linear(x, self.weight)
-
-
-@pytest.mark.downloads
-@on(60, 70)
-def test_smollm2_in_four_bits_gives_the_logits_of_its_dequantised_twin(device):
-    model, tokenizer = models.load(torch.float16)
-    prompt, loaded = tokenizer("Paris is", return_tensors="pt").input_ids, {}
-    with torch.no_grad():
-        for name, module in model.model.named_modules():
-            if isinstance(module, torch.nn.Linear):
-                tensors, matrix = checkpoints.four_bit("gptq", module.weight.T, 64)
-                loaded[name], module.weight.data = load(device, "gptq", tensors), matrix.T
-        exact, plain = model.double()(prompt).logits, model.half()(prompt).logits
-        for name, weight in loaded.items():
-            model.model.set_submodule(name, Quantised(weight))
-        ours = model.to(weight.scales.device)(prompt.to(weight.scales.device)).logits.cpu()
-    assert len(loaded) == 210
-    assert (ours - exact).norm() < 1.5 * (plain - exact).norm()
-    assert torch.equal(ours.argmax(-1), exact.argmax(-1))
 
 
 @on(89)

@@ -130,10 +130,8 @@ def test_a_fused_multiply_add_rounds_once(device, operands, expected):
     assert run(device, "fma.rn.f32 %0, %1, %2, %3;", "rrrr", *[[each, 0] for each in operands]) == [expected, 0]
 
 
-@on(100)
+@pytest.mark.parametrize("device", [100], indirect=True)
 def test_pairs_of_float32(device):
-    if device.sm < 100:
-        return
     a, b = np.array([1.5, -2, 3, 0.25], "f4"), np.array([4, 8, -1, 2], "f4")
     assert (
         run(device, "fma.rn.f32x2 %0, %1, %2, %1;", "lll", a.view("u8"), b.view("u8"))

@@ -1,0 +1,65 @@
+"""`quantized_linear` on weights that vLLM's own code packed, and in a whole real model."""
+
+import checkpoints
+import pytest
+import torch
+from support import models
+from support.devices import emulate
+from support.numerics import normal
+
+import jitcache
+
+
+@pytest.fixture(scope="module")
+def quant_utils():
+    from vllm.model_executor.layers.quantization.utils import quant_utils
+
+    return quant_utils
+
+
+@pytest.mark.parametrize("format", ["gptq", "gptq_v2", "awq"])
+def test_it_agrees_with_vllms_packing_and_dequantising(quant_utils, format):
+    from vllm.scalar_type import scalar_types
+
+    emulate(61)
+    k, n, x = 256, 64, normal(3, 256, dtype=torch.float16)
+    weights = normal(k, n, dtype=torch.float16, seed=1)
+    matrix, levels, scales, zeros = quant_utils.quantize_weights(weights, scalar_types.uint4, 64, zero_points=True)
+    if format == "awq":
+        qweight, qzeros = quant_utils.awq_pack(levels, 4, k, n), quant_utils.awq_pack(zeros, 4, *zeros.shape)
+    else:
+        qweight = quant_utils.gptq_pack(levels, 4, k, n)
+        qzeros = quant_utils.pack_cols(zeros - (format == "gptq"), 4, *zeros.shape)
+    out = jitcache.ops.quantized_linear(x, jitcache.quantized_weight(format, qweight=qweight, qzeros=qzeros, scales=scales))
+    expected = x.double() @ matrix.double()
+    assert (out - expected).norm() < 0.002 * expected.norm()
+
+
+class Quantised(torch.nn.Module):
+    def __init__(self, tensors):
+        super().__init__()
+        self.weight = jitcache.quantized_weight("gptq", **tensors)
+
+    def forward(self, x):
+        return jitcache.ops.quantized_linear(x, self.weight)
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("sm", [60, 70])
+@torch.no_grad()
+def test_smollm2_in_four_bits_gives_the_logits_of_its_dequantised_twin(sm):
+    emulate(sm)
+    model, tokenizer = models.load(torch.float16)
+    prompt, layers = tokenizer("The capital of France", return_tensors="pt").input_ids, {}
+    for name, module in model.model.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            tensors, matrix = checkpoints.four_bit("gptq", module.weight.T, 64)
+            layers[name], module.weight.data = Quantised(tensors), matrix.T.float().contiguous()
+    exact, plain = model.float()(prompt).logits, model.half()(prompt).logits
+    for name, layer in layers.items():
+        model.model.set_submodule(name, layer)
+    ours = model(prompt).logits
+    print(f"sm_{sm}: mean error {(ours - exact).abs().mean():.4f}, and in plain float16 {(plain - exact).abs().mean():.4f}")
+    assert len(layers) == 210
+    assert (ours - exact).abs().mean() <= (plain - exact).abs().mean() * 1.25
+    assert torch.equal(ours.argmax(-1), exact.argmax(-1))
