@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from jitcache.errors import ArgumentError
-from jitcache.wording import suggest
 
 _TEGRA = (53, 62, 72, 87, 101, 110)
 _FIRST_SM = {"": 50, "a": 90, "f": 100}
+_LONGEST_NAME, _MOST_WORDS = 160, 14  # with room for a line of `nvidia-smi -L`
 _SPELLING = re.compile(
     r"(?:(?:sm|compute|cc)[_ -]?)?([1-9][0-9]?)[._]?([0-9])([af]?)(?:\+ptx|-real|-virtual)?", re.IGNORECASE
 )
@@ -23,7 +23,7 @@ class Target(NamedTuple):
 
     @classmethod
     def parse(cls, typed: object) -> "Target":
-        """Read `sm_90`, `90`, `9.0`, `SM90`, `9.0a`, `compute_90`, `(9, 0)` or a GPU's name."""
+        """Read `sm_90`, `90`, `9.0`, `SM90`, `9.0a`, `compute_90`, `(9, 0)`, `Hopper` or a GPU's name."""
         if isinstance(typed, Target):
             return typed
         text = ".".join(map(str, typed)) if isinstance(typed, tuple) else str(typed).strip()
@@ -36,10 +36,12 @@ class Target(NamedTuple):
             return target
         from jitcache.compiler import gpus
 
-        if sm := gpus.sm_of(text[:100]):
+        if len(sms := gpus.architecture(text)) > 1:
+            raise ArgumentError(f"{text!r} is {' and '.join(str(cls(sm)) for sm in sms)}. Write one of them here.")
+        if sm := sms[0] if sms else gpus.sm_of(text[:_LONGEST_NAME]):
             return cls(sm)
         raise ArgumentError(
-            f"{text!r} is neither a target nor a GPU that jitcache knows.{suggest(text, gpus.SM_BY_NAME)} "
+            f"{text!r} is neither a target nor a GPU that jitcache knows.{gpus.hint(text[:_LONGEST_NAME])} "
             "Write one such as sm_90 or 9.0; `nvidia-smi --query-gpu=compute_cap --format=csv` prints it."
         )
 
@@ -78,11 +80,25 @@ def _is_capability(typed: object) -> bool:
 
 
 def _split_words(words: list[str]) -> list[object]:
-    """A space separates targets, but also the words of a GPU's name: take the longest run that reads."""
-    for count in range(min(len(words), 8), 0, -1):
-        try:
-            Target.parse(first := " ".join(words[:count]))
-        except ArgumentError:
-            continue
-        return [first, *_split_words(words[count:])]
-    return [" ".join(words)] if words else []
+    """A space separates targets, but also the words of a GPU's name.
+
+    Take the longest run that reads and leaves a rest that reads: in `L4 RTX PRO 6000`, "RTX" is not the L4's.
+    """
+    rests: dict[int, list[object]] = {len(words): []}  # the targets from each word on
+    for start in reversed(range(len(words))):
+        for end in range(min(len(words), start + _MOST_WORDS), start, -1):
+            if end in rests and (first := _read(" ".join(words[start:end]))):
+                rests[start] = [*first, *rests[end]]
+                break
+    return rests.get(0, [" ".join(words)])
+
+
+def _read(text: str) -> list[str]:
+    """The spellings that one name stands for, which for an architecture may be several."""
+    if _SPELLING.fullmatch(text):
+        return [text]
+    from jitcache.compiler import gpus
+
+    if sms := gpus.architecture(text):
+        return [str(Target(sm)) for sm in sms]
+    return [text] if gpus.sm_of(text[:_LONGEST_NAME]) else []
