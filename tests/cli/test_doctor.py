@@ -1,13 +1,21 @@
 import os
+import pty
+import shutil
+import subprocess
+import sys
 import zipfile
 
 import pytest
 from support import cli, cli_json, entry_files, origins
-from support.binaries import library
+from support.binaries import container, library, windows_library
 
 
 def verdicts(report):
     return {os.path.basename(each["path"]): each["verdict"] for each in report["binaries"]}
+
+
+def on_path(folder):
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
 
 
 @pytest.fixture
@@ -20,16 +28,44 @@ def site(tmp_path, write):
 
 
 def test_the_text_leads_with_the_conclusion_and_says_what_run_replaces(site):
-    printed = cli("doctor", "vllm", "--arch", "RTX 5090", status=1, PYTHONPATH=site).stdout
-    assert printed.startswith("1 of 2 CUDA binaries cannot run on sm_120.\n- Start the server as `jitcache run")
-    for part in (
-        "replaces: rms_norm",
-        "does not replace: quantised",
-        "NVRTC 12.9 built a cubin for sm_120",
-        "1 of 2 units are specialised",
-    ):
-        assert part in printed
-    assert cli("doctor", site, "--arch", "H20").stdout.startswith("Nothing is missing for sm_90")
+    printed = cli("doctor", "vllm", "--arch", "RTX 5090", status=1, PYTHONPATH=on_path(site)).stdout
+    assert printed.startswith("1 of 2 CUDA binaries is needed and cannot run on sm_120.\n- vllm (_C.abi3.so)")
+    for part in ("replaces its norms", "does not replace quantised", "NVRTC 12.9 built a cubin for sm_120"):
+        assert part in " ".join(printed.split())
+    assert str(site) not in printed
+    printed = cli("doctor", site, "--arch", "A100", "--all").stdout
+    assert printed.startswith("Nothing is missing for sm_80")
+    assert f"{site}/vllm/_C.abi3.so" in printed
+    assert "1 of 2 units are specialised" in printed
+
+
+def test_a_terminal_gets_colour_and_a_ruled_table(site):
+    ours, theirs = pty.openpty()
+    variables = {**os.environ, "TERM": "xterm", "NO_COLOR": "", "PYTHONIOENCODING": "utf-8"}
+    subprocess.run([sys.executable, "-m", "jitcache", "doctor", site, "--arch=120"], stdout=theirs, env=variables)
+    printed = os.read(ours, 1 << 16).decode()
+    os.close(ours), os.close(theirs)
+    assert printed.startswith("\x1b[31m")
+    assert "\N{BOX DRAWINGS LIGHT HORIZONTAL}" in printed
+    assert "\x1b[31mfails" in printed
+
+
+def test_a_driver_newer_than_the_table_raises_no_alarm(write):
+    path = write("k/libk.so", container("ptx80", ptx=(9, 7)))
+    assert cli_json("doctor", path, "--arch=120", "--driver=640.1")["driver_is_lower_bound"]
+    assert cli_json("doctor", path, "--arch=120", "--driver=616.64", status=1)["driver"] == "13.4"
+
+
+def test_windows_wheels_and_programs_are_read(site, tmp_path):
+    (tmp_path / "bin").mkdir()
+    with zipfile.ZipFile(tmp_path / "bin/engine-1-py3-none-win_amd64.whl", "w") as archive:
+        archive.writestr("engine/engine.dll", windows_library("75 86"))
+        archive.write(site / "vllm/_C.abi3.so", "engine/tool")
+    shutil.copy(site / "vllm/_C.abi3.so", tmp_path / "bin/server-1.2")
+    (tmp_path / "bin/LICENSE").write_text("MZ is not enough")
+    report = cli_json("doctor", tmp_path / "bin", "--arch=120", status=1)
+    assert verdicts(report) == dict.fromkeys(["engine.dll", "tool", "server-1.2"], "missing")
+    assert not report["skipped"]
 
 
 def test_a_wheel_gives_the_same_as_its_folder(site, tmp_path):
@@ -45,14 +81,14 @@ def test_a_wheel_gives_the_same_as_its_folder(site, tmp_path):
 
 
 def test_the_environment_includes_other_libraries_jit_caches_and_is_judged_for_its_gpus(site, tmp_path):
-    library(tmp_path / "home/.cache/flashinfer/80/cached_ops/norm/norm.so", "80")
+    library(tmp_path / "home/.cache/flashinfer/90a/cached_ops/norm/norm.so", "80")
     library(tmp_path / "extensions/fused/fused.so", "90")
     variables = {
         "HOME": tmp_path / "home",
         "TORCH_EXTENSIONS_DIR": tmp_path / "extensions",
         "JITCACHE_EMULATE": "sm_90",
     }
-    report = cli_json("doctor", status=1, PYTHONPATH=site, **variables)
+    report = cli_json("doctor", status=1, PYTHONPATH=on_path(site), **variables)
     assert {"_C.abi3.so": "ok", "norm.so": "missing", "fused.so": "ok"}.items() <= verdicts(report).items()
     assert "sm_90" in report["gpus"][0]
 
@@ -71,18 +107,21 @@ def test_of_one_library_for_each_cuda_version_torchs_is_judged(tmp_path, write, 
     write("site/torch/version.py", f"cuda: Optional[str] = '{cuda}'")
     for version, units in (("118", "80 90"), ("128", "80 120"), ("130", "80 90")):
         library(tmp_path / f"site/bnb/libbnb_cuda{version}.so", units)
-    report = cli_json("doctor", "bnb", "--arch", "120", status=status, PYTHONPATH=tmp_path / "site")
+    report = cli_json("doctor", "bnb", "--arch", "120", status=status, PYTHONPATH=on_path(tmp_path / "site"))
     assert (list(verdicts(report)), len(report["unused"])) == ([used], 2)
 
 
-def test_a_truncated_or_foreign_file_is_reported_and_passed_over(site, write):
+def test_a_truncated_or_foreign_file_is_named_and_an_unread_input_is_no_all_clear(site, write):
     wrong = [
         write("site/vllm/cut.so", (site / "vllm/_C.abi3.so").read_bytes()[:5000]),
         write("site/vllm/empty.so", ""),
         write("notes.txt", "text"),
         write("a.whl", "no zip"),
     ]
-    report = cli_json("doctor", site, *wrong[2:], "--arch", "90")
+    assert "Not read, and so not judged: cut.so, empty.so" in cli("doctor", site, "--arch", "90").stdout
+    inputs = [*wrong[2:], write("sources/k.cu", "").parent]
+    report = cli_json("doctor", site, *inputs, "--arch", "90", status=1)
+    assert [each["input"] for each in report["unread"]] == list(map(str, inputs))
     assert sorted(each["path"] for each in report["skipped"]) == sorted(map(str, wrong))
     assert len(report["binaries"]) == 2
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import cuobjdump, numbered
-from support.binaries import container, library
+from support.binaries import container, library, windows_library
 from support.mutations import mutated
 
 from jitcache.doctor import binaries, fatbin
@@ -26,6 +26,6 @@ def test_a_bare_cubin_is_read(write):
 def test_no_mutation_gives_a_crash_or_a_hang(write, tmp_path, data):
     if not (whole := tmp_path / "whole.so").exists():
         library(whole, "80 ptx90", "90a")
-    original = data.draw(st.sampled_from([whole.read_bytes(), container("80 ptx90") * 2]))
+    original = data.draw(st.sampled_from([whole.read_bytes(), container("80 ptx90") * 2, windows_library("80")]))
     with write("mutant", data.draw(mutated(original))).open("rb") as file, contextlib.suppress(ValueError):
         assert all(fatbin.read(file))

@@ -3,7 +3,7 @@ from support.binaries import container
 
 from jitcache.artifacts.fetch import Destination
 from jitcache.compiler.target import Target
-from jitcache.doctor import binaries, system, verdicts
+from jitcache.doctor import binaries, drivers, verdicts
 
 
 @pytest.mark.parametrize(
@@ -32,14 +32,24 @@ from jitcache.doctor import binaries, system, verdicts
 def test_a_binarys_verdict(write, units, cuda, sm, driver, verdict):
     binary = binaries.read(str(write("k.fatbin", b"".join(container(unit, cuda) for unit in units))))
     assert (
-        verdicts.judge(binary.units, Destination(Target(sm), driver and system.parse_driver(driver))).verdict == verdict
+        verdicts.judge(binary.units, Destination(Target(sm), driver and drivers.parse(driver).release)).verdict
+        == verdict
     )
 
 
-@pytest.mark.parametrize(("unpacked_size", "verdict"), [(872, "ok"), (1900, "missing")])
-def test_a_cubin_too_small_to_hold_a_kernel_is_listed_but_not_judged(write, unpacked_size, verdict):
-    data = bytearray(container("52"))
+@pytest.mark.parametrize(
+    ("cuda", "unpacked_size", "verdict"),
+    [(12, 872, "ok"), (12, 1900, "missing"), (13, 1896, "ok"), (13, 3000, "missing")],
+)
+def test_a_cubin_too_small_to_hold_a_kernel_is_listed_but_not_judged(write, cuda, unpacked_size, verdict):
+    data = bytearray(container("52", cuda))
     data[72:80] = unpacked_size.to_bytes(8, "little")
     units = binaries.read(str(write("k.fatbin", bytes(data)))).units
     assert [str(code.target) for unit in units for code in unit] == ["sm_52"]
     assert verdicts.judge(units, Destination(Target(90))).verdict == verdict
+
+
+@pytest.mark.parametrize(("ptx", "release"), [((8, 5), (12, 5)), ((8, 7), (12, 8)), ((9, 2), (13, 2))])
+def test_the_oldest_driver_is_the_first_that_compiles_the_ptx(write, ptx, release):
+    units = binaries.read(str(write("k.fatbin", container("80 ptx80", ptx=ptx)))).units
+    assert verdicts.oldest_driver(units, Destination(Target(120))) == release

@@ -1,18 +1,18 @@
 """`jitcache doctor`"""
 
-import re
+from collections import defaultdict
 from typing import Any
 
 import click
 
 from jitcache.artifacts.fetch import Destination
 from jitcache.cli import doctor_text
+from jitcache.cli.doctor_cures import cure_of
 from jitcache.cli.output import json_option, print_json
-from jitcache.compat.catalogue import REDIRECTS
 from jitcache.compiler import discovery
 from jitcache.compiler.target import parse_list
-from jitcache.doctor import binaries, system, twins, verdicts
-from jitcache.doctor.binaries import Binary
+from jitcache.doctor import advice, drivers, findings, search, system, verdicts
+from jitcache.doctor.findings import Finding
 from jitcache.errors import JitCacheError, NoDeviceError
 from jitcache.runtime import devices
 
@@ -21,13 +21,14 @@ from jitcache.runtime import devices
 @click.argument("wanted", metavar="[PATH | PACKAGE]...", nargs=-1)
 @click.option("--arch", multiple=True, metavar="A", help="Judge for this GPU. Default: this machine's.")
 @click.option("--driver", metavar="VERSION", help="Judge for this driver, such as 535 or 12.2.")
+@click.option("--all", "is_full", is_flag=True, help="List every binary, with the GPUs that it has code for.")
 @json_option
-def command(wanted: tuple[str, ...], arch: tuple[str, ...], driver: str | None, as_json: bool) -> None:
-    """Say which CUDA binaries cannot run on a GPU. Exits with 1 if any is missing its code.
+def command(wanted: tuple[str, ...], arch: tuple[str, ...], driver: str | None, is_full: bool, as_json: bool) -> None:
+    """Say which CUDA binaries cannot run on a GPU. Exits with 1 if a package needs one, or an input is unreadable.
 
     It reads the given files, folders, wheels and packages, or else all of this environment.
     """
-    release = system.parse_driver(driver) if driver else None
+    release, is_lower_bound = drivers.parse(driver) if driver else (None, False)
     report: dict[str, Any] = {"gpus": [], "no_gpu": None}
     try:
         here = [device.destination for device in devices.host().devices]
@@ -38,46 +39,58 @@ def command(wanted: tuple[str, ...], arch: tuple[str, ...], driver: str | None, 
     places = list({each.target.sm: each._replace(driver=release or each.driver) for each in chosen}.values())
     report["targets"] = [f"sm_{each.target.sm}" for each in places]
     report["driver"] = "{}.{}".format(*places[0].driver) if places and places[0].driver else None
+    report["driver_is_lower_bound"] = is_lower_bound
     report["nvrtc"] = [{"name": str(each), "path": each.library} for each in discovery.survey().toolchains]
     report["trial_compiles"] = [system.trial_compile(each) for each in places]
     try:
         report["cache"] = system.cache_health()
     except (JitCacheError, OSError) as error:
         report["cache"] = {"problem": str(error)}
-    report |= _judged(binaries.scan(wanted), places)
-    (print_json if as_json else doctor_text.show)(report)
-    missing = any(each["verdict"] == "missing" for each in report["binaries"])
-    raise SystemExit(1 if missing or not places else 0)
+    # No PTX is known to be too new for a driver whose release is not known.
+    report |= judged(search.scan(wanted), [each._replace(driver=None) for each in places] if is_lower_bound else places)
+    if as_json:
+        print_json(report)
+    else:
+        doctor_text.show(report, is_full)
+    raise SystemExit(1 if report["advice"] or report["unread"] or not places else 0)
 
 
-def _judged(found: list[Binary], places: list[Destination]) -> dict[str, Any]:
-    readable, cuda = [binary for binary in found if binary.units], twins.torchs_cuda()
-    used = [{binary.path for binary in twins.loaded(readable, place, cuda)} for place in places]
-    judged, unused = [], []
-    for binary in readable if places else []:
-        own = [
-            verdicts.judge(binary.units, place)
-            for place, paths in zip(places, used, strict=True)
-            if binary.path in paths
-        ]
-        if own:
-            judged.append(_row(binary, verdicts.worst(own)))
-        else:
-            unused.append(binary.path)
-    skipped = [{"path": binary.path, "problem": binary.problem} for binary in found if binary.problem]
-    return {"binaries": judged, "unused": unused, "skipped": skipped}
+def judged(found: search.Found, places: list[Destination]) -> dict[str, Any]:
+    """The part of the report that is about binaries."""
+    examined, by_path = findings.examine(found.binaries, places), defaultdict(list)
+    for finding in examined:
+        by_path[finding.binary.path].append(finding)
+    return {
+        "binaries": [_row(by_path[each.path]) for each in found.binaries if each.path in by_path],
+        "unused": [each.path for each in found.binaries if places and each.units and each.path not in by_path],
+        "skipped": [{"path": each.path, "problem": each.problem} for each in found.binaries if each.problem],
+        "unread": [{"input": name, "problem": problem} for name, problem in found.unread.items()],
+        "advice": [each._asdict() for each in advice.advise(examined, cure_of)],
+    }
 
 
-def _row(binary: Binary, verdict: verdicts.Verdict) -> dict[str, Any]:
+def _row(own: list[Finding]) -> dict[str, Any]:
+    """One binary, over all the GPUs."""
+    gravest = max(own, key=lambda each: (each.counts, each.is_suspect, each.role != "guarded", each.cannot_run))
+    binary, cure = gravest.binary, cure_of(gravest)
     codes = {code for unit in binary.units for code in unit}
-    redirect = next((each for each in REDIRECTS.values() if re.search(each.pattern, binary.path)), None)
+    limited = [each for each in own if each.verdict.units_too_new or each.verdict.verdict == "ptx"]
+    release = advice.driver_needed(limited) if limited else None
     return {
         "path": binary.path,
         "package": binary.package,
-        **verdict._asdict(),
+        "project": gravest.owner,
+        **verdicts.worst(each.verdict for each in own)._asdict(),
+        "units_too_new": max(each.verdict.units_too_new for each in own),
+        "role": gravest.role,
+        "counts": gravest.counts,
+        "suspect": gravest.is_suspect,
+        "note": gravest.note,
+        "cannot_run_on": [f"sm_{each.where.target.sm}" for each in own if each.cannot_run],
+        "driver_needed": "{}.{}".format(*release) if release else None,
         "sass": [str(target) for target in sorted({code.target for code in codes if not code.ptx})],
         "ptx": [str(target) for target in sorted({code.target for code in codes if code.ptx})],
         "units": len(binary.units),
-        "replaced": [name.rpartition("::")[2] for name in redirect.functions] if redirect else [],
-        "not_replaced": redirect.left if redirect else "any of its kernels",
+        "replaced": list(cure.functions),
+        "not_replaced": cure.left,
     }

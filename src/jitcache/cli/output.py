@@ -2,8 +2,9 @@
 
 import contextlib
 import json
+import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import click
 
@@ -14,12 +15,17 @@ from jitcache.wording import printable
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 
 
-def say(text: str = "", err: bool = False) -> None:
+def say(text: str = "", err: bool = False, colour: str | None = None) -> None:
     if err:
         log.to_stderr(printable(text))
         return
+    shown = _encodable(text)
+    click.echo(click.style(shown, colour, bold=True) if colour and not os.environ.get("NO_COLOR") else shown)
+
+
+def _encodable(text: str) -> str:
     encoding = getattr(sys.stdout, "encoding", None) or "ascii"
-    click.echo(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def complain(problem: object) -> None:
@@ -36,6 +42,22 @@ def table(rows: Sequence[Sequence[object]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         say("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def coloured_table(headings: Sequence[str], rows: Sequence[Sequence[str]], colours: Mapping[str, str]) -> None:
+    """On a terminal, a ruled table whose cells are coloured by their text. Elsewhere, plain columns."""
+    if not sys.stdout.isatty():
+        table([headings, *rows])
+        return
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    ruled = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False)
+    for row in rows:
+        ruled.add_row(*(Text(_encodable(cell), colours.get(cell, "")) for cell in row))
+    Console().print(ruled)
 
 
 @contextlib.contextmanager

@@ -7,14 +7,16 @@ from typing import BinaryIO, NamedTuple
 
 from jitcache.compiler import cubin, elf
 from jitcache.compiler.target import Target
+from jitcache.doctor import pe
 
-_SECTIONS = (".nv_fatbin", "__nv_relfatbin")
+_SECTIONS = (".nv_fatbin", "__nv_relfatbin", ".nv_fatb")  # the last on Windows
 _MAGIC = struct.pack("<I", 0xBA55ED50)
 _CONTAINER = struct.Struct("<6xHQ")  # header size, size
 _ENTRY = struct.Struct("<H2xIQ8xHHI8xQ")  # kind, header size, payload size, minor and major version, SM, flags
 _PTX, _MACHINE_CODE = 1, 2
 _SUFFIXES = {0x100000: "a", 0x200000: "f"}
-_SMALLEST_WITH_A_KERNEL = 1200  # bytes; a cubin with none has under 900
+# In bytes. A cubin with no kernel has under 900, or under 2,000 with the notes of ELF ABI 8.
+_SMALLEST_WITH_A_KERNEL, _SMALLEST_WITH_NOTES = 1200, 2400
 _CUDA_MACHINE = 190  # in an ELF header
 
 
@@ -29,13 +31,14 @@ Unit = frozenset[Code]  # what one translation unit was built for
 
 
 def read(file: BinaryIO) -> list[Unit]:
-    """List the code in a library, an object, a fatbin or a cubin. A truncated or foreign file is a ValueError."""
+    """List the code in an ELF or PE file, a fatbin or a cubin. A truncated or foreign file is a ValueError."""
     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image:
         try:
             if image[:4] == _MAGIC:
                 return list(_units(image, 0, len(image)))
-            sections = elf.sections(image)
-            if struct.unpack_from("<H", image, 18) == (_CUDA_MACHINE,):
+            is_windows = image[: len(pe.MAGIC)] == pe.MAGIC
+            sections = pe.sections(image) if is_windows else elf.sections(image)
+            if not is_windows and struct.unpack_from("<H", image, 18) == (_CUDA_MACHINE,):
                 return [frozenset([_machine_code(cubin.target_of(image[:]), image[8])])]
             found = [sections[name] for name in _SECTIONS if name in sections]
             return [unit for offset, size in found for unit in _units(image, offset, offset + size)]
@@ -58,16 +61,16 @@ def _units(image: mmap.mmap, position: int, end: int) -> Iterator[Unit]:
             if kind == _PTX:
                 codes.add(Code(target, (major, minor), major >= 9))
             elif kind == _MACHINE_CODE:  # the other kinds, such as LTO, are for a linker
-                codes.add(_machine_code(target, minor, _is_empty(image, entry, entry_size, payload_size)))
+                codes.add(_machine_code(target, minor, _is_empty(image, entry, entry_size, payload_size, minor)))
             entry += entry_size + payload_size
         if codes:
             yield frozenset(codes)
 
 
-def _is_empty(image: mmap.mmap, entry: int, header_size: int, payload_size: int) -> bool:
-    """A link step can leave a cubin for sm_52 with no code in it. cuFFT has only that, and runs anywhere."""
+def _is_empty(image: mmap.mmap, entry: int, header_size: int, payload_size: int, abi: int) -> bool:
+    """A link step can leave a cubin with no code, for nvcc's default SM. cuFFT has only that, and runs anywhere."""
     if header_size >= 64 and (unpacked_size := struct.unpack_from("<Q", image, entry + 56)[0]):  # it is compressed
-        return bool(unpacked_size < _SMALLEST_WITH_A_KERNEL)
+        return bool(unpacked_size < (_SMALLEST_WITH_NOTES if abi >= 8 else _SMALLEST_WITH_A_KERNEL))
     if payload_size > 4 * _SMALLEST_WITH_A_KERNEL:
         return False
     try:

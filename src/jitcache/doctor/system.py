@@ -1,7 +1,6 @@
-"""The state of jitcache's own needs on this machine: the driver, the compilers and the cache."""
+"""The state of jitcache's own needs on this machine: the compilers and the cache."""
 
 import os
-import re
 from typing import Any
 
 from jitcache.artifacts import stores
@@ -9,40 +8,10 @@ from jitcache.artifacts.fetch import Destination
 from jitcache.cache import eviction, location
 from jitcache.cache.key import KERNEL
 from jitcache.compiler import choice, probing
-from jitcache.compiler.toolchain import Release
-from jitcache.errors import ArgumentError, JitCacheError
+from jitcache.errors import JitCacheError
 from jitcache.templates.template import Template
 
-# The first driver branch of each CUDA release.
-_BRANCHES = {
-    450: (11, 0),
-    470: (11, 4),
-    520: (11, 8),
-    525: (12, 0),
-    530: (12, 1),
-    535: (12, 2),
-    545: (12, 3),
-    550: (12, 4),
-    555: (12, 5),
-    560: (12, 6),
-    565: (12, 7),
-    570: (12, 8),
-    575: (12, 9),
-    580: (13, 0),
-    590: (13, 1),
-    595: (13, 2),
-}
 _AUDITED = 200  # the most recently used; `verify` checks all
-
-
-def parse_driver(typed: str) -> Release:
-    """Read a driver version as nvidia-smi prints it: `535`, `535.104.05` or `12.2`."""
-    match = re.fullmatch(r"(?:cuda|r)? ?([0-9]{2,3})(?:\.([0-9]{1,3}))?(?:\.[0-9]+)?", typed.strip().lower())
-    if match and 11 <= int(match[1]) < 20:
-        return int(match[1]), int(match[2] or 0)
-    if match and int(match[1]) >= min(_BRANCHES):
-        return max(release for branch, release in _BRANCHES.items() if branch <= int(match[1]))
-    raise ArgumentError(f"--driver takes a driver's version such as 535.104 or its CUDA's such as 12.2, not {typed!r}.")
 
 
 def trial_compile(where: Destination) -> dict[str, Any]:

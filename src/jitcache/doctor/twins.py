@@ -5,6 +5,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import PurePath
 
 from jitcache.artifacts.fetch import Destination
 from jitcache.compiler.toolchain import Release
@@ -15,9 +16,14 @@ _CUDA = re.compile(r"(?<![a-z])cu(?:da)?_?(1[1-9])[._]?(\d)?(?!\d)")
 _SM = re.compile(r"(?<![a-z])sm_?\d{2,3}[af]?")
 
 
-def torchs_cuda() -> Release | None:
-    """torch's CUDA version, which other packages follow. It is read from a file, since the import takes seconds."""
-    for root in sys.path:
+def torchs_cuda(binaries: Sequence[Binary]) -> Release | None:
+    """torch's CUDA version, which other packages follow.
+
+    It is that of the torch beside these binaries, or else of this environment's. It is read from a file, since the
+    import takes seconds.
+    """
+    beside = (str(folder) for binary in binaries for folder in PurePath(binary.path).parents)
+    for root in dict.fromkeys([*beside, *sys.path]):
         if os.path.isfile(path := os.path.join(root, "torch/version.py")):
             with open(path, errors="replace") as file:
                 match = re.search(r"""^cuda\b.*= *['"](\d+)\.(\d+)""", file.read(), re.MULTILINE)
@@ -36,6 +42,8 @@ def loaded(binaries: Sequence[Binary], where: Destination, cuda: Release | None)
     def preference(binary: Binary) -> tuple[object, ...]:
         major, minor = ([("0", "0"), *_CUDA.findall(binary.path)])[-1]
         version = (int(major), int(minor or 0))
-        return version <= limit, version, -BEST_FIRST.index(judge(binary.units, where).verdict)
+        fitness = -BEST_FIRST.index(judge(binary.units, where).verdict)
+        # With no torch to fix the CUDA version, the user has the one that suits the GPU.
+        return (version <= limit, version, fitness) if cuda else (version <= limit, fitness, version)
 
     return [family[0] if len(family) == 1 else max(family, key=preference) for family in families.values()]

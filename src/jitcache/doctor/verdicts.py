@@ -4,10 +4,12 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jitcache.artifacts.fetch import Destination
+from jitcache.compiler.toolchain import Release
 from jitcache.doctor.fatbin import Code, Unit
 from jitcache.driver_api import newest_ptx
 
 BEST_FIRST = ("ok", "ptx", "specialised", "missing")
+NEEDS_CUDA_13 = "it was built with CUDA 13, which needs driver 580 or later"
 
 
 class Verdict(NamedTuple):
@@ -15,6 +17,7 @@ class Verdict(NamedTuple):
     reason: str = ""
     driver_too_old: bool = False
     specialised_missing: int = 0  # units that cannot run here, and that a healthy install never calls here
+    units_too_new: int = 0  # units that would run here under a newer driver
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
@@ -38,7 +41,20 @@ def judge(units: Sequence[Unit], where: Destination) -> Verdict:
         best = min(verdicts.values(), key=lambda each: BEST_FIRST.index(each.verdict))
         result = result._replace(verdict="specialised") if best.verdict == "missing" else best
     idle = sum(unit not in general and verdicts[unit].verdict == "missing" for unit in units)
-    return result._replace(specialised_missing=idle)
+    too_new = sum(verdicts[unit].driver_too_old for unit in units)
+    return result._replace(specialised_missing=idle, units_too_new=too_new)
+
+
+def oldest_driver(units: Sequence[Unit], where: Destination) -> Release:
+    """The first CUDA release whose driver loads every unit that has code for the GPU."""
+    needs = [(13, 0) if any(code.cuda13 for unit in units for code in unit) else (11, 0)]
+    for unit in set(units):
+        fitting = [code for code in unit if not code.empty and _fits(code, where.target.sm)]
+        if fitting and all(code.ptx for code in fitting):
+            major, minor = ptx = min(code.ptx for code in fitting if code.ptx)
+            release = (major + 4, minor)
+            needs.append(release if newest_ptx(release) >= ptx else (major + 4, minor + 1))
+    return max(needs)
 
 
 def _width(unit: Unit) -> int:
@@ -51,7 +67,7 @@ def _judge_unit(unit: Unit, where: Destination, cuda13: bool) -> Verdict:
     if not fitting:
         return Verdict("missing", f"it has no code for sm_{sm}")
     if driver and cuda13 and driver < (13, 0):
-        return Verdict("missing", "it was built with CUDA 13, which needs driver 580 or later", True)
+        return Verdict("missing", NEEDS_CUDA_13, True)
     if any(code.ptx is None for code in fitting):
         return Verdict("ok")
     oldest = min(code.ptx for code in fitting if code.ptx)

@@ -1,0 +1,171 @@
+"""What to do about the binaries that are needed and cannot run."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from jitcache.compiler.target import Target
+from jitcache.compiler.toolchain import Release
+from jitcache.doctor import drivers, known, search, verdicts
+from jitcache.doctor.findings import Finding
+from jitcache.wording import listed
+
+_CUDA_13_FIRST_SM = 75
+_LAST_DRIVER_BEFORE_TURING = (13, 0)
+_BLACKWELL = 100
+_CUDA_12_8 = {75, 80, 86, 87, 89, 90, 100, 101, 120}  # its SMs from Turing on
+_JETSON = (53, 62, 72, 87)
+
+
+class Cure(NamedTuple):
+    """What `jitcache run` does about a binary on a GPU."""
+
+    functions: tuple[str, ...] = ()  # those that it replaces; none if it does not help
+    parts: tuple[str, ...] = ()  # the same in a few words
+    left: str = "any of its kernels"
+    caveat: str = ""  # a sentence
+
+
+class Advice(NamedTuple):
+    packages: list[str]
+    targets: list[str]  # only those that it fails on
+    problem: str
+    remedies: list[str]  # alternatives, the best first
+
+
+def advise(findings: Sequence[Finding], cure_of: Callable[[Finding], Cure]) -> list[Advice]:
+    """One piece of advice for each cause, in the order to follow them."""
+    failed = [each for each in findings if each.counts]
+    cuda13 = [each for each in failed if each.verdict.reason == verdicts.NEEDS_CUDA_13]
+    by_owner = defaultdict(list)
+    for each in failed:
+        if each.verdict.reason != verdicts.NEEDS_CUDA_13:
+            by_owner[each.owner].append(each)
+    advice = [_for_cuda_13(cuda13, cure_of)] if cuda13 else []
+    if torch := by_owner.pop(known.TORCH.name, None):
+        followers = [owner for owner, own in by_owner.items() if _follows(own, torch)]
+        advice.append(_for_torch([*torch, *(each for owner in followers for each in by_owner.pop(owner))]))
+    return advice + [_for_package(own, cure_of) for _, own in sorted(by_owner.items())]
+
+
+def driver_needed(findings: Sequence[Finding]) -> Release | None:
+    """The CUDA release of the oldest driver that loads all of these, or None if that no longer supports their GPUs."""
+    release = max(verdicts.oldest_driver(each.binary.units, each.where) for each in findings)
+    if release > _LAST_DRIVER_BEFORE_TURING and _sms(findings)[0] < _CUDA_13_FIRST_SM:
+        return None
+    return release
+
+
+def _sms(findings: Sequence[Finding]) -> list[int]:
+    return sorted({each.where.target.sm for each in findings})
+
+
+def _targets(findings: Sequence[Finding]) -> list[str]:
+    return [str(Target(sm)) for sm in _sms(findings)]
+
+
+def _advice(findings: Sequence[Finding], problem: str, remedies: Sequence[str]) -> Advice:
+    owners = list(dict.fromkeys(each.owner for each in findings))
+    return Advice(owners, _targets(findings), problem, list(filter(None, remedies)))
+
+
+def _follows(own: list[Finding], torch: list[Finding]) -> bool:
+    project = known.project_of(own[0].binary.path)
+    return bool(project and project.follows_torch) and set(_sms(own)) <= set(_sms(torch))
+
+
+def _for_cuda_13(failed: list[Finding], cure_of: Callable[[Finding], Cure]) -> Advice:
+    update = f"Update to {drivers.described(driver_needed(failed) or (13, 0))} or later, or install builds for CUDA 12."
+    is_curable = all(cure_of(each).functions for each in failed)
+    run = _run(failed, cure_of) if is_curable else ""
+    return _advice(failed, "built with CUDA 13, too new for the driver", [update, run])
+
+
+def _for_torch(failed: list[Finding]) -> Advice:
+    sms = _sms(failed)
+    if any(sm in _JETSON for sm in sms):
+        remedy = "Install the build that NVIDIA makes for this Jetson's JetPack."
+    elif sms[0] < _CUDA_13_FIRST_SM and sms[-1] >= _BLACKWELL:
+        remedy = "Use two environments: its cu126 builds end at sm_90, and its cu130 builds start at sm_75."
+    elif sms[0] < _CUDA_13_FIRST_SM:
+        remedy = "Install its cu126 build, which covers sm_50 to sm_90. torch 2.14 is the last to have one."
+    elif not set(sms) <= _CUDA_12_8:
+        remedy = "Install its cu130 build, which needs driver 580 or later."
+    elif sms[-1] >= _BLACKWELL:
+        remedy = "Install its cu128 build (torch 2.7 or later), or with driver 580 or later its cu130 build."
+    else:
+        remedy = "Install its cu126 or cu130 build."
+    others = (
+        " The rest come with it, or from its index." if any(each.owner != known.TORCH.name for each in failed) else ""
+    )
+    return _advice(failed, _problem(failed), [f"torch itself fails, and jitcache cannot fix that. {remedy}{others}"])
+
+
+def _for_package(failed: list[Finding], cure_of: Callable[[Finding], Cure]) -> Advice:
+    remedies = [_run(failed, cure_of)]
+    too_new = [each for each in failed if each.verdict.driver_too_old]
+    if failed[0].owner == search.FLASHINFER_CACHE:
+        folder = failed[0].binary.path.partition("/.cache/flashinfer/")[0] + "/.cache/flashinfer"
+        remedies.insert(0, f"Remove {folder}, so that FlashInfer builds its kernels again.")
+    elif len(too_new) < len(failed):
+        remedies += _other_builds([each for each in failed if not each.verdict.driver_too_old])
+    if too_new:
+        driver = driver_needed(too_new)
+        remedies.append(
+            f"Update to {drivers.described(driver)} or later." if driver else "Install a build for CUDA 12."
+        )
+    return _advice(failed, _problem(failed), remedies)
+
+
+def _problem(failed: list[Finding]) -> str:
+    if all(each.verdict.driver_too_old for each in failed):
+        return "its PTX is too new for the driver"
+    return "no code for the GPU"
+
+
+def _run(failed: list[Finding], cure_of: Callable[[Finding], Cure]) -> str:
+    cures = [cure_of(each) for each in failed]
+    sentences = []
+    if parts := dict.fromkeys(part for cure in cures for part in cure.parts):
+        sentences.append(f"Start the server as `jitcache run -- COMMAND`, which replaces its {listed(parts)}.")
+        left = [cure.left for cure in cures if cure.functions and cure.left]
+        left += [
+            f"anything in {os.path.basename(finding.binary.path)}"
+            for finding, cure in zip(failed, cures, strict=True)
+            if not cure.functions and not cure.caveat
+        ]
+        if left:
+            sentences.append(f"It does not replace {', nor '.join(dict.fromkeys(left))}.")
+    return " ".join([*sentences, *dict.fromkeys(cure.caveat for cure in cures if cure.caveat)])
+
+
+def _other_builds(failed: list[Finding]) -> list[str]:
+    """A remedy for each group of GPUs that one build can serve."""
+    project, groups = known.project_of(failed[0].binary.path), defaultdict(list)
+    for each in sorted(failed, key=lambda each: each.where.target):
+        sm = each.where.target.sm
+        groups[bool(project and sm < project.first_sm), sm < _CUDA_13_FIRST_SM].append(each)
+    return [_other_build(group, project) for group in groups.values()]
+
+
+def _other_build(failed: list[Finding], project: known.Project | None) -> str:
+    sms, targets = _sms(failed), listed(_targets(failed))
+    is_old = sms[0] < _CUDA_13_FIRST_SM
+    if project and sms[0] < project.first_sm:
+        return f"No current build of {project.name} runs on {targets}: its kernels start at sm_{project.first_sm}."
+    if is_old and project and project.before_turing:
+        return project.before_turing
+    if not project and all(each.verdict.verdict == "specialised" for each in failed):
+        own = sorted({code.target for each in failed for unit in each.binary.units for code in unit})
+        return f"It is built for {listed(map(str, own))} alone. Use a release that has {targets}, or another backend."
+    toolkit = "CUDA 12" if is_old else "CUDA 12.8 or later" if sms[-1] >= _BLACKWELL else ""
+    if sms[-1] >= _BLACKWELL and not set(sms) <= _CUDA_12_8:
+        toolkit = "CUDA 13"
+    if project and not project.build:
+        return f"Install a release that has {targets}{f', built with {toolkit}' if toolkit else ''}."
+    general = known.TORCH_EXTENSION if failed[0].binary.links_torch else known.CMAKE
+    setting = (project and project.build) or general
+    setting = setting.format(dotted=";".join(f"{sm // 10}.{sm % 10}" for sm in sms), plain=";".join(map(str, sms)))
+    build = "build it" if project else "if you have its source, build it"
+    return f"Install a build for {targets}, or {build} with {listed(filter(None, [setting, toolkit]))}."

@@ -1,0 +1,156 @@
+"""What counts, and the advice, on small libraries with the SM lists of those in checks/doctor_expected.py."""
+
+import pytest
+from support.binaries import container, library
+
+from jitcache.artifacts.fetch import Destination
+from jitcache.cli import doctor, doctor_text
+from jitcache.compiler.target import parse_list
+from jitcache.doctor import binaries, drivers, search
+
+# Each library's kinds of translation unit, after the CUDA release that built it.
+TORCH = {
+    "torch/lib/libtorch_cuda.so": "13.0: 75 80 86 90 100 120",
+    "torch/lib/libtorch_cuda_linalg.so": "13.0: 80 86 90 100 120",
+    "nvidia/cu13/lib/libcublas.so.13": "13.0: 75 80 86 90 100 120 ptx120",
+    "nvidia/cudnn/lib/libcudnn_ops.so.9": "13.3: 75 80 90a 100f 120f 121 ptx121",
+}
+VLLM = {
+    **TORCH,
+    "vllm-0.35.0.dist-info": None,
+    "vllm/_C_stable_libtorch.abi3.so": "13.2: 75 80 86 89 90 100 120; 100f; 80 90 ptx80 ptx90",
+    "vllm/_moe_C_stable_libtorch.abi3.so": "13.2: 75 80 86 89 90 100 120; 80 ptx80",
+    "vllm/_deepselect_C.abi3.so": "13.2: 100f",
+    "vllm/_flashkda_C.abi3.so": "13.2: 90a 100f 120f",
+    "vllm/_flashmla_C.abi3.so": "13.2: 90a 100f",
+    "vllm/vllm_flash_attn/_vllm_fa2_C.abi3.so": "13.2: 80 ptx80",
+    "vllm/vllm_flash_attn/_vllm_fa3_C.abi3.so": "13.2: 90a",
+    "nccl/ep/lib/cu13/libnccl_ep.so": "13.3: 90 100 100a 103a 110 120 ptx120",
+    "nccl/m2n/lib/cu13/libnccl_m2n.so": "13.3: 80 90 100",
+}
+OLD_VLLM = {
+    "vllm-0.9.2.dist-info": None,
+    "vllm/_C.abi3.so": "12.8: 70 75 80 89 90 100 120; 90a",
+    "vllm/vllm_flash_attn/_vllm_fa2_C.abi3.so": "12.8: 80 ptx80",
+    "vllm/vllm_flash_attn/_vllm_fa3_C.abi3.so": "12.8: 80 90a",
+}
+SGL = {
+    "sgl_kernel/sm100/common_ops.abi3.so": "12.9: 80 89 90 90a 100f 120a",
+    "sgl_kernel/flash_ops.abi3.so": "12.9: 80 86 90a",
+    "sgl_kernel/flashmla_ops.abi3.so": "12.9: 90a 100f 103a",
+}
+XFORMERS = {"xformers/_C.so": "12.6: 60 70 75 80 90a ptx60 ptx80", "xformers/_C_flashattention3.so": "12.6: 90a"}
+BNB = {
+    "bitsandbytes/libbitsandbytes_cuda126.so": "12.6: 60 70 75 80 86 89 90",
+    "bitsandbytes/libbitsandbytes_cuda129.so": "12.9: 70 75 80 86 89 90 100 120",
+    "bitsandbytes/libbitsandbytes_cuda130.so": "13.0: 75 80 86 89 90 100 120",
+}
+CUSPARSELT = {"nvidia/cusparselt/lib/libcusparseLt.so.0": "12.8: 80 86 87 90 120"}
+CUDNN = {"nvidia/cudnn/lib/libcudnn_ops.so.9": "12.9: 75 80 90a 120"}
+CTRANSLATE = {"ctranslate2.libs/libctranslate2.so.4": "12.2: 53 60 61 70 75 80 86 ptx86"}
+UNKNOWN = {"awq/gemm.so": "12.4: 75 80 86 89 90", "awq/gemm_v2.so": "12.4: 80 86 89 90"}
+HOPPER_ONLY = {"flash_attn_3/_C.abi3.so": "12.8: 90a"}
+AFTER_CU126 = {
+    "torch/version.py": "cuda = '12.6'",
+    "torch/lib/libtorch_cuda.so": "12.6: 50 60 70 75 80 86 90",
+    "nvidia/cu13/lib/libcublas.so.13": "13.0: 75 80 86 90 100 120",
+}
+
+
+@pytest.fixture
+def diagnose(write, tmp_path, capsys):
+    """Gives whether the exit status would be 1, and the conclusion."""
+
+    def diagnose(files, gpus, driver=None):
+        write("site/any-1.dist-info", "")
+        for name, described in files.items():
+            content = described or ""
+            if ".so" in name:
+                release, units = described.split(": ")
+                major, minor = map(int, release.split("."))
+                ptx = (major - 4, minor - (major == 12 and minor >= 6))
+                content = b"".join(container(unit, major, ptx) for unit in units.split("; "))
+            write(f"site/{name}", content)
+        release = driver and drivers.parse(driver).release
+        places = [Destination(target, release) for target in parse_list(gpus)]
+        report = doctor.judged(search.scan([str(tmp_path / "site")]), places)
+        report |= {"targets": [str(each.target) for each in places], "driver": driver, "driver_is_lower_bound": False}
+        report |= {"gpus": [], "no_gpu": "", "nvrtc": [], "trial_compiles": [], "cache": {"problem": "none"}}
+        doctor_text.show(report, is_full=False)
+        printed = capsys.readouterr().out
+        assert len(printed.splitlines()) <= 24
+        return bool(report["advice"]), " ".join(printed.split("\n\n")[0].split())
+
+    return diagnose
+
+
+@pytest.mark.parametrize(
+    ("files", "gpus", "driver", "named"),
+    [
+        (VLLM, "A100, L4, H100, B200, RTX 5090", "595", "_flashmla_C"),
+        (VLLM, "T4", "580", "libtorch_cuda_linalg.so"),
+        (VLLM, "H100", "580", "_moe_C_stable_libtorch.abi3.so): some kernels have only PTX, which takes driver 595"),
+        (VLLM, "RTX 5090", None, "That takes driver 595"),
+        (OLD_VLLM, "V100, T4, B200", None, "_vllm_fa3_C"),
+        (SGL, "RTX 4080 SUPER, B200", None, "flashmla_ops"),
+        (CUSPARSELT, "T4", None, "libcusparseLt"),
+        (XFORMERS, "RTX 5090", None, "_C_flashattention3.so): no code for this GPU; 0.0.30 calls it here"),
+        (BNB, "GTX 1080, V100, RTX 5090", None, "Nothing is missing"),
+        (UNKNOWN, "T4", None, "gemm_v2.so): no code for this GPU; whether it is called is not known"),
+        (AFTER_CU126, "P40", None, "libcublas.so.13"),
+    ],
+)
+def test_what_no_package_is_known_to_need_is_only_named(diagnose, files, gpus, driver, named):
+    fails, conclusion = diagnose(files, gpus, driver)
+    assert not fails
+    assert named in conclusion
+
+
+@pytest.mark.parametrize(
+    ("files", "gpus", "driver", "said", "unsaid"),
+    [
+        (VLLM, "RTX 5090", "580", ["`jitcache run -- COMMAND`, which replaces its attention", "driver 595"], "cu130"),
+        (VLLM, "L4", "570", ["Update to driver 580 or later, or install builds for CUDA 12"], "jitcache run"),
+        (VLLM, "P40", None, ["Install its cu126", "`jitcache run -- COMMAND`", "not been tried"], "ARCH_LIST"),
+        (TORCH, "P40", "535", ["Install its cu126"], "Update"),
+        (
+            OLD_VLLM,
+            "GTX 1080 Ti",
+            None,
+            ["serves vLLM 0.35.0", "No current build of vllm runs on sm_61"],
+            "Start the server",
+        ),
+        (SGL, "RTX 3080, RTX 2080 Ti", None, ["cannot run on sm_75.", "start at sm_80"], "cannot run on sm_86"),
+        (CUDNN, "GTX 1080", None, ["nvidia-cudnn-cu12==9.10.2.21"], "build it"),
+        (CUDNN, "B200", None, ["Install a release that has sm_100"], "build it"),
+        (CTRANSLATE, "GTX 980 Ti", None, ['-DCUDA_ARCH_LIST="5.2" and CUDA 12'], "TORCH"),
+        (UNKNOWN, "V100, B300", None, ['"70" and CUDA 12.', '"103" and CUDA 13.'], "TORCH"),
+        (HOPPER_ONLY, "RTX 3090", None, ["_C.abi3.so", "built for sm_90a alone"], "build it"),
+    ],
+)
+def test_what_a_package_needs_gets_advice_that_can_be_followed(diagnose, files, gpus, driver, said, unsaid):
+    fails, conclusion = diagnose(files, gpus, driver)
+    assert fails
+    assert [each for each in said if each not in conclusion] == []
+    assert unsaid not in conclusion
+
+
+def test_run_is_not_promised_for_a_vllm_that_it_was_not_tried_on(diagnose):
+    files = {name.replace("0.35.0", "0.36.1"): units for name, units in VLLM.items()}
+    assert "and not on 0.36.1" in diagnose(files, "RTX 5090", "580")[1]
+
+
+@pytest.mark.parametrize(("folder", "counts"), [("80", False), ("80_90a", True), ("0.7.8", True)])
+def test_flashinfers_cache_counts_unless_its_folder_is_for_other_gpus(write, folder, counts):
+    path = write(f".cache/flashinfer/{folder}/cached_ops/norm/norm.so", container("80"))
+    found = search.Found([binaries.read(str(path), search.FLASHINFER_CACHE)], {})
+    (row,) = doctor.judged(found, [Destination(*parse_list("H20"))])["binaries"]
+    assert (row["verdict"], row["counts"], row["suspect"]) == ("missing", counts, not counts)
+
+
+def test_a_torch_extension_is_told_from_other_libraries(tmp_path):
+    path = library(tmp_path / "ext/ext.so", "80")
+    assert not binaries.read(str(path)).links_torch
+    path.write_bytes(path.read_bytes().replace(b"__gmon_start__", b"libc10_cuda.so"))
+    (advice,) = doctor.judged(search.scan([str(path)]), [Destination(*parse_list("H20"))])["advice"]
+    assert 'TORCH_CUDA_ARCH_LIST="9.0"' in advice["remedies"][0]
