@@ -30,7 +30,9 @@ def test_it_agrees_with_vllms_packing_and_dequantising(quant_utils, format):
     else:
         qweight = quant_utils.gptq_pack(levels, 4, k, n)
         qzeros = quant_utils.pack_cols(zeros - (format == "gptq"), 4, *zeros.shape)
-    out = jitcache.ops.quantized_linear(x, jitcache.quantized_weight(format, qweight=qweight, qzeros=qzeros, scales=scales))
+    out = jitcache.ops.quantized_linear(
+        x, jitcache.quantized_weight(format, qweight=qweight, qzeros=qzeros, scales=scales)
+    )
     expected = x.double() @ matrix.double()
     assert (out - expected).norm() < 0.002 * expected.norm()
 
@@ -59,7 +61,9 @@ def test_smollm2_in_four_bits_gives_the_logits_of_its_dequantised_twin(sm):
     for name, layer in layers.items():
         model.model.set_submodule(name, layer)
     ours = model(prompt).logits
-    print(f"sm_{sm}: mean error {(ours - exact).abs().mean():.4f}, and in plain float16 {(plain - exact).abs().mean():.4f}")
+    print(
+        f"sm_{sm}: mean error {(ours - exact).abs().mean():.4f}, and in plain float16 {(plain - exact).abs().mean():.4f}"
+    )
     assert len(layers) == 210
     assert (ours - exact).abs().mean() <= (plain - exact).abs().mean() * 1.25
     assert torch.equal(ours.argmax(-1), exact.argmax(-1))

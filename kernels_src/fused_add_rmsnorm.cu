@@ -13,8 +13,9 @@ namespace jitcache {
 
 template <typename T, bool Vectorized, bool Float32Weight,
           typename W = typename Conditional<Float32Weight, float, T>::type>
-__global__ void __launch_bounds__(kMaxThreads) fused_add_rmsnorm(T* input, T* residual, const W* __restrict__ weight,
-                                                                 Rows<2> rows, int width, float eps, float shift) {
+__global__ void __launch_bounds__(kMaxThreads, kMinBlocks<Vectorized>)
+    fused_add_rmsnorm(T* input, T* residual, const W* __restrict__ weight, Rows<2> rows, int width, float eps,
+                      float shift) {
   constexpr int N = kPackSize<T, Vectorized>;
   using P = Pack<T, N>;
   const auto start = rows.locate(own_row());

@@ -13,7 +13,7 @@ namespace jitcache {
 
 template <typename T, bool Vectorized, bool Float32Weight,
           typename W = typename Conditional<Float32Weight, float, T>::type>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, kMinBlocks<Vectorized>)
     rmsnorm(T* out, const T* input, const W* __restrict__ weight, Rows<2> rows, int width, float eps, float shift) {
   constexpr int N = kPackSize<T, Vectorized>;
   using P = Pack<T, N>;

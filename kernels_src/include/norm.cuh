@@ -11,6 +11,10 @@ namespace jitcache {
 constexpr int kHeldVectors = 2;
 constexpr int kHeldScalars = 8;
 
+// For __launch_bounds__, where 0 leaves it to ptxas. On Pascal that would spill held scalars to fit a second block.
+template <bool Vectorized>
+constexpr int kMinBlocks = Vectorized ? 0 : 1;
+
 // `load(index)` gives the row's pack at that index. A full block holds 8192 elements at the least; the
 // rest of a longer row is loaded again on each pass.
 template <bool Vectorized, typename Load>
