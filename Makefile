@@ -86,6 +86,12 @@ stacks: .downloads/stacks/.installed .downloads/nvrtc-12.8 .downloads/toolkit
 	.downloads/stacks/bin/pip install --quiet --no-deps flashinfer-python==0.7.8 --editable .
 	touch $@
 
+# What checks/test_doctor.py reads: 20 wheels, about 6 GB, and the environments of stock torch.
+stacks: .downloads/wheels/.doctor .downloads/oldest/.installed .downloads/newest/.installed
+.downloads/wheels/.doctor: checks/doctor_expected.py | $(VENV)/.installed
+	$(BIN)/python $<
+	touch $@
+
 $(VENV)/.installed: pyproject.toml $(wildcard src/fastpath/*)
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --editable .
