@@ -131,6 +131,38 @@ def test_generate_gives_the_eager_tokens_when_transformers_compiles_the_model(de
     assert counts["calls_captured"] > 50
 
 
+def batching(place):
+    """Steps of 8 tokens, so that prompts are chunked, and prefills share a step with decodes."""
+    page = "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"
+    sizes = {page: 4, "num_blocks": 64, "max_batch_tokens": 8}
+    return transformers.ContinuousBatchingConfig(**sizes, use_cuda_graph=place == "cuda")
+
+
+@on(80)
+def test_continuous_batching_gives_the_plain_models_tokens(device, place):
+    model = tiny("qwen3", use_sliding_window=True, sliding_window=4, max_window_layers=1).to(place)
+    prompts = [TOKENS[0].tolist(), TOKENS[1, :3].tolist(), TOKENS[2, :6].tolist()]
+    config = transformers.GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1, pad_token_id=0)
+
+    expected = [model.generate(torch.tensor([each], device=place), config)[0].tolist() for each in prompts]
+    with spy.launches() as launched:
+        results = jitcache.patch(model).generate_batch(prompts, config, batching(place), progress_bar=False)
+    assert sorted(each.prompt_ids + each.generated_tokens for each in results.values()) == sorted(expected)
+    assert any("attention" in each.kernel for each in launched)
+    assert model.config._attn_implementation == "jitcache"
+
+
+@on(80)
+def test_a_manager_of_continuous_batching_leaves_direct_calls_and_plain_models_as_they_were(device, place):
+    plain, model = tiny("llama").to(place), jitcache.patch(tiny("llama").to(place))
+    tokens, mask = TOKENS[:1, :4], torch.tensor([[0, 1, 1, 1]])
+    before = logits(model, tokens, 4, mask)
+    for each in (plain, model):
+        each.init_continuous_batching(transformers.GenerationConfig(eos_token_id=-1), batching(place))
+    assert "jitcache" not in plain.config._attn_implementation
+    assert torch.equal(logits(model, tokens, 4, mask), before)
+
+
 @on(80)
 def test_a_patched_model_loads_from_a_pickle_in_a_new_process(device, place, tmp_path):
     model = jitcache.patch(tiny("qwen3").to(place))

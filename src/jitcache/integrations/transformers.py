@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.generation.continuous_batching import ContinuousBatchingManager
 
 from jitcache import ops
 from jitcache.aot.models import ACTIVATIONS
 from jitcache.errors import ArgumentError
 
 NAME = "jitcache"
+_BATCHING_NAME = "jitcache_flash"  # with "flash" in the name, continuous batching gives lengths and builds no mask
 
 
 def patch(model: Any) -> None:
@@ -102,6 +104,15 @@ def _layout(mask: Any, queries: int, rows_per_sequence: int) -> _Layout:
     return _Layout(sequence * queries, sequence * rows_per_sequence + padding, real)
 
 
+def _require_causal(module: Any, is_causal: bool | None) -> None:
+    if not (module.is_causal if is_causal is None else is_causal):
+        raise ArgumentError("a patched model's attention is causal, but is_causal is False.")
+
+
+def _window(sliding_window: int | None) -> tuple[int, int] | None:
+    return None if sliding_window is None else (sliding_window - 1, 0)
+
+
 def _attend(
     module: Any,
     query: Any,
@@ -116,8 +127,7 @@ def _attend(
 ) -> tuple[Any, None]:
     if dropout or getattr(mask, "ndim", None) != 2:
         raise ArgumentError("a patched model takes no dropout, and no attention mask but a 2-D one.")
-    if not (module.is_causal if is_causal is None else is_causal):
-        raise ArgumentError("a patched model's attention is causal, but is_causal is False.")
+    _require_causal(module, is_causal)
     if torch.compiler.is_compiling():
         return _compiled_attention(query, key, value, mask, scaling, sliding_window), None
     # Every layer gets the same mask, so it keeps the layout that the first one worked out.
@@ -158,7 +168,6 @@ def _attention(
         # (batch, heads, keys, size) is read in place as packed tokens, each sequence starting at its own first head.
         packed = ((batch - 1) * kv_heads * capacity + capacity, kv_heads, size), (size, capacity * size, 1)
         q, (k, v) = query.reshape(-1, heads, size), (each.contiguous().as_strided(*packed) for each in (key, value))
-    window = None if sliding_window is None else (sliding_window - 1, 0)
     out = ops.flash_attn_varlen_func(
         q,
         k,
@@ -170,12 +179,69 @@ def _attention(
         layout.seqused_k,
         softmax_scale=scaling,
         causal=True,
-        window_size=window,
+        window_size=_window(sliding_window),
     )
     if layout.seqused_k is None:
         return query.new_zeros(query.shape).index_put_((mask[:, -queries:],), out)
     return out.view(batch, queries, heads, size)
 
 
+def _deferred_mask(**arguments: Any) -> Callable[[], Any]:
+    """A step of continuous batching needs no mask, but another call to the same model does."""
+    return functools.partial(_mask, **arguments)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # each step's lengths would make it recompile
+def _attend_batch(module: Any, query: Any, key: Any, value: Any, mask: Any, **step: Any) -> tuple[Any, None]:
+    """A step of continuous batching, whose requests are packed into one row."""
+    if "write_index" not in step:
+        return _attend(module, query, key, value, mask() if callable(mask) else mask, **step)
+    _require_causal(module, step.get("is_causal"))
+    k, v, cu_seqlens_k, max_seqlen_q, max_seqlen_k = _cached_tokens(module.layer_idx, key, value, step)
+    out = ops.flash_attn_varlen_func(
+        query[0].transpose(0, 1),
+        k,
+        v,
+        max_seqlen_q,
+        step["cu_seq_lens_q"].int(),
+        max_seqlen_k,
+        cu_seqlens_k.int(),
+        softmax_scale=step.get("scaling"),
+        causal=True,
+        window_size=_window(step.get("sliding_window")),
+    )
+    return out[None], None
+
+
+def _cached_tokens(layer: int, key: Any, value: Any, step: dict[str, Any]) -> tuple[Any, Any, Any, int, int]:
+    """Every request's k and v, packed, then cu_seqlens_k, max_seqlen_q and max_seqlen_k."""
+    if "max_seqlen_q" in step:  # Transformers 5.17, which leaves it to us to pick this layer's lengths
+        k, v = step["cache"].update(key, value, layer, step["read_index"], step["write_index"])
+        lengths, longest = step["cu_seq_lens_k"], step["max_seqlen_k"]
+        if isinstance(lengths, dict):
+            layer_type = "sliding_attention" if step.get("sliding_window") else "full_attention"
+            lengths, longest = lengths[layer_type], longest[layer_type]
+        return k, v, lengths, step["max_seqlen_q"], longest
+    if "cache" in step:  # in 5.27 the layer has made this call, which also picks its lengths in `step`
+        key, value = step["cache"].update(key, value, layer, step)
+    k, v = key[0].transpose(0, 1), value[0].transpose(0, 1)
+    return k, v, step["cu_seq_lens_k"], step["max_length_q"], step["max_length_k"]
+
+
+def _switch_to_batching(manager: Any, model: Any, *arguments: Any, **keywords: Any) -> None:
+    """Transformers has no hook here. It would replace an attention that it does not know, or refuse it."""
+    if model.config._attn_implementation not in (NAME, _BATCHING_NAME):
+        _their_switch_to_batching(manager, model, *arguments, **keywords)
+        return
+    model.config._attn_implementation = _BATCHING_NAME  # set_attn_implementation would try to import flash-attn
+    manager._original_attn_impl = NAME  # which the manager restores when it stops
+
+
+# A release without this method keeps its own ways, and the rest of the patch still works.
+_their_switch_to_batching: Any = getattr(ContinuousBatchingManager, "switch_to_cb_friendly_attn", None)
+if _their_switch_to_batching:
+    ContinuousBatchingManager.switch_to_cb_friendly_attn = _switch_to_batching
+AttentionInterface.register(_BATCHING_NAME, _attend_batch)
 AttentionInterface.register(NAME, _attend)
 AttentionMaskInterface.register(NAME, _mask)
+AttentionMaskInterface.register(_BATCHING_NAME, _deferred_mask)
