@@ -5,7 +5,7 @@ import sys
 import textwrap
 
 import pytest
-from support import cli, finish, last_json, python, start
+from support import cli, finish, last_json, start
 from support.binaries import library
 
 # Their kernels write -1, and ours give 1.
@@ -70,28 +70,58 @@ def test_install_reaches_earlier_imports_spawned_workers_and_compiled_code_and_s
     ]
 
 
-def test_an_op_in_the_dispatcher_is_overridden_on_the_devices_that_need_it(site, write):
-    binary = library(site / "binary.so", "80 90")
-    module = f"""
+def ops_module(namespace, *schemas):
+    """The source of a module that registers these ops, each of which fills its first argument with -1."""
+    return textwrap.dedent(f"""
         import torch
-        __file__ = {str(binary)!r}
-        library = torch.library.Library("_C", "DEF")
-        library.define("rms_norm(Tensor! result, Tensor input, Tensor weight, float epsilon) -> ()")
-        library.impl("rms_norm", lambda result, *_: result.fill_(-1) is None or None, "CPU")
-    """
-    write("site/vllm/_C.py", textwrap.dedent(module))
+        library = torch.library.Library({namespace!r}, "DEF")
+        for schema in {schemas!r}:
+            library.impl(library.define(schema + " -> ()"), lambda first, *_: first.fill_(-1) is None or None, "CPU")
+    """)
+
+
+def test_ops_in_the_dispatcher_are_overridden_on_the_devices_that_need_it(site, write):
+    """One process for all of them, because importing torch takes seconds."""
+    binary = str(library(site / "binary.so", "80 90"))
+    vllms = ops_module(
+        "_C",
+        "rms_norm(Tensor! result, Tensor input, Tensor weight, float epsilon, int group=0)",
+        "gelu_and_mul(Tensor! out, Tensor input, float limit)",
+    )
+    write("site/vllm/_C.py", f"{vllms}__file__ = {binary!r}")
+    write("site/vllm/vllm_flash_attn/flash_attn_interface.py", "")
+    sglangs = ops_module(
+        "sgl_kernel", "rmsnorm(Tensor! output, Tensor input, Tensor weight, float eps, bool enable_pdl)"
+    )
+    write("site/sgl_kernel/__init__.py", f"{sglangs}class common_ops: __file__ = {binary!r}")
     code = """
-        import vllm._C
-        def through_the_op(x, weight):
-            torch.ops._C.rms_norm(x, x, jitcache.emulator.on_device(weight.clone(), device), 1e-6)
-            return x
-        answers = []
-        for device in (0, 1):
-            with torch.inference_mode():
-                answers.append(ask(device, through_the_op))
-        print(answers)
+        import sgl_kernel, vllm._C, vllm.vllm_flash_attn.flash_attn_interface
+        def answers(op, *rest):
+            def call(x, weight):
+                op(x, x, *(jitcache.emulator.on_device(weight.clone(), device) if each is ... else each for each in rest))
+                return x
+            for device in (0, 1):
+                try:
+                    with torch.inference_mode():
+                        yield ask(device, call)
+                except jitcache.ArgumentError as error:
+                    yield str(error)
+        print(json.dumps({
+            "vllm": list(answers(torch.ops._C.rms_norm, ..., 1e-6)),
+            "sgl_kernel": list(answers(torch.ops.sgl_kernel.rmsnorm.default, ..., 1e-6, True)),
+            "a new option": list(answers(torch.ops._C.rms_norm, ..., 1e-6, 4)),
+            "drifted": list(answers(torch.ops._C.gelu_and_mul, 7.0)),
+        }))
     """
-    assert python(script("jitcache.compat.install()", ASK, code), PYTHONPATH=site, JITCACHE_EMULATE="90,120") == [-1, 1]
+    finished = cli("run", "--", sys.executable, "-c", script(ASK, code), PYTHONPATH=site, JITCACHE_EMULATE="90,120")
+    assert last_json(finished) == {
+        "vllm": [-1, 1],
+        "sgl_kernel": [-1, 1],
+        "a new option": [-1, "jitcache's rms_norm does not implement group. Leave it at its default."],
+        "drifted": [-1, -1],
+    }
+    assert "torch.ops._C.gelu_and_mul has changed: it now takes limit, so it is left as it is" in finished.stderr
+    assert "flash_attn_interface has none of the functions that jitcache replaces" in finished.stderr
 
 
 def test_run_passes_on_arguments_status_and_signals_and_keeps_the_users_sitecustomize(write):

@@ -9,7 +9,7 @@ from support.numerics import FLOATS, assert_close, exact, normal
 from support.samples import SAMPLES
 
 import jitcache
-from jitcache.compat import dropout_layer_norm, flashinfer, vllm
+from jitcache.compat import dropout_layer_norm, flashinfer, sgl_kernel, vllm
 from jitcache.runtime import devices
 
 pytestmark = pytest.mark.usefixtures("lasting_cache")
@@ -68,7 +68,7 @@ def test_vllms_attention_on_an_rtx_5090_under_torch_compile():
     torch.compile(vllm.flash_attn_varlen_func, fullgraph=True, backend="aot_eager")(
         q=q, k=keys, v=values, out=out, cu_seqlens_q=torch.tensor([0, 5]).int(), max_seqlen_q=5, seqused_k=torch.tensor([20]).int(),
         max_seqlen_k=20, softmax_scale=0.1, causal=True, alibi_slopes=None, window_size=(-1, -1), block_table=table, softcap=0,
-        scheduler_metadata=None, fa_version=2, q_descale=ones, k_descale=ones, v_descale=ones,
+        scheduler_metadata=None, fa_version=2, q_descale=ones, k_descale=ones, v_descale=ones, num_splits=1, s_aux=None,
     )  # fmt: skip
     k, v = (exact(each[[2, 0]].flatten(0, 1)[:20]) for each in (keys, values))
     assert_close(out, references.attention(exact(q), k, v, 0.1, causal=True)[0], atol=1.5e-2, rtol=1e-2)
@@ -94,6 +94,39 @@ def test_tgis_norm_returns_its_five_results_and_changes_nothing(device, dtype):
 
 
 @on(80)
+def test_each_op_of_sgl_kernel_writes_what_its_operator_gives(device):
+    x, residual, weight = (
+        device.put(normal(*shape, dtype=torch.float16, seed=seed))
+        for seed, shape in enumerate([(3, 64), (3, 64), (64,)])
+    )
+    for name in ("rmsnorm", "gemma_rmsnorm"):
+        getattr(sgl_kernel, name)(out := device.put(torch.zeros(3, 64).half()), x, weight, 0.5, True)
+        assert torch.equal(out, getattr(jitcache.ops, name)(x, weight, 0.5))
+    for name in ("fused_add_rmsnorm", "gemma_fused_add_rmsnorm"):
+        theirs, ours = ([device.put(each.cpu().clone()) for each in (x, residual)] for _ in range(2))
+        getattr(sgl_kernel, name)(*theirs, weight, 0.5, True)
+        getattr(jitcache.ops, name)(*ours, weight, 0.5)
+        assert all(map(torch.equal, theirs, ours))
+    for name in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"):
+        getattr(sgl_kernel, name)(out := device.put(torch.zeros(3, 32).half()), x)
+        assert torch.equal(out, getattr(jitcache.ops, name)(x))
+
+
+@on(80)
+def test_vllms_rotary_out_leaves_its_inputs_and_its_routing_marks_padding(device):
+    positions, query, key, *rest = SAMPLES["rotary_embedding"](device)[0]
+    outs = [device.put(torch.zeros_like(each, device="cpu")) for each in (query, key)]
+    vllm.rotary_embedding_out(positions, query, key, *outs, *rest)
+    vllm.rotary_embedding(positions, query, key, *rest)
+    assert all(map(torch.equal, outs, (query, key)))
+
+    logits, padding = device.put(torch.tensor([[0.0, 2, -1, 2]] * 2)), device.put(torch.tensor([False, True]))
+    weights, ids = device.put(torch.zeros(2, 2)), device.put(torch.zeros(2, 2).int())
+    vllm.topk_softmax(weights, ids, None, logits, True, is_padding=padding)
+    assert (weights[0].tolist(), ids.tolist()) == ([0.5, 0.5], [[1, 3], [-1, -1]])
+
+
+@on(80)
 def test_an_option_that_is_not_implemented_is_refused_by_name(device):
     x, weight = SAMPLES["rmsnorm"](device)[0]
     attention, cache = (SAMPLES[name](device)[0] for name in ("flash_attn_varlen_func", "reshape_and_cache_flash"))
@@ -103,8 +136,12 @@ def test_an_option_that_is_not_implemented_is_refused_by_name(device):
     }
     calls |= {
         name: lambda name=name: vllm.flash_attn_varlen_func(*attention, **{name: 1})
-        for name in ("q_v", "return_attn_probs", "fa_version")
+        for name in ("q_v", "return_attn_probs", "fa_version", "cp_rank", "s_aux")
     }
+    calls["cp_world_size"] = lambda: vllm.flash_attn_varlen_func(*attention, cp_world_size=2)
+    calls["rope_dim_offset"] = lambda: vllm.rotary_embedding(*[None] * 6, rope_dim_offset=8)
+    calls["inverse"] = lambda: vllm.rotary_embedding(*[None] * 6, inverse=True)
+    calls["bias"] = lambda: vllm.topk_softmax(*[None] * 4, bias=weight)
     calls["backend"] = lambda: flashinfer.norm.rmsnorm(x, weight, backend="cuda")
     calls["kv_cache_dtype"] = lambda: vllm.reshape_and_cache_flash(*cache, "fp8", None, None)
     for name, call in calls.items():

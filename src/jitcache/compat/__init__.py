@@ -9,6 +9,6 @@ __all__ = ["install"]
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("flashinfer", "dropout_layer_norm", "vllm"):
+    if name in ("flashinfer", "dropout_layer_norm", "sgl_kernel", "vllm"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -41,8 +41,13 @@ def _flashinfers(module: ModuleType, function: str) -> str | None:
     return next(filter(os.path.isfile, (os.path.join(folder, name, f"{name}.so") for folder in folders)), None)
 
 
+def _sgl_kernels(module: ModuleType, function: str) -> str | None:
+    """Of its builds for different GPUs, the one that it loaded."""
+    return getattr(getattr(module, "common_ops", None), "__file__", None)
+
+
 _ACTIVATIONS = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul")
-_NORMS = ("rmsnorm", "gemma_rmsnorm", "fused_add_rmsnorm", "gemma_fused_add_rmsnorm", "layernorm")
+_RMS_NORMS = ("rmsnorm", "gemma_rmsnorm", "fused_add_rmsnorm", "gemma_fused_add_rmsnorm")
 VLLM_OPS = (
     *(f"_C::{name}" for name in ("rms_norm", "fused_add_rms_norm", *_ACTIVATIONS, "rotary_embedding")),
     "_C_cache_ops::reshape_and_cache_flash",
@@ -54,7 +59,7 @@ REDIRECTS = {
         Redirect(
             "flashinfer.norm",
             "flashinfer.norm",
-            _NORMS,
+            (*_RMS_NORMS, "layernorm"),
             r"flashinfer.*/norm\.so$",
             _flashinfers,
             "the quantising norms",
@@ -67,6 +72,14 @@ REDIRECTS = {
             r"flashinfer.*_and_mul\.so$",
             _flashinfers,
             min_sm=75,
+        ),
+        Redirect(
+            "sgl_kernel",
+            "sgl_kernel",
+            tuple(f"sgl_kernel::{name}" for name in (*_RMS_NORMS, *_ACTIVATIONS)),
+            r"sgl_kernel/(sm\d+/)?common_ops\.[^/]*$",
+            _sgl_kernels,
+            "rotary, quantised matrix products, MoE, sampling and the rest",
         ),
         Redirect(
             "dropout_layer_norm",

@@ -7,6 +7,7 @@ from typing import Any
 from jitcache.compat.options import refuse
 
 REQUIRED = inspect.Parameter.empty
+_OUTPUTS = ("out", "output", "result")  # one argument, which releases of a library spell differently
 
 
 class DriftError(Exception):
@@ -29,23 +30,29 @@ def of_op(op: Any) -> dict[str, object]:
 
 
 def fit(ours: Callable[..., Any], theirs: Mapping[str, object] | None) -> Callable[..., Any]:
-    """`ours`, callable as theirs is. An argument that only they have is accepted at its default."""
-    parameters, names = inspect.signature(ours).parameters, list(theirs or ())
+    """`ours`, with their order and their defaults. An argument that only they have is accepted at its default."""
+    parameters = inspect.signature(ours).parameters
     if theirs is None or any(each.kind is each.VAR_POSITIONAL for each in parameters.values()):
         return ours
-    added = [name for name in names if name not in parameters and theirs[name] is REQUIRED]
-    required = [each for each in parameters.values() if each.default is REQUIRED and each.kind is not each.VAR_KEYWORD]
-    dropped = [each.name for each in required if each.name not in theirs]
-    if added or dropped:
-        changes = [f"takes {name}" for name in added] + [f"has no {name}" for name in dropped]
+    own = {name: each.default for name, each in parameters.items() if each.kind is not each.VAR_KEYWORD}
+    output = next((name for name in _OUTPUTS if name in own and name not in theirs), None)
+    renamed = {name: output for name in _OUTPUTS if output and name in theirs and name not in own}
+    names, usual = list(theirs), {renamed.get(name, name): default for name, default in theirs.items()}
+
+    changes = [f"takes {name}" for name in usual if name not in own and usual[name] is REQUIRED]
+    changes += [f"has no {name}" for name in own if name not in usual and own[name] is REQUIRED]
+    if changes:
         raise DriftError(f"it now {', and '.join(changes)}")
-    if names == list(parameters)[: len(names)]:
+    foreign = {name: default for name, default in usual.items() if name not in own}
+    shared = {name: default for name, default in usual.items() if name in own and default is not REQUIRED}
+    defaults = {name: default for name, default in shared.items() if _differs(default, own[name])}
+    if not defaults and names == list(own)[: len(names)]:
         return ours
-    foreign = {name: theirs[name] for name in names if name not in parameters}
 
     def fitted(*arguments: Any, **keywords: Any) -> Any:
-        given = dict(zip(names, arguments, strict=False)) | keywords
-        refuse(ours.__name__, **{name: _differs(given.pop(name, usual), usual) for name, usual in foreign.items()})
+        spelled = {**dict(zip(names, arguments, strict=False)), **keywords}
+        given = {**defaults, **{renamed.get(name, name): value for name, value in spelled.items()}}
+        refuse(ours.__name__, **{name: _differs(given.pop(name, value), value) for name, value in foreign.items()})
         return ours(**given)
 
     return fitted
