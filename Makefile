@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 GPU ?= H100
 REHEARSAL_PYTHON ?= 3.12
+RELEASES := vllm-0.19.1 sgl-kernel-0.3.21 sglang-kernel-0.4.7
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 CUDA_SOURCES := $(shell find kernels_src src bench examples rehearsal -name '*.cu' -o -name '*.cuh' -o -name '*.[ch]' 2>/dev/null)
@@ -74,6 +75,7 @@ rehearsal-%: gpu-kit .downloads/%/.installed .downloads/toolkit
 	$(PIP) --no-deps --target $@ nvidia-cuda-nvrtc==13.0.88 $(foreach each,runtime cccl crt,'nvidia-cuda-$(each)==13.0.*')
 
 stacks: export CUDA_HOME = $(CURDIR)/.downloads/toolkit/nvidia/cu13
+stacks: $(RELEASES:%=.downloads/%/.installed) .downloads/vllm-0.9.2
 stacks: .downloads/stacks/.installed .downloads/nvrtc-12.8 .downloads/toolkit
 	.downloads/stacks/bin/python -m pytest -q checks $(ARGS)
 	.downloads/stacks/bin/python bench/doctor.py
@@ -90,6 +92,20 @@ stacks: .downloads/stacks/.installed .downloads/nvrtc-12.8 .downloads/toolkit
 stacks: .downloads/wheels/.doctor .downloads/oldest/.installed .downloads/newest/.installed
 .downloads/wheels/.doctor: checks/doctor_expected.py | $(VENV)/.installed
 	$(BIN)/python $<
+	touch $@
+
+# It has the same torch as 0.9.0, so it goes on that environment's path.
+.downloads/vllm-0.9.2: | $(VENV)/.dev
+	$(BIN)/uv pip install --quiet --python $(VENV) --no-deps --target $@ vllm==0.9.2
+
+# Each of these binaries loads only beside the torch that it was built with.
+.downloads/vllm-0.19.1/.installed: PINS = vllm==0.19.1
+.downloads/sgl-kernel-0.3.21/.installed: PINS = sgl-kernel==0.3.21 torch==2.9.1
+.downloads/sglang-kernel-0.4.7/.installed: PINS = sglang-kernel==0.4.7
+$(RELEASES:%=.downloads/%/.installed): | $(VENV)/.dev
+	mkdir -p .downloads/wheels
+	$(BIN)/uv venv --quiet --clear --python $(REHEARSAL_PYTHON) $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --find-links .downloads/wheels --editable . $(PINS)
 	touch $@
 
 $(VENV)/.installed: pyproject.toml $(wildcard src/fastpath/*)

@@ -1,16 +1,18 @@
-"""The doctor and the redirect against the real vLLM 0.9.0 and FlashInfer. `make stacks` installs and runs them."""
+"""The doctor and the redirect against the real vLLM, FlashInfer and sgl_kernel. `make stacks` installs and runs them."""
 
 import importlib.util
 import os
+import re
 import sys
 from pathlib import Path
 
 import pytest
 import standin
-from support import ROOT, cli, cli_json, cuobjdump, pinned_nvrtc, python
+from support import ROOT, cli, cli_json, cuobjdump, last_json, pinned_nvrtc
 
 WHEEL = next((ROOT / ".downloads/wheels").glob("vllm-0.9.0-*.whl"))
 VLLM = Path(importlib.util.find_spec("vllm").origin).parent
+BESIDE_0_9_0 = ("vllm-0.9.0", "vllm-0.9.2", "flashinfer")  # the other stacks have environments of their own
 
 
 @pytest.fixture
@@ -38,33 +40,94 @@ def test_it_agrees_with_cuobjdump_on_vllms_binaries():
     assert sum(map(cuobjdump.assert_agrees, VLLM.rglob("*.so"))) == 5
 
 
-@pytest.mark.parametrize(("layers", "gpu", "swaps"), [("vllm_layers", "RTX 5090", 5), ("flashinfer_layers", "P100", 3)])
-def test_their_own_layers_give_the_right_numbers_in_a_spawned_worker(variables, layers, gpu, swaps):
-    finished = cli("run", "--", sys.executable, ROOT / "checks/worker.py", layers, JITCACHE_EMULATE=gpu, **variables)
-    assert (finished.stdout + finished.stderr).count("now runs jitcache's kernel") == swaps
+def run(stack, *arguments, variables):
+    """What a stack's own interpreter prints under `jitcache run`."""
+    interpreter = sys.executable if stack in BESIDE_0_9_0 else ROOT / ".downloads" / stack / "bin/python"
+    if stack == "vllm-0.9.2":
+        variables = variables | {"PYTHONPATH": f"{ROOT / '.downloads' / stack}:{variables['PYTHONPATH']}"}
+    finished = cli("run", "--", interpreter, *arguments, **variables)
+    assert "left as it is" not in finished.stderr
+    return finished
 
 
-def test_our_signatures_are_theirs(variables):
-    code = """
-        import importlib, inspect, torch
-        from jitcache.compat.catalogue import REDIRECTS
-        def parameters(function):
-            return [[each.name, each.kind, repr(each.default)] for each in inspect.signature(function).parameters.values()]
-        pairs = []
-        for redirect in (each for name, each in REDIRECTS.items() if name != "dropout_layer_norm"):
-            theirs, ours = map(importlib.import_module, (redirect.module, f"jitcache.compat.{redirect.ours}"))
-            for namespace, _, name in (function.rpartition("::") for function in redirect.functions):
-                own = parameters(getattr(ours, name))
-                if namespace:
-                    schema = getattr(getattr(torch.ops, namespace), name).default._schema
-                    pairs.append([[each.name for each in schema.arguments], [each[0] for each in own]])
-                else:
-                    pairs.append([parameters(getattr(theirs, name)), own])
-        print(json.dumps(pairs))
+def layers(stack, function, sm, variables):
+    """What the worker printed, and the functions that were swapped."""
+    finished = run(stack, ROOT / "checks/worker.py", function, sm, variables=variables | {"JITCACHE_EMULATE": sm})
+    output = finished.stdout + finished.stderr
+    return output, sorted(re.findall(r"(\w+) now runs jitcache's kernel", output))
+
+
+@pytest.mark.parametrize(
+    ("version", "sm", "has_ops"),
+    [("0.9.0", 120, False), ("0.9.2", 61, False), ("0.9.2", 75, True), ("0.19.1", 61, False), ("0.19.1", 70, True)],
+)
+def test_vllms_own_layers_give_the_right_numbers_in_a_spawned_worker(variables, version, sm, has_ops):
+    output, swapped = layers(f"vllm-{version}", "vllm_layers", sm, variables)
+    ops = ["fused_add_rms_norm", "reshape_and_cache_flash", "rms_norm", "rotary_embedding", "silu_and_mul"]
+    assert swapped == ["flash_attn_varlen_func", *([] if has_ops else ops)]
+    assert f"its own ops: {len(ops) if has_ops else 0}" in output
+    assert f"vLLM {version}: " in output
+    assert "has not been tried" not in output
+    if version == "0.19.1":
+        assert re.search("backend: .*TritonAttentionBackend", output)
+
+
+@pytest.mark.parametrize(
+    ("stack", "function", "sm"),
+    [
+        ("flashinfer", "flashinfer_layers", 60),
+        ("sgl-kernel-0.3.21", "sgl_kernel_layers", 75),
+        ("sglang-kernel-0.4.7", "sgl_kernel_layers", 75),
+    ],
+)
+def test_their_own_norms_and_activations_give_the_right_numbers_in_a_spawned_worker(variables, stack, function, sm):
+    assert len(layers(stack, function, sm, variables)[1]) == 7
+
+
+@pytest.mark.parametrize("stack", ["sgl-kernel-0.3.21", "sglang-kernel-0.4.7"])
+def test_sgl_kernel_keeps_its_own_ops_where_they_run(variables, stack):
+    code = """if True:
+        import sgl_kernel, torch
+        library = torch.library.Library("sgl_kernel", "IMPL")
+        library.impl("silu_and_mul", lambda out, input: print("its own"), "CPU")
+        sgl_kernel.silu_and_mul(torch.ones(1, 16).half())
     """
-    theirs, ours = zip(*python(code, **variables), strict=True)
-    assert len(ours) == 16
-    assert ours == theirs
+    assert run(stack, "-c", code, variables=variables | {"JITCACHE_EMULATE": "A100"}).stdout == "its own\n"
+
+
+@pytest.mark.parametrize(
+    ("stack", "package", "functions", "only_theirs"),
+    [
+        ("flashinfer", "flashinfer", 8, []),
+        ("vllm-0.9.0", "vllm", 8, []),
+        ("vllm-0.9.2", "vllm", 8, []),
+        ("vllm-0.19.1", "vllm", 8, ["s_aux", "cp_tot_seqused_k"]),
+        ("sgl-kernel-0.3.21", "sgl_kernel", 7, []),
+        ("sglang-kernel-0.4.7", "sgl_kernel", 7, []),
+    ],
+)
+def test_our_signatures_cover_theirs(variables, stack, package, functions, only_theirs):
+    code = f"""if True:
+        import importlib, json, torch
+        from inspect import signature
+        from jitcache.compat import signatures
+        from jitcache.compat.catalogue import REDIRECTS
+        found = []
+        for redirect in (each for name, each in REDIRECTS.items() if name.startswith({package!r})):
+            theirs, ours = map(importlib.import_module, (redirect.module, "jitcache.compat." + redirect.ours))
+            for namespace, _, name in (function.rpartition("::") for function in redirect.functions):
+                own = signature(getattr(ours, name)).parameters
+                if namespace:
+                    usual = signatures.of_op(getattr(getattr(torch.ops, namespace), name).default)
+                else:
+                    usual = signatures.of_function(getattr(theirs, name))
+                    assert all(own[each].default == usual[each] for each in usual if each in own), name
+                found.append([each for each in usual if each not in own])
+        print(json.dumps(found))
+    """
+    found = last_json(run(stack, "-c", code, variables=variables))
+    assert len(found) == functions
+    assert [name for names in found for name in names] == only_theirs
 
 
 def test_a_healthy_environment_with_a_cuda_build_of_torch_passes():
