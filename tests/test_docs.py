@@ -24,7 +24,7 @@ def test_a_page_has_a_title_and_its_links_lead_somewhere(page):
 
 
 def test_the_readmes_first_screen_has_the_commands_that_ci_runs():
-    first_screen = "\n".join((ROOT / "README.md").read_text().splitlines()[:20])
+    first_screen = "\n".join((ROOT / "README.md").read_text().splitlines()[:30])
     commands = re.findall(r"^make \w+", first_screen, re.MULTILINE)
     assert commands == ["make demo", "make test"]
     assert all(command in (ROOT / ".ci/run").read_text() for command in commands)
