@@ -17,8 +17,8 @@ from jitcache.ops.gemm import SCALE_BLOCK
 
 
 def install(found: Survey) -> None:
-    JitcacheExperts.is_last_resort = bool(found.routing)
-    RoutedExperts.register_oot(JitcacheExperts)
+    JitcacheRoutedExperts.is_last_resort = bool(found.routing)
+    RoutedExperts.register_oot(JitcacheRoutedExperts)
 
 
 def _unsupported(layer: Any) -> str:
@@ -34,7 +34,9 @@ def _unsupported(layer: Any) -> str:
     return ", ".join(name for name, is_used in options.items() if is_used)
 
 
-class JitcacheExperts(RoutedExperts):
+class JitcacheRoutedExperts(RoutedExperts):
+    """compressed-tensors finds its targets by the "RoutedExperts" in this name."""
+
     is_last_resort = False  # vLLM's own need a binary that cannot run here
 
     def _get_quant_method(self, prefix: str, quant_config: Any, moe_config: Any) -> Any:
