@@ -14,7 +14,8 @@ namespace jitcache {
 template <int BlockM, int BlockN, int Warps, int Stages, bool TensorCores, bool Vectorized>
 struct GemmConfig {
   static constexpr int kBlockM = BlockM, kBlockN = BlockN, kWarps = Warps, kThreads = Warps * kWarp, kStages = Stages;
-  static constexpr int kMinBlocks = BlockM == 1 ? 4 : 1;  // a GEMV hides latency only behind other warps
+  // A GEMV hides latency only behind other warps. Blackwell's code would spill in a quarter of the registers.
+  static constexpr int kMinBlocks = BlockM > 1 ? 1 : __CUDA_ARCH__ >= 1000 ? 3 : 4;
   static constexpr bool kTensorCores = TensorCores, kVectorized = Vectorized;
 };
 

@@ -134,7 +134,8 @@ def _grouped_gemm(
     # The most row tiles that any routing needs: each active expert may leave one part full.
     row_tiles = min(pairs // tile_of(variant)[0] + experts, pairs)
     arguments = (gemm.out, input, weights, gemm.scales, gemm.weight_scale, groups, structs.pack(layout))
-    return Launch.of(variant, grid(variant, row_tiles, columns), threads(variant, k * weights.itemsize), arguments)
+    blocks = grid(variant, row_tiles, columns)
+    return Launch.of(variant, blocks, threads(variant, blocks, k * weights.itemsize), arguments)
 
 
 def _plan(

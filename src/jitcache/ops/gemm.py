@@ -1,5 +1,6 @@
 """The variants and grids of the kernels that are built on kernels_src/include/gemm.cuh."""
 
+import math
 from typing import NamedTuple
 
 from jitcache.compiler.capabilities import F16_MMA, FP8_MMA, HOPPER, MMA, Feature
@@ -14,6 +15,7 @@ SCALE_BLOCK = constant("include/gemm.cuh", "kPromotionK")  # of FP8's block scal
 _BLOCK_K_BYTES = constant("include/gemm_loader.cuh", "kBlockKBytes")
 _BAND = 8  # row tiles that run side by side, and so share their weights in L2
 _CUDA_CORE_BITS = 32
+_GEMV_WARPS = 2048  # about as many as the largest GPUs hold at once
 
 
 class Tile(NamedTuple):
@@ -96,10 +98,14 @@ def grid(variant: Variant, row_tiles: int, columns: int) -> tuple[int, int, int]
     return ceil_div(row_tiles, bands), ceil_div(columns, tile_of(variant)[1]), bands
 
 
-def threads(variant: Variant, row_bytes: int) -> int:
-    """A GEMV's threads each take 16 bytes of a row of weights at a time, and as few as possible should idle."""
+def threads(variant: Variant, blocks: tuple[int, int, int], row_bytes: int) -> int:
+    """A GEMV's threads each take 16 bytes of a row of weights at a time, and as few as possible should idle.
+
+    Each warp pays for its addresses and its final sums, so there are no more than it takes to fill a GPU.
+    """
     warps = int(variant.params["Warps"])
     if tile_of(variant)[0] < SMALL.block_m:
         loads = ceil_div(row_bytes, WARP * VECTOR_BYTES)
-        warps = ceil_div(loads, ceil_div(loads, warps))
+        turns = ceil_div(loads, min(warps, ceil_div(_GEMV_WARPS, math.prod(blocks))))
+        warps = ceil_div(loads, turns)
     return warps * WARP

@@ -93,7 +93,7 @@ def _plan(
         partials = None
     layout = LinearLayout(weight.strides[0], n, k, k_per_split, groups, ceil_div(1 << 32, group_size) * (groups > 1))
     operands = (out, partials, input, weight, scales, bias)
-    block = gemm.threads(variant, weight.shape[1] * weight.itemsize)
+    block = gemm.threads(variant, grid, weight.shape[1] * weight.itemsize)
     located = rows.describe(planner, "input", input, out)
     planned.append(Launch.of(variant, grid, block, (*operands, located, structs.pack(layout))))
     if partials:

@@ -1,8 +1,10 @@
 """Small random models, saved as checkpoints are, each with the float32 model that it stands for."""
 
+import functools
 import json
 
 import checkpoints
+import references
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -21,6 +23,7 @@ SIZES = {
     "bos_token_id": None,
 }
 _GROUP = 64
+_INPUT_SCALE = torch.tensor(0.1)
 _INT4 = {"num_bits": 4, "type": "int", "symmetric": False, "strategy": "group", "group_size": _GROUP}
 _FLOAT8 = {"num_bits": 8, "type": "float", "symmetric": True}
 
@@ -47,7 +50,7 @@ def _packed(weights):
 
 def _static_fp8(weights):
     tensors, matrix = checkpoints.fp8(weights, "tensor")
-    return tensors | {"input_scale": torch.tensor(0.1)}, matrix
+    return tensors | {"input_scale": _INPUT_SCALE}, matrix
 
 
 QUANTISATIONS = {
@@ -92,11 +95,20 @@ def save(folder, family, quantisation=None):
             stored[name] = weight
     save_file(plain, folder / "model.safetensors")
     twin = _load(folder)
+    for layer in twin.model.layers if family == "mixtral" and "fp8" in quantisation else ():
+        fixed = _INPUT_SCALE if quantisation == "fp8" else None
+        layer.mlp.experts.forward = functools.partial(_fp8_experts, layer.mlp.experts, fixed)
     (folder / "model.safetensors").unlink()  # the twin may have mapped it
     save_file(stored, folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
     return twin
+
+
+def _fp8_experts(experts, fixed, x, ids, shares):
+    """FP8 experts round their inputs too. A row here is one block wide."""
+    ones = torch.ones(len(experts.down_proj))
+    return references.experts(x, experts.gate_up_proj, experts.down_proj, shares, ids, ones, ones, fixed, fixed).float()
 
 
 def _load(folder):

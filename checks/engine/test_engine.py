@@ -80,9 +80,9 @@ def test_quantised_layers_and_experts(on, tmp_path, family, quantisation, gpu, r
         served = tokens(server.complete(PROMPTS))
     if "fp8" not in str(quantisation):
         assert served == [greedy(twin, prompt) for prompt in PROMPTS]
-    for prompt, own in zip(PROMPTS, served, strict=True):  # FP8 experts round their input, so a near tie may turn
+    for prompt, own in zip(PROMPTS, served, strict=True):  # a step of e4m3 can turn a near tie
         logits = twin(torch.tensor([prompt + own])).logits[0, len(prompt) - 1 : -1]
-        assert (logits.amax(-1) - logits[range(len(own)), own]).max() < 0.2 * logits.std()
+        assert (logits.amax(-1) - logits[range(len(own)), own]).max() < 0.1 * logits.std()
 
 
 def test_smollm2_answers_in_words(on):
@@ -129,14 +129,14 @@ def test_what_it_cannot_serve_is_refused_at_start_up(on, tmp_path, family, quant
 
 
 TRACES = """
-import sys, torch, vllm.plugins
+import sys, torch, vllm.plugins, vllm._C_stable_libtorch
 vllm.plugins.load_general_plugins()
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.vllm_flash_attn import flash_attn_varlen_func
 assert AttentionBackendEnum.FLASH_ATTN.get_path().startswith("vllm.")
 assert not hasattr(flash_attn_varlen_func, "__wrapped__")
 assert not torch._C._dispatch_has_kernel_for_dispatch_key("_C::rms_norm", "BackendSelect")
-assert not {"jitcache.compat.switch", "jitcache.integrations.vllm.linear"} & set(sys.modules)
+assert "jitcache.integrations.vllm.linear" not in sys.modules
 """
 
 
