@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 GPU ?= H100
 REHEARSAL_PYTHON ?= 3.12
-RELEASES := vllm-0.19.1 sgl-kernel-0.3.21 sglang-kernel-0.4.7
+RELEASES := vllm vllm-0.19.1 sgl-kernel-0.3.21 sglang-kernel-0.4.7
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 CUDA_SOURCES := $(shell find kernels_src src bench examples rehearsal -name '*.cu' -o -name '*.cuh' -o -name '*.[ch]' 2>/dev/null)
@@ -77,7 +77,8 @@ rehearsal-%: gpu-kit .downloads/%/.installed .downloads/toolkit
 stacks: export CUDA_HOME = $(CURDIR)/.downloads/toolkit/nvidia/cu13
 stacks: $(RELEASES:%=.downloads/%/.installed) .downloads/vllm-0.9.2
 stacks: .downloads/stacks/.installed .downloads/nvrtc-12.8 .downloads/toolkit
-	.downloads/stacks/bin/python -m pytest -q checks $(ARGS)
+	.downloads/stacks/bin/python -m pytest -q checks --ignore checks/engine $(ARGS)
+	OMP_NUM_THREADS=1 .downloads/vllm/bin/python -m pytest -q checks/engine $(ARGS)
 	.downloads/stacks/bin/python bench/doctor.py
 
 # vLLM with a CUDA build of torch, and FlashInfer: about 10 GB.
@@ -99,6 +100,7 @@ stacks: .downloads/wheels/.doctor .downloads/oldest/.installed .downloads/newest
 	$(BIN)/uv pip install --quiet --python $(VENV) --no-deps --target $@ vllm==0.9.2
 
 # Each of these binaries loads only beside the torch that it was built with.
+.downloads/vllm/.installed: PINS = --compile-bytecode vllm==0.35.0 pytest pytest-timeout
 .downloads/vllm-0.19.1/.installed: PINS = vllm==0.19.1
 .downloads/sgl-kernel-0.3.21/.installed: PINS = sgl-kernel==0.3.21 torch==2.9.1
 .downloads/sglang-kernel-0.4.7/.installed: PINS = sglang-kernel==0.4.7
