@@ -24,12 +24,13 @@ def test_it_agrees_with_vllms_packing_and_dequantising(quant_utils, format):
     emulate(61)
     k, n, x = 256, 64, normal(3, 256, dtype=torch.float16)
     weights = normal(k, n, dtype=torch.float16, seed=1)
+    weights[::64] = -3  # so that no zero point is 0, which the first GPTQ format cannot store
     matrix, levels, scales, zeros = quant_utils.quantize_weights(weights, scalar_types.uint4, 64, zero_points=True)
     if format == "awq":
         qweight, qzeros = quant_utils.awq_pack(levels, 4, k, n), quant_utils.awq_pack(zeros, 4, *zeros.shape)
     else:
         qweight = quant_utils.gptq_pack(levels, 4, k, n)
-        qzeros = quant_utils.pack_cols(zeros - (format == "gptq"), 4, *zeros.shape)
+        qzeros = quant_utils.pack_cols(zeros - int(format == "gptq"), 4, *zeros.shape)
     out = jitcache.ops.quantized_linear(
         x, jitcache.quantized_weight(format, qweight=qweight, qzeros=qzeros, scales=scales)
     )

@@ -50,7 +50,7 @@ def _packed(weights):
 
 def _static_fp8(weights):
     tensors, matrix = checkpoints.fp8(weights, "tensor")
-    return tensors | {"input_scale": _INPUT_SCALE}, matrix
+    return tensors | {"input_scale": _INPUT_SCALE.clone()}, matrix
 
 
 QUANTISATIONS = {
@@ -101,7 +101,7 @@ def save(folder, family, quantisation=None):
     (folder / "model.safetensors").unlink()  # the twin may have mapped it
     save_file(stored, folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings, "dtype": "float16"}))
     return twin
 
 

@@ -137,3 +137,11 @@ def test_pairs_of_float32(device):
         run(device, "fma.rn.f32x2 %0, %1, %2, %1;", "lll", a.view("u8"), b.view("u8"))
         == (a * b + a).view("u8").tolist()
     )
+
+
+@pytest.mark.parametrize("device", [100], indirect=True)
+def test_16_bit_operands_in_float32_arithmetic(device):
+    a, c = np.array([1.5, -2], "f2"), np.array([1e-4, 8], "f4")
+    assert run(device, "sub.rn.f32.f16 %0, %1, %2;", "rhr", a.view("u2"), c.view("u4")) == (a - c).view("u4").tolist()
+    fused = run(device, "fma.rn.f32.f16 %0, %1, %1, %2;", "rhr", a.view("u2"), c.view("u4"))
+    assert fused == (a * a + c).view("u4").tolist()

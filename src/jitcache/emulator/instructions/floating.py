@@ -63,8 +63,10 @@ def arithmetic(op: Decoder) -> Step:
     op.option("approx", "full")
     plain, with_error = _ROUNDED[op.opcode]
     fused = op.opcode in ("fma", "mad")
+    quick = _fma_f32 if fused else plain
+    if kind == "f32" and rounding == "rn" and (narrow := op.option("f16", "bf16")):
+        return _mixed_precision(op, narrow, quick)
     if kind == "f32" and rounding == "rn" and not op.modifiers:  # by far the commonest, so kept quick
-        quick = _fma_f32 if fused else plain
         kinds = [kind] * (len(op.operands) - 1)
         return op.compute(lambda *operands: quick(*[each.view(np.float32) for each in operands]), *kinds)
     if rounding == "rn" and not fused:
@@ -72,6 +74,16 @@ def arithmetic(op: Decoder) -> Step:
     if kind == "f64":
         return _on_values(op, kind, lambda *operands: exact.directed(*with_error(*operands), rounding))
     return _on_values(op, kind, lambda *operands: exact.to_odd(*with_error(*operands)), rounding)
+
+
+def _mixed_precision(op: Decoder, narrow: str, function: Callable[..., Values]) -> Step:
+    """From sm_100, all operands but the last may have 16 bits."""
+
+    def widened(*operands: Values) -> Values:
+        *first, last = operands
+        return function(*[formats.of(narrow).decode(each).astype(np.float32) for each in first], last.view(np.float32))
+
+    return op.compute(widened, *[narrow] * (len(op.operands) - 2), "f32")
 
 
 def _fma_f32(a: Values, b: Values, c: Values) -> Values:
