@@ -62,9 +62,9 @@ def test_smollm2_in_four_bits_gives_the_logits_of_its_dequantised_twin(sm):
     for name, layer in layers.items():
         model.model.set_submodule(name, layer)
     ours = model(prompt).logits
-    print(
-        f"sm_{sm}: mean error {(ours - exact).abs().mean():.4f}, and in plain float16 {(plain - exact).abs().mean():.4f}"
-    )
+    # Most of the error in float16 logits is one shift of them all, which varies twofold by chance and changes no token.
+    errors = [(each.float().log_softmax(-1) - exact.log_softmax(-1)).abs().mean() for each in (ours, plain)]
+    print(f"sm_{sm}: mean error of the log-probabilities {errors[0]:.4f}; in plain float16 {errors[1]:.4f}")
     assert len(layers) == 210
-    assert (ours - exact).abs().mean() <= (plain - exact).abs().mean() * 1.25
+    assert errors[0] <= errors[1]
     assert torch.equal(ours.argmax(-1), exact.argmax(-1))
