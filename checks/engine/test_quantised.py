@@ -53,7 +53,8 @@ class Quantised(torch.nn.Module):
 def test_smollm2_in_four_bits_gives_the_logits_of_its_dequantised_twin(sm):
     emulate(sm)
     model, tokenizer = models.load(torch.float16)
-    prompt, layers = tokenizer("The capital of France", return_tensors="pt").input_ids, {}
+    text = "No kernel image is available for execution on the device, so we compile one."  # 16 tokens
+    prompt, layers = tokenizer(text, return_tensors="pt").input_ids, {}
     for name, module in model.model.named_modules():
         if isinstance(module, torch.nn.Linear):
             tensors, matrix = checkpoints.four_bit("gptq", module.weight.T, 64)
