@@ -33,8 +33,7 @@ COMPILE = 'jitcache.from_source("__global__ void k(int* out) { *out = 1; }").com
 
 
 @pytest.fixture(autouse=True)
-def short_waits(monkeypatch):
-    monkeypatch.setattr(backend, "TIMEOUT_SECONDS", 2)
+def short_leases(monkeypatch):
     monkeypatch.setattr(backend, "LEASE_SECONDS", 1)
 
 

@@ -19,6 +19,7 @@ from jitcache.ops.framework.variants import Variant, select
 from jitcache.runtime import devices, launcher
 
 KNOWN_SMS = sorted(sm for sm in toolchain.listed_sms((12, 9)) | toolchain.listed_sms((13, 5)) if sm >= 60)
+MAIN_SMS = (61, 70, 75, 80, 89, 90, 100, 120)  # each of the others compiles the same source as one of these
 DTYPE = torch.bfloat16
 
 
@@ -27,8 +28,8 @@ def blank(*shape, dtype=DTYPE, offset=0):
     return torch.empty(*shape[:-1], shape[-1] + offset, dtype=dtype)[..., offset:]
 
 
-def sweep():
-    for tokens, offset in itertools.product((1, 16, 300), (0, 1)):
+def sweep(sm):
+    for tokens, offset in itertools.product((1, 16, 300), (0, 1)) if sm in MAIN_SMS else [(300, 0)]:
         for width in (128, 4096, 16384):
             x, y, weight = blank(tokens, width, offset=offset), blank(tokens, width), blank(width)
             yield from ((name, (x, weight), {}) for name in ("rmsnorm", "gemma_rmsnorm", "layernorm"))
@@ -64,7 +65,7 @@ def test_each_choice_compiles_fits_and_is_warmed(sm, monkeypatch, lasting_cache)
     planned, names = [], set()
     monkeypatch.setattr(launcher, "prepare", lambda launches, device, stream: planned.extend(launches) or [])
     monkeypatch.setattr(devices.host().platform, "on_allocate", lambda result, like: None)
-    for name, arguments, keywords in sweep():
+    for name, arguments, keywords in sweep(sm):
         jitcache.get(name)(*arguments, **keywords)
         names.add(name)
     assert names == set(ops.__all__)

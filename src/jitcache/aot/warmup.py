@@ -1,5 +1,6 @@
 """`warmup`: build the selected kernels for each destination, in parallel."""
 
+import contextlib
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -116,13 +117,18 @@ def _in_parallel(jobs: Sequence[Job], attempt: Callable[[Job], _Outcome], worker
         finally:
             del state.batches[threading.get_ident()]
 
+    def next_finished() -> _Outcome | BaseException:
+        while True:  # Ctrl-C may be delivered to another thread, and then does not end this one's wait
+            with contextlib.suppress(queue.Empty):
+                return finished.get(timeout=0.1)
+
     # Not an executor, whose threads are joined at exit even if one is stuck on a server or on another rank's lock.
     threads = [threading.Thread(target=serve, name="jitcache-warmup", daemon=True) for _ in range(workers)]
     try:
         for thread in threads:
             thread.start()
         for _ in jobs:
-            if isinstance(outcome := finished.get(), BaseException):
+            if isinstance(outcome := next_finished(), BaseException):
                 raise outcome
             yield outcome
     except BaseException:
