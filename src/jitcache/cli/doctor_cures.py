@@ -4,13 +4,12 @@ import glob
 import os
 import re
 
-from jitcache.compat.catalogue import REDIRECTS, VLLM_OPS, has_vllm_plugin
+from jitcache.compat.catalogue import PLUGIN_VLLM, REDIRECTED_VLLMS, REDIRECTS, VLLM_OPS, has_vllm_plugin
 from jitcache.doctor.advice import Cure
 from jitcache.doctor.findings import Finding
 from jitcache.wording import listed
 
 _VLLM = re.compile(r"(.*)/vllm/(?:vllm_flash_attn/)?(_[^/]*)$")
-_REDIRECTED_VLLMS, _PLUGIN_VLLM = ("0.9.0", "0.9.2", "0.19.1"), "0.35.0"
 _FIRST_PLUGIN_VLLM = (0, 20)  # earlier ones have `_C`
 _REDIRECT_FIRST_SM = 80  # below it, those vLLMs choose attention backends that are not redirected
 
@@ -35,9 +34,9 @@ def cure_of(finding: Finding) -> Cure:
     version, module = _vllm_version(vllm[1]), vllm[2].partition(".")[0]
     is_redirected = _is_redirected(version, vllm[1])
     if is_redirected and sm < _REDIRECT_FIRST_SM:
-        return Cure(caveat=f"Below sm_80, `jitcache run` serves vLLM {_PLUGIN_VLLM} and not this version.")
+        return Cure(caveat=f"Below sm_80, `jitcache run` serves vLLM {PLUGIN_VLLM} and not this version.")
     cure = _redirected(path) if is_redirected else _PLUGIN.get(module, Cure())
-    tried = (*_REDIRECTED_VLLMS, _PLUGIN_VLLM)
+    tried = (*REDIRECTED_VLLMS, PLUGIN_VLLM)
     if cure.functions and version and version not in tried:
         return cure._replace(caveat=f"It has been tried on vLLM {listed(tried)}, and not on {version}.")
     if cure.functions and sm < 75:

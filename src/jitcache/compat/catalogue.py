@@ -48,6 +48,7 @@ def _sgl_kernels(module: ModuleType, function: str) -> str | None:
 
 _ACTIVATIONS = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul")
 _RMS_NORMS = ("rmsnorm", "gemma_rmsnorm", "fused_add_rmsnorm", "gemma_fused_add_rmsnorm")
+REDIRECTED_VLLMS, PLUGIN_VLLM = ("0.9.0", "0.9.2", "0.19.1"), "0.35.0"  # the versions that were tried
 VLLM_OPS = (
     *(f"_C::{name}" for name in ("rms_norm", "fused_add_rms_norm", *_ACTIVATIONS, "rotary_embedding")),
     "_C_cache_ops::reshape_and_cache_flash",

@@ -10,12 +10,12 @@ from vllm.platforms import current_platform
 from jitcache import log
 from jitcache.artifacts.fetch import Destination
 from jitcache.compat import hook
-from jitcache.compat.catalogue import has_vllm_plugin
+from jitcache.compat.catalogue import PLUGIN_VLLM, REDIRECTED_VLLMS, has_vllm_plugin
 from jitcache.compiler.target import Target
 from jitcache.integrations.vllm.survey import Survey, survey
 from jitcache.runtime import driver, platform
 
-_TRIED = ("0.9.0", "0.9.2", "0.19.1", "0.35.0")
+_TRIED = (*REDIRECTED_VLLMS, PLUGIN_VLLM)
 _ANNOUNCED = "_JITCACHE_VLLM_ANNOUNCED"  # which the engine and the workers inherit
 
 # Each module's `install` does the swap. The second column is its field of the survey.
