@@ -57,20 +57,34 @@ def test_warmup_builds_the_expert_layer_of_an_fp8_mixtral(write, lasting_cache):
     assert {each["name"] for each in built} >= {"quantize", "experts_group", "experts_sum", "attention"}
 
 
+def groups(*weights, **others):
+    return {"config_groups": {kind: {"weights": {"type": kind, "num_bits": bits}} for kind, bits in weights}, **others}
+
+
 @pytest.mark.parametrize(
-    ("quantization", "fp8"),
+    ("quantization", "fp8", "left"),
     [
-        ({"quant_method": "gptq", "bits": 4, "desc_act": True}, [False]),
-        ({"quant_method": "awq", "w_bit": 4}, [False]),
-        ({"config_groups": {"a": {"weights": {"num_bits": 4, "type": "int"}}}}, [False]),
-        ({"config_groups": {"a": {"weights": {"num_bits": 8, "type": "float"}}}}, [True]),
-        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, [True]),
-        ({"quant_method": "gptq", "bits": 8}, None),
+        ({"quant_method": "gptq", "bits": 4, "desc_act": True}, [False], None),
+        ({"quant_method": "awq", "w_bit": 4}, [False], None),
+        (groups(("int", 4)), [False], None),
+        (groups(("int", 4), kv_cache_scheme={"type": "float", "num_bits": 8}), [False], None),
+        (groups(("float", 8)), [True], None),
+        (groups(("int", 4), ("float", 8)), [False, True], None),
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, [True], None),
+        ({"quant_method": "modelopt", "quant_algo": "FP8"}, [True], None),
+        ({"quant_method": "gptq", "bits": 8}, None, "int8"),
+        (groups(("float", 4)), None, "float4"),
+        (groups(("int", 8), ("float", 8)), [True], "int8"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}, None, "nvfp4"),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, None, "bitsandbytes"),
+        ({"config_groups": {"W4A16": ["Linear"]}}, None, "unknown"),
+        ("fp8", None, "unknown"),
     ],
 )
-def test_a_quantised_model_needs_quantized_linear(write, quantization, fp8):
-    found = models.needs(str(write("config.json", json.dumps(QWEN3_4B | {"quantization_config": quantization}))))
+def test_quantised_layers_are_built_or_named(write, caplog, quantization, fp8, left):
+    found = needs(write, QWEN3_4B | {"quantization_config": quantization})
     assert found.get("quantized_linear", {}).get("fp8") == fp8
+    assert f"nothing is built for its {left} weights." in caplog.text if left else not caplog.text
 
 
 def needs(write, config, **keywords):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from typing import Any
 
 from jitcache import dtypes, log
@@ -86,14 +85,11 @@ def needs(path: str, dtype: object = None, lacks_bfloat16: bool = False) -> Sett
     elif activation:
         left.append(f"the activation {activation}")
 
-    # compressed-tensors may mix both kinds in one model.
-    quantization = json.dumps(config.anywhere("quantization_config")).lower()
-    has_4_bit = bool(re.search(r'"(num_|w_)?bits?": 4\b', quantization))
-    has_fp8 = bool(re.search(r'fp8|float8|"type": "float"', quantization))
+    kinds = {kind for each in config.anywhere("quantization_config") for kind in _weight_kinds(each)}
+    has_4_bit, has_fp8 = "int4" in kinds, "float8" in kinds
     if has_4_bit or has_fp8:
         found["quantized_linear"] = {**common, "fp8": [False] * has_4_bit + [True] * has_fp8}
-    elif config.anywhere("quantization_config"):
-        left.append("its quantised layers, which are neither 4-bit integers nor FP8")
+    left += [f"its {kind} weights" for kind in sorted(kinds - {"int4", "float8"})]
 
     if decoder.router == "softmax":
         found["topk_softmax"] = {}
@@ -107,6 +103,20 @@ def needs(path: str, dtype: object = None, lacks_bfloat16: bool = False) -> Sett
     if left:
         log.warning(f"{config.path}: nothing is built for {'; '.join(left)}. JITCACHE_RECORD finds what a run uses.")
     return found
+
+
+def _weight_kinds(quantization: object) -> set[str]:
+    """How a `quantization_config` stores weights, as in "int4" or "float8", or else the name of its method."""
+    if not isinstance(quantization, dict):
+        return {"unknown"}
+    if isinstance(groups := quantization.get("config_groups"), dict):  # compressed-tensors, which may mix kinds
+        schemes = [group.get("weights") for group in groups.values() if isinstance(group, dict)]
+        if kinds := {f"{each.get('type', 'int')}{each.get('num_bits')}" for each in schemes if isinstance(each, dict)}:
+            return kinds
+    if bits := quantization.get("bits") or quantization.get("w_bit"):
+        return {f"int{bits}"}
+    method = str(quantization.get("quant_algo") or quantization.get("quant_method") or "unknown").lower()
+    return {"float8" if "fp8" in method.split("_") else method}
 
 
 def _guess(config: _Config) -> Decoder:
