@@ -66,6 +66,11 @@ def test_attention_alone_is_swapped_where_only_it_lacks_the_gpu(tmp_path):
     assert not any(others)
 
 
+def test_a_vllm_that_was_built_for_hopper_alone_is_swapped_on_ada(tmp_path):
+    library(tmp_path / "_C_stable_libtorch.abi3.so", "90a")
+    assert "no code for sm_89" in survey(str(tmp_path), Destination(Target(89), (13, 0)), False).ops
+
+
 def test_without_jitcache_run_it_does_not_even_import_vllm(site):
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
     assert declared["vllm.general_plugins"] == {"jitcache": "jitcache.integrations.vllm:register"}

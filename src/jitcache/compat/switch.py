@@ -64,7 +64,7 @@ def _decide(
         why = f"its own starts at sm_{redirect.min_sm}"
     if not why and (path := redirect.binary(module, name)) and (units := binaries.read(path).units):
         verdict = verdicts.judge(units, device.destination)
-        why = None if verdict.verdict in ("ok", "ptx") else f"{path} cannot run there: {verdict.reason}"
+        why = None if verdict.runs else f"{path} cannot run there: {verdict.reason}"
     if why:
         log.warn_once((label, ordinal), f"{label} now runs jitcache's kernel on {device}, because {why}.")
     return bool(why)

@@ -24,7 +24,7 @@ class Finding(NamedTuple):
 
     @property
     def cannot_run(self) -> bool:
-        return self.verdict.verdict in ("missing", "specialised")
+        return not self.verdict.runs
 
     @property
     def counts(self) -> bool:

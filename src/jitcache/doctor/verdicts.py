@@ -19,6 +19,10 @@ class Verdict(NamedTuple):
     specialised_missing: int = 0  # units that cannot run here, and that a healthy install never calls here
     units_too_new: int = 0  # units that would run here under a newer driver
 
+    @property
+    def runs(self) -> bool:
+        return self.verdict in ("ok", "ptx")
+
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
     return max(verdicts, key=lambda each: BEST_FIRST.index(each.verdict))

@@ -27,7 +27,7 @@ def survey(folder: str, where: Destination, is_forced: bool) -> Survey:
     def cannot_run(pattern: str) -> str | None:
         for path in glob.glob(os.path.join(glob.escape(folder), pattern)):
             verdict = verdicts.judge(binaries.read(path).units, where)
-            if verdict.verdict == "missing":
+            if not verdict.runs:
                 return f"{os.path.basename(path)} cannot run ({verdict.reason})"
         return None
 
