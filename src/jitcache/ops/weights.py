@@ -16,9 +16,9 @@ from jitcache.structs import i32, i64
 from jitcache.wording import suggest
 
 REPACK = Variant("the only one", "repack_weight", {})
+PACK_FACTOR = 8  # nibbles in a word
 
 _NAME = "quantized_weight"
-_PACK = 8  # nibbles in a word
 _CHUNK = 32  # nibbles in a 16-byte load, which must all be of one group
 _LARGEST = 1 << 18  # of K and N: beyond it a group's reciprocal is not exact, or the grid is too high
 _IN_ORDER, _AWQ_ORDER = 0x76543210, 0x73625140
@@ -88,10 +88,12 @@ def _transposed(array: Operand) -> Operand:
 
 
 def _gptq_or_awq(planner: Planner, format: str, qweight: object, qzeros: object, scales: object, n: int) -> _Source:
-    weights = planner.array("qweight", qweight, ["int32"], (None, n // _PACK if format == "awq" else n))
+    weights = planner.array("qweight", qweight, ["int32"], (None, n // PACK_FACTOR if format == "awq" else n))
     factors = planner.array("scales", scales, FLOATS, (None, n))
     zeros = planner.array("qzeros", qzeros, ["int32"], (None, None))
-    planner.require(zeros.shape[1] * _PACK == n, "qzeros", f"is {zeros.shape}, so these are not {n} channels of 4 bits")
+    planner.require(
+        zeros.shape[1] * PACK_FACTOR == n, "qzeros", f"is {zeros.shape}, so these are not {n} channels of 4 bits"
+    )
     planner.array("qzeros", qzeros, ["int32"], (factors.shape[0], None))
     return _Source(_transposed(weights), _transposed(zeros), _transposed(factors), _FORMATS[format].zero_offset)
 
@@ -102,7 +104,7 @@ def _compressed_tensors(planner: Planner, packed: object, zero_point: object, sc
     if zero_point is None:
         return _Source(weights, None, scales, zero_offset=8)
     return _Source(
-        weights, planner.array("weight_zero_point", zero_point, ["int32"], (n // _PACK, scales.shape[1])), scales
+        weights, planner.array("weight_zero_point", zero_point, ["int32"], (n // PACK_FACTOR, scales.shape[1])), scales
     )
 
 
@@ -181,7 +183,11 @@ def quantized_weight(format: str, **tensors: Any) -> QuantizedWeight:
     if format != "fp8":
         group_size, order, group_order = _grouping(tensors, k, groups)
     sorted_k = len(order) if order else k
-    values = None if format == "fp8" else empty(like, label, (n, ceil_div(sorted_k, _CHUNK) * _CHUNK // _PACK), "int32")
+    values = (
+        None
+        if format == "fp8"
+        else empty(like, label, (n, ceil_div(sorted_k, _CHUNK) * _CHUNK // PACK_FACTOR), "int32")
+    )
     scales = empty(like, label, (n, len(group_order) if group_order else groups), "float32")
     orders = [each and from_ints(like, label, each) for each in (order, group_order)]
     quantized_weight.run(scales, values, *map(tensors.get, _PLANNED), *orders, list(_FORMATS).index(format), sorted_k)
@@ -216,19 +222,19 @@ def _sizes(format: str, tensors: dict[str, Any]) -> tuple[int, int, int]:
         groups = scale[1] if len(scale) == 2 else 1
     elif format == "compressed-tensors":
         (n, words), groups = shape("weight_packed"), shape("weight_scale")[1]
-        k = words * _PACK
+        k = words * PACK_FACTOR
         if "weight_shape" in tensors:  # it is often left on the host
             stated = tensors["weight_shape"]
             stated = list(stated.tolist() if hasattr(stated, "tolist") else stated)
-            if len(stated) != 2 or [stated[0], ceil_div(stated[1], _PACK)] != [n, words]:
+            if len(stated) != 2 or [stated[0], ceil_div(stated[1], PACK_FACTOR)] != [n, words]:
                 raise ArgumentError(f"{_NAME}: weight_shape is {stated}, so weight_packed, {(n, words)}, is not 4-bit.")
             k = stated[1]
     else:
-        k, (groups, n) = shape("qweight")[0] * (1 if format == "awq" else _PACK), shape("scales")
-    if n % _PACK or not all(0 < size <= _LARGEST for size in (k, n, groups)):
+        k, (groups, n) = shape("qweight")[0] * (1 if format == "awq" else PACK_FACTOR), shape("scales")
+    if n % PACK_FACTOR or not all(0 < size <= _LARGEST for size in (k, n, groups)):
         raise ArgumentError(
-            f"{_NAME}: this layer has K = {k}, N = {n} and {groups} groups. N must be a multiple of {_PACK}, and each "
-            f"from 1 to {_LARGEST}."
+            f"{_NAME}: this layer has K = {k}, N = {n} and {groups} groups. N must be a multiple of {PACK_FACTOR}, "
+            f"and each from 1 to {_LARGEST}."
         )
     return k, n, groups
 

@@ -9,9 +9,7 @@ from vllm.model_executor.layers.linear import LinearMethodBase, register_weight_
 from jitcache.errors import UnsupportedDeviceError
 from jitcache.ops.gemm import SCALE_BLOCK
 from jitcache.ops.linear import quantized_linear
-from jitcache.ops.weights import quantized_weight
-
-_PACK = 8
+from jitcache.ops.weights import PACK_FACTOR, quantized_weight
 
 
 class FourBit(NamedTuple):
@@ -43,7 +41,7 @@ class _Shard(NamedTuple):
         }
         if packed:
             kind = parameter.PackedvLLMParameter if "k" in dims else parameter.PackedColumnParameter
-            options |= {"packed_dim": dims.index(packed), "packed_factor": _PACK}
+            options |= {"packed_dim": dims.index(packed), "packed_factor": PACK_FACTOR}
         elif "n" in dims:
             kind = parameter.ModelWeightParameter if "k" in dims else parameter.ChannelQuantScaleParameter
         else:
@@ -64,17 +62,17 @@ def _four_bit(layout: FourBit, shard: _Shard) -> dict[str, Any]:
     g, groups = ("-", shard.full_k // size) if is_replicated else ("k", k // size)
     if layout.format == "compressed-tensors":
         found = {
-            "weight_packed": new("nk", n, k // _PACK, packed="k"),
+            "weight_packed": new("nk", n, k // PACK_FACTOR, packed="k"),
             "weight_scale": new(f"n{g}", n, groups, dtype=shard.dtype),
             "weight_shape": new("-", 2, dtype=torch.int64),
         }
         if layout.has_zeros:
-            found["weight_zero_point"] = new(f"n{g}", n // _PACK, groups, packed="n")
+            found["weight_zero_point"] = new(f"n{g}", n // PACK_FACTOR, groups, packed="n")
         return found | ({"weight_g_idx": new("k", k)} if layout.act_order else {})
     is_awq = layout.format == "awq"
     found = {
-        "qweight": new("kn", k, n // _PACK, packed="n") if is_awq else new("kn", k // _PACK, n, packed="k"),
-        "qzeros": new(f"{g}n", groups, n // _PACK, packed="n"),
+        "qweight": new("kn", k, n // PACK_FACTOR, packed="n") if is_awq else new("kn", k // PACK_FACTOR, n, packed="k"),
+        "qzeros": new(f"{g}n", groups, n // PACK_FACTOR, packed="n"),
         "scales": new(f"{g}n", groups, n, dtype=shard.dtype),
     }
     return found | ({"g_idx": new("k", k)} if layout.act_order else {})
