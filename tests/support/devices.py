@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import os
 import subprocess
 import sys
 import tempfile
@@ -77,7 +78,8 @@ class Prebuilt(Real):
     def __init__(self, sm, monkeypatch):
         if not (CARRIED / f"sm_{sm}").exists():
             pytest.skip(f"`make gpu-kit` builds the cache for sm_{sm}")
-        jitcache.configure(dir=tempfile.mkdtemp(), prebuilt=CARRIED / f"sm_{sm}", on_miss="error")
+        empty = tempfile.mkdtemp(dir=os.environ["TMPDIR"])  # the test's own folder, which pytest removes
+        jitcache.configure(dir=empty, prebuilt=CARRIED / f"sm_{sm}", on_miss="error")
         if sm != gpu_sm():
             devices.host().device().sm = sm
             monkeypatch.setattr(Artifact, "cubin", b"")
