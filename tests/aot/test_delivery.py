@@ -19,6 +19,14 @@ def test_check_fails_once_the_shared_cache_is_emptied_whatever_this_node_holds(w
     cli(*command, "--check", status=1, **local)
 
 
+def test_a_check_explains_the_first_misses_and_counts_the_rest():
+    command = ("warmup", "rmsnorm", "silu_and_mul", "--arch=89", "--check")
+    printed = cli(*command, status=1).stderr
+    assert printed.count("was not warmed") == 5
+    assert printed.endswith("also missing: rmsnorm (1), act_and_mul (6). --json explains each.\n")
+    assert cli(*command, "--json", status=1).stdout.count("was not warmed") == 12
+
+
 def test_a_warmup_that_evicts_itself_fails(write):
     command = ("warmup", write("scale.cu", SCALE), "--arch=89", "--set=Unroll=1,2,3")
     assert cli(*command, status=1, JITCACHE_MAX_SIZE="30KiB").stderr.count("Raise JITCACHE_MAX_SIZE") == 1

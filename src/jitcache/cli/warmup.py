@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import Counter
 from typing import Any
 
 import click
@@ -18,6 +19,7 @@ from jitcache.runtime import devices
 from jitcache.wording import plural
 
 _FIRST_WITH_BFLOAT16 = 80
+_MOST_MISSES = 5  # that are explained in full; an empty cache has hundreds
 
 
 @click.command("warmup")
@@ -75,23 +77,35 @@ def command(
         for job in jobs
         if isinstance(result := results[job], Artifact)
     ]
-    failed = {str(job): str(result) for job in jobs if not isinstance(result := results[job], Artifact)}
+    failed = {job: str(result) for job in jobs if not isinstance(result := results[job], Artifact)}
     compiled = sum(each["origin"] == "compiled" for each in built)
     if as_json:
-        errors = [{"kernel": kernel, "error": error} for kernel, error in failed.items()]
+        errors = [{"kernel": str(job), "error": error} for job, error in failed.items()]
         print_json({"compiled": compiled, "cached": len(built) - compiled, "artifacts": built, "errors": errors})
     else:
         table(entries.rows(built))
-        # One mistake in a template fails each of its variants alike, and is shown once.
-        for error in {
-            error if check else "".join(error.splitlines()[1:2]) or error: error for error in failed.values()
-        }.values():
-            complain(error)
+        (_explain_misses if check else _explain_failures)(failed)
         counts = f"{compiled} compiled, {len(built) - compiled} cached" + (
             f", {len(failed)} {'missing' if check else 'failed'}" if failed else ""
         )
         say(f"{plural(len(jobs), 'kernel')}: {counts} in {time.monotonic() - started:.1f} s")
     raise SystemExit(1 if failed else 0)
+
+
+def _explain_failures(failed: dict[warmup.Job, str]) -> None:
+    """One mistake in a template fails each of its variants alike, and is shown once."""
+    by_cause = {"".join(error.splitlines()[1:2]) or error: error for error in failed.values()}
+    for error in by_cause.values():
+        complain(error)
+
+
+def _explain_misses(failed: dict[warmup.Job, str]) -> None:
+    jobs = list(failed)
+    for error in dict.fromkeys(failed[job] for job in jobs[:_MOST_MISSES]):
+        complain(error)
+    if rest := Counter(job.kernel.source.name for job in jobs[_MOST_MISSES:]):
+        names = ", ".join(f"{name} ({count})" for name, count in rest.items())
+        complain(f"also missing: {names}. --json explains each.")
 
 
 def _destinations(arch: tuple[str, ...]) -> list[Destination]:
