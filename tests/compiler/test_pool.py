@@ -133,8 +133,10 @@ def test_an_error_from_the_callers_signal_handler_passes_through_a_compile(error
         raise error("the caller's")
 
     def signal_in_the_compile():
-        wait_until(lambda: workers_of(os.getpid()) and state.compiling)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        """Only once the caller waits: Python drops an error that a handler raises inside a GC callback."""
+        caller = threading.main_thread().ident
+        wait_until(lambda: sys._current_frames()[caller].f_code is pool.Worker._wait.__code__)
+        signal.pthread_kill(caller, signal.SIGUSR1)
 
     jitcache.from_source(FILL).compile(80)
     before = signal.signal(signal.SIGUSR1, handler)
@@ -145,6 +147,42 @@ def test_an_error_from_the_callers_signal_handler_passes_through_a_compile(error
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert not state.compiling
+
+
+def test_no_step_of_handing_a_job_to_a_worker_swallows_the_callers_timeout():
+    """A signal's handler can run after any C call, so raise after each in turn, up to the one that sends the job."""
+    code = """
+        from jitcache.process import state
+
+        def alarm(frame, event, function):
+            if event == "c_return" and state.compiling:
+                calls.append(function.__name__)
+                if len(calls) == step + 1: raise TimeoutError("the caller's")
+
+        swallowed = []
+        for step in range(100):
+            kernel, calls = jitcache.from_source("__global__ void k(int* out) { *out = %d; }" % step), []
+            kernel.compile(80)  # leaves an idle worker
+            sys.setprofile(alarm)
+            try: kernel.compile(86)
+            except TimeoutError: pass
+            else: swallowed.append(calls[step])
+            if calls[step] == "send": break
+        print(json.dumps([swallowed, calls[step]]))
+    """
+    assert python(code) == [[], "send"]
+
+
+def test_workers_that_died_while_idle_are_passed_over():
+    jitcache.from_source(FILL).compile(80)
+    ((toolchain, idle),) = state.idle_workers.items()
+    (alive,) = idle
+    for _ in range(2):
+        idle.append(pool.Worker(toolchain))
+        idle[-1].process.kill()
+        os.waitid(os.P_PID, idle[-1].process.pid, os.WEXITED | os.WNOWAIT)
+    assert jitcache.from_source(FILL).compile(90).origin == "compiled"
+    assert idle == [alive]
 
 
 def test_many_threads_that_miss_share_a_few_workers(monkeypatch):

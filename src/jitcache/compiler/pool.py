@@ -104,6 +104,12 @@ class Worker:
             if time.monotonic() >= deadline:
                 raise _TimedOutError
 
+    def has_hung_up(self) -> bool:
+        """Not `Popen.poll`, which discards any OSError, and with it a TimeoutError from the caller's alarm handler."""
+        poller = select.poll()
+        poller.register(self.channel, select.POLLHUP)
+        return bool(poller.poll(0))
+
     def stop(self) -> int:
         self.channel.close()
         self.process.kill()
@@ -220,7 +226,7 @@ def _take(toolchain: Toolchain) -> Worker:
             worker = state.idle_workers.get(toolchain, []).pop()
         except IndexError:
             return Worker(toolchain)
-        if worker.process.poll() is None:
+        if not worker.has_hung_up():
             return worker
         worker.stop()
 
