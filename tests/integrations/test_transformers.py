@@ -48,6 +48,8 @@ def test_smollm2_runs_frozen_after_warmup_and_is_as_accurate_as_the_plain_model(
     jitcache.freeze("error")
     with spy.launches() as launched:
         ours = logits(jitcache.patch(model), tokens, prefill)
+    # Most of the error is one shift of all a token's logits. It changes no probability, and varies fivefold by chance.
+    right, plain, ours = (each - each.mean(-1, keepdim=True) for each in (right, plain, ours))
     for part in (slice(prefill), slice(prefill, None)):
         errors = [(each - right)[:, part].abs().mean().item() for each in (ours, plain)]
         print(f"error {errors[0]:.4f}, against the plain model's {errors[1]:.4f}")
