@@ -14,7 +14,7 @@ from jitcache.compiler.target import Target
 
 NAME = "jitcache-gpu-kit"
 MAX_BYTES = 50_000_000
-OLDER_SMS = (61, 75, 80, 89)
+OLDER_SMS = (60, 61, 70, 75, 80, 89)
 
 
 def fetch() -> None:
