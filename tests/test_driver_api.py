@@ -6,6 +6,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+from support import spy
 
 import jitcache
 from jitcache import driver_api
@@ -98,6 +99,20 @@ def test_symbols_prototypes_and_constants_agree_with_cuda_h(compile_against, hea
 def test_the_check_catches_a_wrong_binding(compile_against, symbol, parameters):
     with pytest.raises(jitcache.CompileError, match=f'static assertion failed with "{symbol}"'):
         compile_against(HEADERS[0], prototype_checks(symbol, parameters))
+
+
+def test_each_error_that_cuda_h_says_needs_a_restart_is_explained_so(emulator):
+    described = re.findall(
+        r"/\*\*((?:(?!\*/).)*)\*/\s*CUDA_ERROR_\w+ += (\d+)", (HEADERS[1] / "cuda.h").read_text(), re.S
+    )
+    fatal = [int(code) for comment, code in described if "relaunched" in comment]
+    assert {226, 700, 721, 810} < set(fatal)
+    for code in fatal:
+        with (
+            spy.replacing("cuLaunchKernelEx", lambda *_, code=code: code),
+            pytest.raises(jitcache.LaunchError, match="(?i)restart"),
+        ):
+            jitcache.from_source("__global__ void k() {}")[1, 1]()
 
 
 def test_no_function_is_newer_than_cuda_12_0():

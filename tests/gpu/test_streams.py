@@ -92,6 +92,17 @@ def test_a_named_stream_is_ordered_with_cupys_current_one_but_left_to_the_caller
 
 
 @on()
+def test_a_stream_of_torch_accelerator_is_taken(device):
+    kernel, side = jitcache.from_source(COPY), torch.cuda.Stream()
+    with side:
+        named = torch.accelerator.current_stream()
+    with spy.launches(run=False) as launched:
+        for _ in range(2):
+            kernel[1, 8, named](*arrays())
+    assert [each.stream for each in launched] == [side.cuda_stream] * 2
+
+
+@on()
 def test_raw_addresses_go_to_their_own_device_on_torchs_current_stream(device):
     kernel, last = jitcache.from_source(COPY), torch.cuda.device_count() - 1
     tensors, side = arrays(last), torch.cuda.Stream(last)

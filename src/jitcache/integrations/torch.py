@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library.infer_schema import infer_schema  # public only from torch 2.5
 
 from jitcache.errors import ArgumentError, JitCacheError
+from jitcache.runtime.arrays import mark_written
 
 _ACCEPTED: dict[str, tuple[str, Any]] = {
     "Tensor": ("a torch tensor", Tensor),
@@ -43,7 +45,7 @@ def define(name: str, schema: str, function: Callable[..., object]) -> Any:
             if sources and written.is_floating_point():
                 _Undifferentiable.apply(written, name, *(each for each in sources if each is not written))
             else:
-                torch.autograd.graph.increment_version(written)
+                mark_written([written])
 
     def fake(*arguments: Any, **keywords: Any) -> None:
         """One meta tensor is enough for the dispatcher to come here, which would leave real outputs unwritten."""
@@ -73,7 +75,7 @@ def _tensors(values: Iterable[object]) -> list[Any]:
 def from_function(name: str, function: Callable[..., Any], mutates: Collection[str]) -> Any:
     function.__annotations__.setdefault("return", None)
     try:
-        schema = torch.library.infer_schema(function, mutates_args=mutates)
+        schema = infer_schema(function, mutates_args=mutates)
     except ValueError as error:
         raise ArgumentError(f"{name} cannot be a custom op: {error}") from None
     if not schema.endswith("-> ()"):
@@ -106,11 +108,6 @@ def dispatch(name: str, given: Sequence[object]) -> None:
                 got = "None" if value is None else f"a {type(value).__name__}"
                 raise ArgumentError(f"{name}: {parameter.name} must be {wanted}, not {got}.") from None
         raise
-
-
-def mark_written(values: Iterable[object]) -> None:
-    """Bump the tensors' versions, so that autograd refuses to use a value that it had saved."""
-    torch._C._increment_version(_tensors(values))
 
 
 class _Undifferentiable(torch.autograd.Function):  # type: ignore[misc]

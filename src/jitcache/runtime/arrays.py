@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitcache import dtypes
@@ -98,6 +98,14 @@ def arrays_in(values: Sequence[object]) -> list[Array]:
         if type(target) is Array:
             found.append(target)
     return found
+
+
+def mark_written(values: Iterable[object]) -> None:
+    """Bump the version of each torch tensor, so that autograd refuses to use a value that it had saved."""
+    if torch := sys.modules.get("torch"):
+        for value in values:  # torch 2.4 takes one at a time, and does not pass over those that have no version
+            if isinstance(value, torch.Tensor) and not value.is_inference():
+                torch.autograd.graph.increment_version(value)
 
 
 def _described(value: Any, host: "Host") -> object:

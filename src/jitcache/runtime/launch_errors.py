@@ -24,8 +24,13 @@ _STICKY: dict[int, str] = {
     Error.LAUNCH_TIMEOUT: "ran past the display watchdog's limit",
     Error.LAUNCH_FAILED: "trapped or faulted",
     Error.ECC_UNCORRECTABLE: "met a hardware memory error",
+    Error.CONTAINED: "made an invalid access to a peer GPU, or met a hardware error",
+    Error.TENSOR_MEMORY_LEAK: "exited without freeing its tensor memory",
 }
+_RESTART = "This process cannot use the GPU again: restart it."
 _CAUSES: dict[int, str] = {
+    Error.MPS_CLIENT_TERMINATED: f"The MPS server has terminated this client. {_RESTART}",
+    Error.EXTERNAL_DEVICE: f"A device outside CUDA reported an error while the GPU was waiting for it. {_RESTART}",
     Error.NO_BINARY_FOR_GPU: "The code was built for {target}, which does not run on sm_{sm}. "
     "Build it for this GPU: jitcache warmup --arch sm_{sm}",
     Error.INVALID_IMAGE: "This driver does not accept code from NVRTC {nvrtc}. Update it, or use an older NVRTC.",

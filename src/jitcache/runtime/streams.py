@@ -31,6 +31,9 @@ def handle_of(stream: Any) -> int:
         handle = (protocol() if callable(protocol) else protocol)[1]
     elif hasattr(stream, "cuda_stream") or hasattr(stream, "ptr"):
         handle = stream.cuda_stream if hasattr(stream, "cuda_stream") else stream.ptr
+    elif (torch := sys.modules.get("torch")) and isinstance(stream, torch.Stream) and stream.device.type == "cuda":
+        fields = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
+        handle = torch.cuda.Stream(**fields).cuda_stream  # torch.accelerator's streams do not tell their handle
     elif isinstance(stream, ctypes.c_void_p):
         handle = stream.value or 0
     if type(handle) is not int or not 0 <= handle < 1 << 64:

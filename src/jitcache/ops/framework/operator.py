@@ -140,8 +140,7 @@ class Operator(Generic[P, R]):
         steps = launcher.prepare(launches, device, queue.stream)
         if not self._plans.add_and_replay(given, values, steps):
             launcher.launch_steps(steps, values, device, queue)
-            if torch:
-                torch.mark_written([given[position] for position in self._written])
+            arrays.mark_written([given[position] for position in self._written])
 
     def _checked_plan(self, values: Sequence[object], device: Device) -> Plan:
         """The plan, after the checks that it cannot make because they need a device or addresses."""
