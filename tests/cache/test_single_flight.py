@@ -4,7 +4,10 @@ import json
 import os
 import signal
 import textwrap
+import time
+from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from servers import free_port
 from support import (
     SIX_VARIANTS,
@@ -13,18 +16,22 @@ from support import (
     entry_files,
     files_under,
     finish,
+    finish_uploads,
     numbered,
     origins,
     python,
     start,
     start_python,
     together,
+    wait_until,
 )
 from support.system import as_a_node_sees
 
 import jitcache
 from jitcache.artifacts import stores
 from jitcache.cache.key import Key
+from jitcache.cache.remote import backend
+from jitcache.process import state
 
 # It holds the lock of numbered(1), and stays in its compile until it is told to go on.
 HOLDER = """
@@ -153,3 +160,32 @@ def test_the_callers_own_alarm_ends_a_wait_for_a_lock():
     """
     assert python(code) == "mine"
     held.release()
+
+
+@pytest.mark.parametrize("remote", [None, "redis", "s3"])
+def test_ranks_wait_while_the_holder_reports_progress_and_no_longer(remote, request, monkeypatch, tmp_path):
+    """With a remote, two ranks of another node wait: one for the lease, and one for that rank's lock file."""
+    monkeypatch.setattr(backend, "LEASE_SECONDS", 1)
+    for name, value in request.getfixturevalue(remote).variables.items() if remote else ():
+        monkeypatch.setenv(name, value)
+
+    def single_flight(node):
+        jitcache.configure(dir=tmp_path / (node if remote else "cache"), local_dir="off")
+        state.stores.clear()
+        return stores.current().single_flight(Key("1" * 64, "2" * 64), "tune", 2, lambda: False)
+
+    def wait_for(flight):
+        with flight:
+            pass
+
+    with ThreadPoolExecutor() as pool, single_flight("a") as report_progress:
+        waiters = [pool.submit(wait_for, single_flight("b")) for _ in range(2)]
+        wait_until(lambda: jitcache.stats()["lock_waits"] == 2)
+        for _ in range(30):
+            report_progress()
+            time.sleep(0.1)
+        assert not any(waiter.done() for waiter in waiters)
+        for waiter in waiters:
+            waiter.result(30)
+    assert jitcache.stats()["lock_timeouts"] >= 1
+    finish_uploads()

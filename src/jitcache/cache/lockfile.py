@@ -6,6 +6,9 @@ import os
 from jitcache.cache import files
 from jitcache.cache.tier import this_process
 
+_FIELD_BYTES = 200
+_HOLDER, _PROGRESS = 0, _FIELD_BYTES  # offsets in the file
+
 
 class LockFile:
     def __init__(self, path: str) -> None:
@@ -23,8 +26,7 @@ class LockFile:
         except (self._held, FileNotFoundError):  # held, or someone has just emptied the cache
             return False
         files.join_group(self.path)
-        with contextlib.suppress(OSError), open(self.path, "r+b", opener=files.open_regular) as file:
-            file.write(this_process().encode().ljust(200))
+        self._write(_HOLDER, this_process())
         return True
 
     def release(self) -> None:
@@ -34,7 +36,20 @@ class LockFile:
         self._lock.release()
 
     def holder(self) -> str:
+        return self._read(_HOLDER) or "another process"
+
+    def set_progress(self, token: str) -> None:
+        self._write(_PROGRESS, token)
+
+    def progress(self) -> str:
+        return self._read(_PROGRESS)
+
+    # The file is opened each time, since NFS shows another node's write only between a close and an open.
+    def _write(self, offset: int, text: str) -> None:
+        with contextlib.suppress(OSError), open(self.path, "r+b", opener=files.open_regular) as file:
+            os.pwrite(file.fileno(), text.encode().ljust(_FIELD_BYTES), offset)
+
+    def _read(self, offset: int) -> str:
         with contextlib.suppress(OSError), open(self.path, "rb", opener=files.open_regular) as file:
-            if name := file.read(200).decode(errors="replace").strip():
-                return name
-        return "another process"
+            return os.pread(file.fileno(), _FIELD_BYTES, offset).decode(errors="replace").strip()
+        return ""

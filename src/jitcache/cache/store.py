@@ -99,16 +99,21 @@ class Store:
         return self.keyring.sign(entry) if self.keyring else entry
 
     @contextlib.contextmanager
-    def single_flight(self, key: Key, task: str, timeout: float, arrived: Callable[[], bool]) -> Iterator[None]:
-        """Be the one thread of all ranks that works on `key`, unless its entry has `arrived` or the wait runs out."""
+    def single_flight(
+        self, key: Key, task: str, timeout: float, arrived: Callable[[], bool]
+    ) -> Iterator[Callable[[], None]]:
+        """Be the one thread of all ranks that works on `key`, unless its entry has `arrived` or the wait runs out.
+
+        Yields a function to call after each step of long work. Each call restarts the other ranks' `timeout`.
+        """
         # Ranks that would not trust each other's result gain nothing by taking turns.
         takes_turns = not self.keyring or self.keyring.trusts_itself
         lockable = [tier for tier in self.tiers if tier.writable and takes_turns]
         with (
             self._building.setdefault(key, allocate_lock()),
-            single_flight.acquire(lockable, key, task, timeout, arrived),
+            single_flight.acquire(lockable, key, task, timeout, arrived) as report_progress,
         ):
-            yield
+            yield report_progress
 
     def read(self, tier: Tier, key: Key, use: bool = True) -> Entry | None:
         try:

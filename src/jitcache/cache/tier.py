@@ -16,6 +16,12 @@ class Lock(Protocol):
 
     def holder(self) -> str: ...
 
+    def set_progress(self, token: str) -> None:
+        """Show waiters that the work goes on. Never raises, and never waits for a server."""
+
+    def progress(self) -> str:
+        """The holder's latest token, or an empty string."""
+
 
 class Tier(Protocol):
     """Any method may raise anything: the store turns that into a miss and one warning."""

@@ -131,8 +131,10 @@ class _Lease:
         self._lock = self._client().lock(self._name, backend.LEASE_SECONDS, blocking=False, thread_local=False)
         return bool(self._lock.acquire(token=f"{os.urandom(8).hex()} {holder}"))
 
-    def renew(self) -> None:
+    def renew(self, progress: str) -> None:
         self._lock.reacquire()
+        if progress:
+            self._client().set(f"{self._name}:progress", progress, px=int(backend.LEASE_SECONDS * 1000))
 
     def release(self) -> None:
         from redis.exceptions import LockError
@@ -143,3 +145,7 @@ class _Lease:
     def holder(self) -> str:
         token: bytes = self._client().get(self._name) or b""
         return token[:200].decode(errors="replace").partition(" ")[2]
+
+    def progress(self) -> str:
+        token: bytes = self._client().get(f"{self._name}:progress") or b""
+        return token.decode(errors="replace")

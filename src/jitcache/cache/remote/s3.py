@@ -135,19 +135,20 @@ class _Lease:
 
     def __init__(self, request: Callable[..., Any], path: str) -> None:
         self._request, self._path = request, path
-        self._holder, self._etag, self._since = "", "", 0.0  # as last seen or written
+        self._holder, self._progress, self._etag, self._since = "", "", "", 0.0  # as last seen or written
 
     def acquire(self, holder: str) -> bool:
         if not (reply := self._request("get_object", self._path, _ABSENT)):
             return self._write(holder, IfNoneMatch="*")
         with reply["Body"] as body:
-            self._holder = body.read(200).decode(errors="replace").partition(" ")[2]
+            tokens, _, self._holder = body.read(200).decode(errors="replace").partition(" ")
+        self._progress = tokens.partition(":")[2]
         if reply["ETag"] != self._etag:
             self._etag, self._since = reply["ETag"], time.monotonic()
         return time.monotonic() - self._since > backend.LEASE_SECONDS and self._write(holder, IfMatch=self._etag)
 
-    def renew(self) -> None:
-        self._write(self._holder, IfMatch=self._etag)
+    def renew(self, progress: str) -> None:
+        self._write(self._holder, progress, IfMatch=self._etag)
 
     def release(self) -> None:
         reply = self._request("head_object", self._path, _ABSENT)
@@ -157,8 +158,11 @@ class _Lease:
     def holder(self) -> str:
         return self._holder
 
-    def _write(self, holder: str, **condition: str) -> bool:
-        content = f"{os.urandom(8).hex()} {holder}".encode()
+    def progress(self) -> str:
+        return self._progress
+
+    def _write(self, holder: str, progress: str = "", **condition: str) -> bool:
+        content = f"{os.urandom(8).hex()}:{progress} {holder}".encode()
         if reply := self._request("put_object", self._path, _TAKEN + _ABSENT, Body=content, **condition):
             self._holder, self._etag = holder, reply["ETag"]
         return bool(reply)

@@ -124,6 +124,7 @@ class _Lock:
     def __init__(self, remote: Remote, lease: backends.Lease, after_uploads: Callable[..., None]) -> None:
         self._remote, self._lease, self._after_uploads = remote, lease, after_uploads
         self._released = threading.Event()
+        self._progress = ""  # goes out with the next renewal
         self._busy = threading.Lock()  # a renewal in flight could bring a released lease back
 
     def try_acquire(self) -> bool:
@@ -138,11 +139,17 @@ class _Lock:
     def holder(self) -> str:
         return self._remote.ask(self._lease.holder) or "another process"
 
+    def set_progress(self, token: str) -> None:
+        self._progress = token
+
+    def progress(self) -> str:
+        return self._remote.ask(self._lease.progress)
+
     def _keep_renewing(self) -> None:
         while not self._released.wait(backends.LEASE_SECONDS / 3):
             with self._busy, contextlib.suppress(Exception):  # then it lapses, and at worst another node compiles too
                 if not self._released.is_set():
-                    self._lease.renew()
+                    self._lease.renew(self._progress)
 
     def _release(self) -> None:
         self._released.set()
