@@ -16,7 +16,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from unittest import mock
 
 import harness
 import numpy as np
@@ -29,7 +28,6 @@ from torch.nn import functional
 import jitcache
 from jitcache import counters, pointer
 from jitcache.runtime import fastpath
-from jitcache.runtime.kernel import Kernel, PythonKernelBase
 
 SIZE, FACTOR = 256, 2.0
 SOURCE = """
@@ -38,12 +36,11 @@ extern "C" __global__ void axpy(float* out, const float* x, const float* y, floa
 }"""
 
 TORCH, TRITON = "torch's rms_norm", "Triton JITFunction"
-RMSNORM, NEW_SHAPE, WITHOUT_C = 'get("rmsnorm")(x, w)', "the same, on a new shape", "kernel, without the C extension"
+RMSNORM, NEW_SHAPE = 'get("rmsnorm")(x, w)', "the same, on a new shape"
 TARGETS = [
     (RMSNORM, TORCH, 1),
     (NEW_SHAPE, TORCH, 12),
     *((f"kernel, {each}", TORCH, 0.5) for each in ("tensors", "addresses", "NumPy scalars")),
-    (WITHOUT_C, TRITON, 1),
     ("kernel, CuPy arrays", "CuPy RawKernel", 0.75),
 ]
 
@@ -52,10 +49,6 @@ TARGETS = [
 def axpy(out, x, y, a, n, BLOCK: tl.constexpr):
     i = tl.arange(0, BLOCK)
     tl.store(out + i, a * tl.load(x + i, i < n) + tl.load(y + i, i < n), i < n)
-
-
-class KernelWithoutC(Kernel):
-    __getitem__ = PythonKernelBase.__getitem__
 
 
 class Paths:
@@ -69,7 +62,7 @@ class Paths:
         c_out, c_x, c_y = (cupy.ndarray(SIZE, "f4", cupy.cuda.MemoryPointer(each, 0)) for each in memories)
         at_out, at_x, at_y = (each.data_ptr() for each in self.tensors)
         kernel, raw = jitcache.from_source(SOURCE), cupy.RawKernel(SOURCE, "axpy")
-        without_c, factor, size = KernelWithoutC(kernel.source), np.float32(FACTOR), np.int32(SIZE)
+        factor, size = np.float32(FACTOR), np.int32(SIZE)
         # One row, whose stride has never been seen before, so that every call does the same work on the device.
         novel = iter([x.as_strided((1, SIZE), (SIZE + 4 * step, 1)) for step in range(1, new_shapes + 1)])
         row = x[None]
@@ -81,7 +74,6 @@ class Paths:
             "kernel, addresses": lambda: kernel[1, SIZE](pointer(at_out), pointer(at_x), pointer(at_y), FACTOR, SIZE),
             "kernel, NumPy scalars": lambda: kernel[1, SIZE](out, x, y, factor, size),
             "kernel, CuPy arrays": lambda: kernel[1, SIZE](c_out, c_x, c_y, FACTOR, SIZE),
-            WITHOUT_C: lambda: without_c[1, SIZE](out, x, y, FACTOR, SIZE),
             "CuPy RawKernel": lambda: raw((1,), (SIZE,), (c_out, c_x, c_y, factor, size)),
             TRITON: lambda: axpy[(1,)](out, x, y, FACTOR, SIZE, BLOCK=SIZE),
         }
@@ -107,13 +99,12 @@ class Paths:
 
     def microseconds(self, name: str, count: int) -> float:
         launch = self.launches[name]
-        with mock.patch.object(fastpath, "available", name != WITHOUT_C):
+        launch()
+        torch.cuda.synchronize()  # a full queue would make this the GPU's time
+        before, started = counters.python_launches(), time.perf_counter()
+        for _ in itertools.repeat(None, count):
             launch()
-            torch.cuda.synchronize()  # a full queue would make this the GPU's time
-            before, started = counters.python_launches(), time.perf_counter()
-            for _ in itertools.repeat(None, count):
-                launch()
-            elapsed, in_python = time.perf_counter() - started, counters.python_launches() - before
+        elapsed, in_python = time.perf_counter() - started, counters.python_launches() - before
         assert in_python == (count if name == NEW_SHAPE else 0), f"{name}: {in_python} launches in Python"
         return 1e6 * elapsed / count
 
@@ -139,8 +130,7 @@ def main() -> None:
     count = 100 if options.real else 1000
     paths = Paths(options.real, new_shapes=options.rounds * (count + 1) + 3)
     for name in paths.launches:
-        with mock.patch.object(fastpath, "available", name != WITHOUT_C):
-            paths.verify(name)
+        paths.verify(name)
     timers = {name: functools.partial(paths.microseconds, name, count) for name in paths.launches}
     times = harness.interleaved(timers, options.rounds)
     rows = [[name, f"{each:.2f}", f"{each / times[TORCH]:.2f}x"] for name, each in times.items()]

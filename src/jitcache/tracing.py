@@ -8,11 +8,6 @@ from typing import Any, TypeVar, cast
 F = TypeVar("F", bound=Callable[..., object])
 
 
-def is_being_traced() -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_dynamo_compiling()
-
-
 def untraced(function: F) -> F:
     """As `torch.compiler.assume_constant_result`: Dynamo runs it once while tracing, and keeps its result."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

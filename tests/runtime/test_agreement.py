@@ -1,4 +1,4 @@
-"""Once C, or the shortcut that stands in for it, has a launch registered, it accepts, refuses and delivers just what Python does."""
+"""Once C has a launch registered, it accepts, refuses and delivers just what Python does."""
 
 import ctypes
 import math
@@ -17,7 +17,6 @@ from support.launchers import only_in_c, python_launches
 import jitcache
 from jitcache import pointer
 from jitcache.runtime import fastpath
-from jitcache.runtime.kernel import PythonKernelBase
 
 pytestmark = pytest.mark.skipif(not fastpath.available, reason="the C extension was not built")
 
@@ -131,17 +130,11 @@ def changes(data, arguments, x):
     return changed
 
 
-@pytest.fixture(params=["C", "the shortcut"])
-def users_kernel(request, device, monkeypatch):
-    """A kernel, an array, and right arguments. Without C, the shortcut serves only kernels with no struct or half."""
+@pytest.fixture
+def users_kernel(device):
+    """A kernel, an array, and right arguments."""
     x = device.put(torch.zeros(8, 8))
-    right = [x, x, x.view(torch.int8), True, *[1] * 6, *[0.5] * 4, bytes(8)]
-    if request.param == "C":
-        return jitcache.from_source(EVERY_KIND), x, right
-    monkeypatch.setattr(fastpath, "available", False)
-    monkeypatch.setattr(jitcache.Kernel, "__getitem__", PythonKernelBase.__getitem__, raising=False)
-    plain = EVERY_KIND.replace("__half", "float").replace("__nv_bfloat16", "float").replace("Pair pair", "void* raw")
-    return jitcache.from_source(plain), x, [*right[:-1], None]
+    return jitcache.from_source(EVERY_KIND), x, [x, x, x.view(torch.int8), True, *[1] * 6, *[0.5] * 4, bytes(8)]
 
 
 @on(STANDIN)

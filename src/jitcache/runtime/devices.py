@@ -96,7 +96,6 @@ class Host:
     def __init__(self, platform: Platform) -> None:
         self.settings = settings.current()
         self.platform = platform
-        self.generation = 0
         self.driver = Driver(platform)
         self.devices = [Device(self, ordinal) for ordinal in range(self.driver.device_count)]
 
@@ -138,8 +137,7 @@ class Host:
             state.host = None
 
     def close(self) -> None:
-        """Make the C launcher, or its shortcuts, forget every launch."""
-        self.generation += 1
+        """Make the C launcher forget every launch."""
         fastpath.end_session()
 
 

@@ -71,13 +71,13 @@ class Function:
             self._synchronize(stream, ran=False)
         if queue.producers:
             with streams.ordered(queue, driver):
-                self.enqueue(config, stream, fields)
+                self._enqueue(config, stream, fields)
         else:
-            self.enqueue(config, stream, fields)
+            self._enqueue(config, stream, fields)
         if sync:
             self._synchronize(stream, ran=True)
 
-    def enqueue(self, config: LaunchConfig, stream: int, fields: Sequence[object]) -> None:
+    def _enqueue(self, config: LaunchConfig, stream: int, fields: Sequence[object]) -> None:
         """Hand the launch to the driver. `fields` come from this function's packer."""
         try:
             buffer = self._spare_buffers.pop()

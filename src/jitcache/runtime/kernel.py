@@ -11,14 +11,13 @@ from jitcache.artifacts.fetch import Destination, fetch
 from jitcache.compiler.target import Target
 from jitcache.errors import ArgumentError, TemplateError
 from jitcache.templates.template import Source
-from jitcache.tracing import is_being_traced, outside_graphs
+from jitcache.tracing import outside_graphs
 from jitcache.wording import suggest
 
 # The rest of the runtime is imported on first use: compiling for a named target needs none of it.
 if TYPE_CHECKING:
     from jitcache.runtime.context import Context
     from jitcache.runtime.function import Function
-    from jitcache.runtime.shortcut import Shortcut
 
 
 class Attributes(NamedTuple):
@@ -41,8 +40,7 @@ class PythonKernelBase:
     def _launch(self: Any, configuration: object, /, *arguments: object, **keywords: object) -> None:
         if keywords:
             self._refuse_keywords(tuple(keywords))
-        if not self.shortcut or is_being_traced() or not self.shortcut.launch(configuration, arguments):
-            self._launch_in_python(configuration, arguments)
+        self._launch_in_python(configuration, arguments)
 
 
 try:
@@ -60,7 +58,6 @@ class Kernel(KernelBase):
     def __init__(self, source: Source, member: str | None = None) -> None:
         self.source = source
         self.member = member  # its name, where the source is a module's
-        self.shortcut: Shortcut | None = None  # only without the C extension
         self._recorded_in: str | None = None
         self._functions: dict[Context, Function] = {}
 

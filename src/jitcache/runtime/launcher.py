@@ -14,7 +14,6 @@ from jitcache.runtime.devices import Device
 from jitcache.runtime.fastpath import Step
 from jitcache.runtime.function import Function
 from jitcache.runtime.kernel import Kernel
-from jitcache.runtime.shortcut import Shortcut
 
 
 class PlannedLaunch(NamedTuple):
@@ -46,14 +45,10 @@ def launch(kernel: Kernel, configuration: Any, arguments: Sequence[object]) -> N
     if watched is not None:
         kernel.record(host.settings.record)  # only now, since a candidate that does not compile would spoil a manifest
         watched.append(watching.Launched(kernel, queue.stream))
-    if state.watched:
-        return
-    if fastpath.available:
+    if fastpath.available and not state.watched:
         if limits:
             fastpath.approve(function, configuration[4] if config.modes else None, config, limits)
         fastpath.register_kernel(kernel, function, values)
-    else:
-        kernel.shortcut = Shortcut.of(function, found) or kernel.shortcut
 
 
 def attributes(kernel: Kernel, device: object) -> tuple[object, ...]:
