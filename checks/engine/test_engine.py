@@ -71,6 +71,7 @@ def test_a_small_qwen3(on, tmp_path, gpu, parts):
         ("mixtral", "fp8 blocks", "L4", ["--force"]),
         ("mixtral", "fp8 channels", "P40", []),
         ("mixtral", None, "T4", []),
+        ("glm4_moe", None, "V100", []),
     ],
 )
 def test_quantised_layers_and_experts(on, tmp_path, family, quantisation, gpu, run):
@@ -83,6 +84,16 @@ def test_quantised_layers_and_experts(on, tmp_path, family, quantisation, gpu, r
     for prompt, own in zip(PROMPTS, served, strict=True):  # a step of e4m3 can turn a near tie
         logits = twin(torch.tensor([prompt + own])).logits[0, len(prompt) - 1 : -1]
         assert (logits.amax(-1) - logits[range(len(own)), own]).max() < 0.1 * logits.std()
+
+
+def test_a_prefix_lms_prompt_attends_both_ways(on, tmp_path):
+    twin = small_models.save(model := tmp_path / "model", "hrm_text")
+    with serving(model, on("V100"), NO_TOKENIZER, "--max-num-batched-tokens", "64") as server:  # it cannot chunk
+        served = tokens(server.complete(PROMPTS))
+    for prompt, own in zip(PROMPTS, served, strict=True):
+        in_prefix = torch.tensor([[1] * len(prompt) + [0] * len(own)])
+        logits = twin(torch.tensor([prompt + own]), token_type_ids=in_prefix, use_cache=False).logits
+        assert own == logits[0, len(prompt) - 1 : -1].argmax(-1).tolist()
 
 
 def test_smollm2_answers_in_words(on):
@@ -151,3 +162,19 @@ def test_where_its_own_kernels_run_nothing_is_swapped(on, gpu):
 def test_without_jitcache_run_the_plugin_does_nothing(on):
     finished = finish(start("-c", TRACES, **on("P40")))
     assert "vLLM 0.35.0: " not in finished.stdout + finished.stderr
+
+
+UNGUARDED = """
+import torch, vllm.plugins
+vllm.plugins.load_general_plugins()
+kernels = torch._C._dispatch_get_registrations_for_dispatch_key("CUDA")
+names = [name for name in kernels if name.startswith(("_C::", "_C_", "_moe_C::", "_vllm_fa2_C::"))]
+assert len(names) > 100
+print(*sorted(name for name in names if not torch._C._dispatch_has_kernel_for_dispatch_key(name, "BackendSelect")))
+"""
+
+
+@pytest.mark.parametrize("run", [[], ["--force"]], ids=["default", "forced"])
+def test_where_its_binaries_cannot_run_only_ops_that_launch_no_kernel_are_left_alone(on, run):
+    printed = cli("run", *run, "--", sys.executable, "-c", UNGUARDED, **on("V100")).stdout
+    assert printed.splitlines()[-1] == "_C::weak_ref_tensor _C_cache_ops::swap_blocks"

@@ -6,10 +6,13 @@ import textwrap
 import tomllib
 
 import pytest
-from support import ROOT, cli, finish, start
+import torch
+from support import ROOT, cli, finish, python, start
 from support.binaries import library
+from support.numerics import normal
 
 from jitcache.artifacts.fetch import Destination
+from jitcache.compat.vllm import grouped_topk
 from jitcache.compiler.target import Target
 from jitcache.integrations.vllm import pascal
 from jitcache.integrations.vllm.survey import survey
@@ -55,15 +58,22 @@ def site(tmp_path_factory):
 )
 def test_only_what_cannot_run_or_has_no_tensor_cores_is_swapped(site, sm, driver, is_forced, swapped):
     found = survey(str(site / "vllm"), Destination(Target(sm), driver), is_forced)
-    assert [part for part, why in found._asdict().items() if why] == swapped.split()
+    assert [part for part, why in found._replace(unusable=())._asdict().items() if why] == swapped.split()
 
 
 def test_attention_alone_is_swapped_where_only_it_lacks_the_gpu(tmp_path):
     library(tmp_path / "_C_stable_libtorch.abi3.so", "80 120")
     library(tmp_path / "vllm_flash_attn/_vllm_fa2_C.abi3.so", "80")
-    attention, *others = survey(str(tmp_path), Destination(Target(120), (13, 0)), False)
+    attention, *others, unusable = survey(str(tmp_path), Destination(Target(120), (13, 0)), False)
     assert attention == "_vllm_fa2_C.abi3.so cannot run (it has no code for sm_120)"
     assert not any(others)
+    assert unusable == ("vllm_flash_attn._vllm_fa2_C",)
+
+
+def test_force_does_not_change_which_binaries_cannot_run(site):
+    on_volta, on_ada = (survey(str(site / "vllm"), Destination(Target(sm), (13, 0)), True) for sm in (70, 89))
+    assert on_volta.unusable == ("vllm_flash_attn._vllm_fa2_C", "_C_stable_libtorch", "_moe_C_stable_libtorch")
+    assert on_ada.unusable == ()
 
 
 def test_a_vllm_that_was_built_for_hopper_alone_is_swapped_on_ada(tmp_path):
@@ -83,6 +93,55 @@ def test_a_version_that_has_drifted_starts_and_is_told_so_once(site, sm, said):
     code = f"{LOAD}; import subprocess; subprocess.run([sys.executable, '-c', {LOAD!r}], check=True)"
     printed = cli("run", "--", sys.executable, "-c", code, PYTHONPATH=site, JITCACHE_EMULATE=sm).stderr
     assert printed.count(said) == printed.count("has not been tried with this version") == 1
+
+
+def test_the_ops_left_in_a_binary_that_cannot_run_are_refused_whatever_they_look_like(write):
+    defines_ops = """
+        import torch
+        libraries = {name: torch.library.Library(name, "DEF") for name in ("_C", "_C_cache_ops", "_moe_C")}
+        for namespace, schema in [
+            ("_C", "returns(Tensor x) -> Tensor"),
+            ("_C", "returns.out(Tensor x) -> Tensor"),
+            ("_C", "weak_ref_tensor(Tensor x) -> Tensor"),
+            ("_C_cache_ops", "takes_a_list(Tensor[] x) -> Tensor"),
+            ("_moe_C", "in_a_healthy_binary(Tensor x) -> Tensor"),
+        ]:
+            libraries[namespace].define(schema)
+            for key in ("CUDA", "CPU", "Meta"):
+                libraries[namespace].impl(schema.partition("(")[0], lambda x: x[0], key)
+    """
+    code = """
+        import torch
+        from jitcache.integrations.vllm import refusals, survey
+        refusals.install(survey.Survey(*[None] * 5, unusable=("_C_stable_libtorch",)))
+        def outcome(op, x):
+            try: return op(x).numel()
+            except jitcache.UnsupportedDeviceError as error: return str(error).split(",")[0].split()[-1]
+        ops, x = torch.ops, torch.ones(2)
+        refused = [(ops._C.returns.default, x), (ops._C.returns.out, x), (ops._C_cache_ops.takes_a_list, [x])]
+        allowed = [(ops._C.weak_ref_tensor, x), (ops._moe_C.in_a_healthy_binary, x), (ops._C.returns, x.to("meta"))]
+        print(json.dumps([outcome(*each) for each in refused + allowed]))
+    """
+    site = write("site/vllm/_C_stable_libtorch.py", textwrap.dedent(defines_ops)).parents[1]
+    assert python(code, PYTHONPATH=site) == ["_C::returns", "_C::returns.out", "_C_cache_ops::takes_a_list", 1, 1, 1]
+
+
+@pytest.mark.parametrize(("groups", "chosen_groups", "renormalize"), [(1, 1, True), (8, 3, True), (4, 2, False)])
+def test_the_grouped_router_agrees_with_glm_4_5s(groups, chosen_groups, renormalize):
+    from transformers.models.glm4_moe import Glm4MoeConfig, modeling_glm4_moe
+
+    sizes = {"n_group": groups, "topk_group": chosen_groups, "norm_topk_prob": renormalize}
+    config = Glm4MoeConfig(
+        hidden_size=32, n_routed_experts=32, num_experts_per_tok=4, routed_scaling_factor=2.5, **sizes
+    )
+    router, logits, bias = modeling_glm4_moe.Glm4MoeTopkRouter(config), normal(50, 32), normal(32, seed=1) / 4
+    router.weight.data, router.e_score_correction_bias = torch.eye(32), bias
+    _, weights, ids = router(logits)
+    is_padding = torch.arange(50) == 49
+    our_weights, our_ids = grouped_topk(logits, groups, chosen_groups, 4, renormalize, 2.5, bias, 1, is_padding)
+    assert (our_ids.dtype, our_ids[49].tolist(), our_weights[49].tolist()) == (torch.int32, [-1] * 4, [0] * 4)
+    ours = torch.zeros(49, 32).scatter(1, our_ids[:49].long(), our_weights[:49])
+    torch.testing.assert_close(ours, torch.zeros(49, 32).scatter(1, ids[:49], weights[:49]))
 
 
 def test_run_adds_the_plugin_to_those_that_vllm_is_allowed():

@@ -52,6 +52,7 @@ def environment(gpu, folder, driver):
         "VLLM_CACHE_ROOT": driver / "vllm",
         "TRITON_HOME": folder,
         "VLLM_USE_FLASHINFER_SAMPLER": 0,
+        "VLLM_DISABLE_SHARED_EXPERTS_STREAM": 1,  # a CPU has no second stream
         "VLLM_NO_USAGE_STATS": 1,
         "HF_HUB_OFFLINE": 1,
         "VLLM_HOST_IP": "127.0.0.1",

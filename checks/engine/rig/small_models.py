@@ -22,6 +22,20 @@ SIZES = {
     "eos_token_id": None,
     "bos_token_id": None,
 }
+_OWN_SIZES = {
+    "mixtral": {"num_local_experts": 4},
+    "glm4_moe": {
+        "n_routed_experts": 8,
+        "n_group": 4,
+        "topk_group": 2,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 128,
+        "first_k_dense_replace": 1,
+        "routed_scaling_factor": 2.5,
+        "num_nextn_predict_layers": 0,
+    },
+    "hrm_text": {"H_cycles": 1, "L_cycles": 1, "num_hidden_layers": 1, "num_key_value_heads": 2, "pad_token_id": None},
+}
 _GROUP = 64
 _INPUT_SCALE = torch.tensor(0.1)
 _INT4 = {"num_bits": 4, "type": "int", "symmetric": False, "strategy": "group", "group_size": _GROUP}
@@ -78,10 +92,12 @@ QUANTISATIONS = {
 
 def save(folder, family, quantisation=None):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(
-        family, **SIZES, **({"num_local_experts": 4} if family == "mixtral" else {})
-    )
-    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    config = transformers.AutoConfig.for_model(family, **SIZES | _OWN_SIZES.get(family, {}))
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):  # zeros would hide a router that ignores it
+            buffer.normal_(std=0.2)
+    model.save_pretrained(folder)
     if not quantisation:
         return _load(folder)
     settings, quantise = QUANTISATIONS[quantisation]

@@ -47,7 +47,7 @@ def attach(module: ModuleType, function: str, ours: Callable[..., Any], decide: 
     if not namespace:
         _replace(theirs, label, fitted)
     elif is_new:
-        _override(theirs.default, label, fitted)
+        intercept(theirs.default, functools.partial(_swaps, label), fitted)
     return True
 
 
@@ -105,13 +105,13 @@ def _replace(theirs: Callable[..., Any], label: str, ours: Callable[..., Any]) -
                 setattr(holder, alias, switch)
 
 
-def _override(op: Any, label: str, ours: Callable[..., Any]) -> None:
-    """Intercept a torch op at BackendSelect, which comes just before its CUDA kernel and leaves that reachable."""
+def intercept(op: Any, applies: Callable[[tuple[Any, ...], dict[str, Any]], bool], ours: Callable[..., Any]) -> None:
+    """Catch a torch op's calls at BackendSelect, which comes just before its CUDA kernel and leaves that reachable."""
     torch = sys.modules["torch"]
     below = torch._C._dispatch_keyset_full_after(torch.DispatchKey.BackendSelect)
 
     def switch(keys: Any, *arguments: Any, **keywords: Any) -> Any:
-        if _swaps(label, arguments, keywords):
+        if applies(arguments, keywords):
             with torch.no_grad():
                 return ours(*arguments, **keywords)
         return op.redispatch(keys & below, *arguments, **keywords)

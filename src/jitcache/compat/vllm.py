@@ -1,9 +1,12 @@
 """vLLM's attention function, and its ops of `torch.ops._C`, `_C_cache_ops` and `_moe_C`."""
 
+import math
 from typing import Any
 
 from jitcache import ops
 from jitcache.compat.options import refuse
+
+_NO_ACTIVATION, _SIGMOID = 0, 1  # grouped_topk's scoring functions
 
 
 def flash_attn_varlen_func(
@@ -131,6 +134,32 @@ def topk_softmax(
     weights, ids = ops.topk_softmax(gating_output, topk_weights.shape[1], renormalize)
     topk_weights.copy_(weights)
     topk_indices.copy_(ids if is_padding is None else ids.masked_fill(is_padding[:, None], -1))
+
+
+def grouped_topk(
+    scores: Any,
+    n_group: int,
+    topk_group: int,
+    topk: int,
+    renormalize: bool,
+    routed_scaling_factor: float,
+    bias: Any,
+    scoring_func: int,
+    is_padding: Any = None,
+) -> tuple[Any, Any]:
+    """DeepSeek-V3's and GLM-4.5's router, in torch. The bias takes part in the choice, but not in the weights."""
+    refuse("grouped_topk", scoring_func=scoring_func not in (_NO_ACTIVATION, _SIGMOID))
+    scores = scores.float().sigmoid() if scoring_func == _SIGMOID else scores.float()
+    groups = (scores + bias).unflatten(1, (n_group, -1))
+    group_scores = groups.topk(min(2, groups.shape[2])).values.sum(2)
+    mask = scores.new_full(group_scores.shape, -math.inf).scatter(1, group_scores.topk(topk_group).indices, 0)
+    ids = (groups + mask[..., None]).flatten(1).topk(topk).indices
+    weights = scores.gather(1, ids)
+    if renormalize:
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)  # every chosen sigmoid may have underflowed
+    if is_padding is not None:
+        weights, ids = weights.masked_fill(is_padding[:, None], 0), ids.masked_fill(is_padding[:, None], -1)
+    return weights * routed_scaling_factor, ids.int()
 
 
 def reshape_and_cache_flash(

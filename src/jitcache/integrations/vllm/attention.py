@@ -17,6 +17,7 @@ from vllm.vllm_flash_attn import flash_attn_interface
 
 from jitcache import log, ops
 from jitcache.compat import switch, vllm
+from jitcache.compat.options import refuse
 from jitcache.errors import UnsupportedDeviceError
 from jitcache.integrations.vllm.survey import Survey
 
@@ -37,6 +38,7 @@ class Metadata:
     seq_lens: Any
     block_table: Any
     slot_mapping: Any
+    causal: bool
 
 
 class Builder(AttentionMetadataBuilder):
@@ -48,6 +50,11 @@ class Builder(AttentionMetadataBuilder):
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Metadata:
         batch = common_attn_metadata
+        # The batch's other masks follow from the configuration, for which vLLM has passed this backend over.
+        if not isinstance(batch.causal, bool):
+            raise UnsupportedDeviceError("jitcache has no attention that is causal for only some requests.")
+        if any((batch.mm_req_doc_ranges or {}).values()):
+            raise UnsupportedDeviceError("jitcache has no attention that is bidirectional within an image's tokens.")
         return Metadata(
             batch.num_actual_tokens,
             batch.max_query_len,
@@ -56,6 +63,7 @@ class Builder(AttentionMetadataBuilder):
             batch.seq_lens,
             batch.block_table_tensor,
             batch.slot_mapping,
+            batch.causal,
         )
 
 
@@ -95,11 +103,13 @@ class Impl(AttentionImpl):
         kv_cache: Any,
         attn_metadata: Metadata | None,
         output: Any,
-        output_scale: None = None,
-        output_block_scale: None = None,
+        output_scale: Any = None,
+        output_block_scale: Any = None,
     ) -> Any:
+        refuse("attention", output_scale=output_scale is not None, output_block_scale=output_block_scale is not None)
         if (batch := attn_metadata) is None:  # a profiling run, before there is a cache
             return output.zero_()
+        left, right = self.sliding_window
         ops.flash_attn_varlen_func(
             query[: batch.num_actual_tokens],
             *self._pages(kv_cache),
@@ -108,8 +118,8 @@ class Impl(AttentionImpl):
             max_seqlen_k=batch.max_seq_len,
             seqused_k=batch.seq_lens,
             softmax_scale=self.scale,
-            causal=True,
-            window_size=self.sliding_window,
+            causal=batch.causal,
+            window_size=(left, right if batch.causal else left),
             softcap=self.logits_soft_cap,
             alibi_slopes=self.alibi_slopes,
             block_table=batch.block_table,
@@ -124,7 +134,7 @@ class Impl(AttentionImpl):
 
 
 class Backend(AttentionBackend):
-    """Causal decoders in 16 bits, which is what the base class claims by default."""
+    """Decoders in 16 bits, which is what the base class claims by default."""
 
     forward_includes_kv_cache_update = False
     is_last_resort = False  # vLLM's own binary cannot run either, so its other backends cannot be relied on

@@ -58,6 +58,8 @@ def _swap(folder: str) -> list[str]:
                 failed.append(f"but NOT {what}, though {why}. This vLLM differs: {problem}")
             else:
                 swapped[why].append(what)
+    if found.unusable and (problem := _install("refusals", found)):
+        failed.append(f"but its other kernels that cannot run are NOT refused. This vLLM differs: {problem}")
     lines = [f"{'; '.join(what)}, because {why}" for why, what in swapped.items()]
     return [f"on {gpu}, jitcache takes over", *lines, *failed]
 

@@ -1,6 +1,6 @@
-"""vLLM's softmax router. Its other routers are Triton's or torch's, or are refused by name."""
+"""vLLM's softmax and grouped routers. Its other routers are Triton's or torch's, or are refused by name."""
 
-from jitcache.compat.vllm import topk_softmax
+from jitcache.compat.vllm import grouped_topk, topk_softmax
 from jitcache.integrations.vllm import dispatcher
 from jitcache.integrations.vllm.survey import Survey
 
@@ -8,4 +8,4 @@ from jitcache.integrations.vllm.survey import Survey
 def install(found: Survey) -> None:
     import vllm._moe_C_stable_libtorch  # noqa: F401  # it defines the ops
 
-    dispatcher.replace("_moe_C", {"_moe_C::topk_softmax": topk_softmax})
+    dispatcher.replace({"_moe_C::topk_softmax": topk_softmax, "_moe_C::grouped_topk": grouped_topk})

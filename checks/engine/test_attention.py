@@ -1,0 +1,56 @@
+"""The attention backend, given each mask that vLLM's batches can ask for."""
+
+import ctypes
+import dataclasses
+
+import pytest
+import standin
+import torch
+from support.devices import emulate
+from support.numerics import normal
+
+from jitcache import UnsupportedDeviceError
+
+TOKENS, HEAD_SIZE = 16, 64
+
+
+@pytest.fixture(scope="module", autouse=True)
+def driver(tmp_path_factory):
+    """vLLM's binaries link to libcuda. They are loaded, and never run."""
+    ctypes.CDLL(standin.build(tmp_path_factory.mktemp("driver")) / "libcuda.so.1")
+
+
+def metadata(**fields):
+    from vllm.v1.attention.backend import CommonAttentionMetadata
+
+    from jitcache.integrations.vllm.attention import Builder
+
+    ends = torch.tensor([0, TOKENS], dtype=torch.int32)
+    table, slots = torch.zeros(1, 1, dtype=torch.int32), torch.arange(TOKENS)
+    batch = CommonAttentionMetadata(ends, ends, ends[1:], 1, TOKENS, TOKENS, TOKENS, table, slots)
+    return Builder(None, [], None, "cpu").build(0, dataclasses.replace(batch, **fields))
+
+
+@pytest.mark.parametrize("window", [None, 3])
+@pytest.mark.parametrize("causal", [True, False])
+def test_a_window_reaches_forward_too_where_attention_is_not_causal(causal, window):
+    from jitcache.integrations.vllm.attention import Impl
+
+    emulate(70)
+    q, k, v = (normal(TOKENS, HEAD_SIZE, dtype=torch.float16, seed=seed) for seed in range(3))
+    cache, out = torch.cat([k, v], 1)[None, None], torch.empty_like(q[:, None])
+    impl = Impl(1, HEAD_SIZE, HEAD_SIZE**-0.5, 1, None, window, "auto")
+    impl.forward(None, q[:, None], None, None, cache, metadata(causal=causal), out)
+    distance = torch.arange(TOKENS)[:, None] - torch.arange(TOKENS)
+    mask = (distance.abs() < (window or TOKENS)) & (distance >= (0 if causal else -TOKENS))
+    expected = torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double(), mask)
+    assert (out[:, 0] - expected).abs().max() < 0.005
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [({"causal": torch.ones(1)}, "only some requests"), ({"mm_req_doc_ranges": {0: [(2, 5)]}}, "an image's tokens")],
+)
+def test_a_mask_that_it_lacks_is_refused(fields, message):
+    with pytest.raises(UnsupportedDeviceError, match=message):
+        metadata(**fields)
