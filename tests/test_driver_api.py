@@ -110,7 +110,7 @@ def test_each_error_that_cuda_h_says_needs_a_restart_is_explained_so(emulator):
     for code in fatal:
         with (
             spy.replacing("cuLaunchKernelEx", lambda *_, code=code: code),
-            pytest.raises(jitcache.LaunchError, match="(?i)restart"),
+            pytest.raises(jitcache.LaunchError, match=r"(?i)restart"),
         ):
             jitcache.from_source("__global__ void k() {}")[1, 1]()
 

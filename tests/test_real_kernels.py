@@ -77,11 +77,11 @@ def test_a_convolution_with_constant_taps(device):
         np.testing.assert_allclose(result.cpu(), expected, atol=1e-4)
 
 
-def standardize(device, kernel, cooperative=True):
+def standardize(device, kernel):
     values = 3 * normal(20_001, dtype=torch.float32) + 5
     blocks = jitcache.device().multiprocessors * kernel.occupancy(256)
     x, partials = device.put(values), device.put(torch.zeros(blocks))
-    kernel.launch(blocks, 256, x, partials, len(x), cooperative=cooperative)
+    kernel[blocks, 256](x, partials, len(x))
     exact = values.double().numpy()
     np.testing.assert_allclose(x.cpu(), (exact - exact.mean()) / exact.std(), atol=1e-4)
 
@@ -89,12 +89,6 @@ def standardize(device, kernel, cooperative=True):
 @on(61, 90)
 def test_a_grid_wide_reduction(device):
     standardize(device, jitcache.get(KERNELS / "standardize.cu"))
-
-
-@pytest.mark.filterwarnings("ignore:.*cooperative=True")
-def test_a_grid_sync_in_a_plain_launch_names_the_keyword(lasting_cache):
-    with pytest.raises(jitcache.LaunchError, match=r"(?s)trapped.*cooperative=True"):
-        standardize(Emulated(90), jitcache.get(KERNELS / "standardize.cu"), cooperative=False)
 
 
 @pytest.mark.parametrize("missing", ["the partial sums are written", "they are read"])

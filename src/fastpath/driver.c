@@ -1,7 +1,7 @@
 // The session, and the calls into the driver, by the addresses that Python bound.
 #include "fastpath.h"
 
-enum { kDeviceOrdinal = 9, kInvalidValue = 1 };  // CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CUDA_ERROR_INVALID_VALUE
+enum { kDeviceOrdinal = 9 };  // CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
 
 Session session;
 
@@ -14,8 +14,8 @@ static void replace(PyObject** slot, PyObject* object) {
 PyObject* start_session(PyObject* module, PyObject* arguments) {
   unsigned long long at[sizeof(Driver) / sizeof(void*)];
   PyObject *functions, *place, *default_stream, *stream_handle, *pointer_type;
-  if (!PyArg_ParseTuple(arguments, "(KKKKKK)OOOOO", at, at + 1, at + 2, at + 3, at + 4, at + 5, &functions, &place,
-                        &default_stream, &stream_handle, &pointer_type)) {
+  if (!PyArg_ParseTuple(arguments, "(KKKKKK)iOOOOO", at, at + 1, at + 2, at + 3, at + 4, at + 5, &session.device_count,
+                        &functions, &place, &default_stream, &stream_handle, &pointer_type)) {
     return NULL;
   }
   memcpy(&session.driver, at, sizeof at);
@@ -42,16 +42,37 @@ PyObject* tuple_of(PyObject* const* items, Py_ssize_t count) {
   return tuple;
 }
 
-// The device that holds the first address, or else the current one. A device's handle is its ordinal.
+// The device that has the address in these eight bytes, or -1. The launch reports a driver that is failing.
+static int holder_of(const char* word) {
+  uint64_t address;
+  int device;
+  memcpy(&address, word, sizeof address);
+  if (address < 1 << 16 || address >> 57) return -1;
+  return session.driver.get_pointer_attribute(&device, kDeviceOrdinal, address) ? -1 : device;
+}
+
+// As `Host.device_for`. A device's handle is its ordinal.
 static bool device_without_arrays(const Origin* origin, int* device) {
-  *device = -1;
-  const int code =
-      origin->has_address ? session.driver.get_pointer_attribute(device, kDeviceOrdinal, origin->address) : 0;
-  if (code == 0 && *device >= 0) return true;
-  void* context;
-  if ((code && code != kInvalidValue) || session.driver.get_context(&context)) return false;
   *device = 0;
-  return !context || session.driver.get_device(device) == 0;
+  if (session.device_count == 1) return true;
+  const Parameter *first = origin->loaded->parameters, *end = first + origin->loaded->count;
+  for (const Parameter* each = first; each < end; each++) {
+    if (each->kind == kPointer && (*device = holder_of(origin->data + each->offset)) >= 0) return true;
+  }
+  void* context;
+  int current = 0;
+  if (session.driver.get_context(&context) || (context && session.driver.get_device(&current))) return false;
+  *device = current;
+  bool is_settled = true;
+  for (const Parameter* each = first; each < end; each++) {
+    for (int at = 0; each->kind == kBytes && each->size % 8 == 0 && at < each->size; at += 8) {
+      const int holder = holder_of(origin->data + each->offset + at);
+      if (holder < 0) continue;
+      is_settled &= *device == current || *device == holder;
+      if ((*device = holder) == current) return true;
+    }
+  }
+  return is_settled;
 }
 
 // The device of a call, and its current stream.

@@ -40,7 +40,15 @@ static inline bool take_is(PyObject* object, PyObject* expected) {
 // values.c
 
 // What Python has registered an exact type as. Each is a bit, so that the libraries in a call make a mask.
-typedef enum { kUnknown = 0, kTorch = 1, kCupy = 2, kNumpyInteger = 4, kNumpyFloat = 8, kNumpyBool = 16 } ValueType;
+typedef enum {
+  kUnknown = 0,
+  kTorch = 1,
+  kCupy = 2,
+  kNumpyInteger = 4,
+  kNumpyFloat = 8,
+  kNumpyBool = 16,
+  kStruct = 32
+} ValueType;
 
 typedef struct {
   ValueType library;
@@ -60,20 +68,28 @@ typedef struct {
 
 static inline int itemsize_of(const Array* array) { return (array->dtype & 0xff) / 8; }
 
+// As `_dtype_bit` in fastpath.py. Each dtype that it has no code for gets the last bit.
+static inline uint64_t dtype_bit(const Array* array) {
+  const int code = array->dtype >> 8, itemsize = itemsize_of(array);
+  return 1ull << (code < 15 && 0 < itemsize && itemsize <= 8 ? 4 * code + __builtin_ctz(itemsize) : 63);
+}
+
 bool values_init(void);
 ValueType type_of(PyObject* object);
 bool read_number(PyObject* object, Number* number);
 bool read_array(PyObject* object, bool with_layout, Array* array);
 PyObject* allocate_like(PyObject* object, const Array* like, Array* array);
 bool wants_gradient(PyObject* tensor);
-bool mark_written(PyObject* const* arguments, Py_ssize_t count, unsigned long written);
+bool mark_written(PyObject* const* arguments, Py_ssize_t count, uint64_t written);
+bool is_traced(void);
 bool current_stream(ValueType library, int ordinal, void** stream);
 bool is_current_in(unsigned libraries, int ordinal, void* stream);
 const void* tensor_map_of(PyObject* object);
 PyObject* register_tensor_map(PyObject* module, PyObject* arguments);
 PyObject* register_torch(PyObject* module, PyObject* arguments);
+PyObject* register_tracers(PyObject* module, PyObject* arguments);
 PyObject* register_cupy(PyObject* module, PyObject* arguments);
-PyObject* register_scalar(PyObject* module, PyObject* arguments);
+PyObject* register_value(PyObject* module, PyObject* arguments);
 
 // driver.c
 
@@ -90,6 +106,7 @@ typedef struct {
 typedef struct {
   long generation;  // what was registered in an earlier one is void
   bool active;
+  int device_count;
   Driver driver;
   PyObject* functions;       // keeps the driver's alive
   PyObject* place;           // the platform's; None where arrays tell their own device and stream
@@ -117,8 +134,7 @@ typedef struct {
 
 typedef struct {
   int32_t kind, size, alignment, offset;
-  int32_t dtype, other_dtype;  // those that a pointer takes, or -1 for any
-  uint64_t suspect_dtypes;     // up to four that Python warns of, in 16 bits each
+  uint64_t dtypes;  // those that a pointer takes, each as its dtype_bit
   int64_t least, most;
 } Parameter;
 
@@ -126,15 +142,16 @@ typedef struct {
   void *function, *context;
   int32_t device;  // the driver's handle
   int32_t max_threads, max_shared_bytes, count;
+  uint64_t written;  // a bit for each pointer that is not const
   Parameter parameters[];
 } Loaded;
 
 // What a call's arguments tell of where it runs.
 typedef struct {
-  Array first;         // its library is kUnknown while there has been no array
-  unsigned libraries;  // of all the arrays
-  bool has_address;
-  uint64_t address;  // the first raw one
+  Array first;           // its library is kUnknown while there has been no array
+  unsigned libraries;    // of all the arrays
+  const Loaded* loaded;  // with `data`, a kernel's packed arguments
+  const char* data;
 } Origin;
 
 PyObject* start_session(PyObject* module, PyObject* arguments);

@@ -3,6 +3,8 @@
 
 #include <math.h>
 
+enum { kPerThreadStream = 2 };  // CU_STREAM_PER_THREAD. 0 and 1 are the legacy default stream.
+
 typedef struct {
   PyObject_HEAD long generation;
   int last_device;
@@ -41,10 +43,13 @@ static bool read_config(PyObject* given, const Loaded* loaded, const Origin* ori
     return false;
   }
   // A launch that needs events is left to Python. In torch, whoever names a stream also orders it.
-  if (length == 2 || PyTuple_GetItem(given, 2) == Py_None) {
+  PyObject* stream = length == 2 ? Py_None : PyTuple_GetItem(given, 2);
+  const int64_t handle = stream == Py_None ? 0 : take_int(call1(session.stream_handle, stream));
+  const bool is_bare_default = PyLong_CheckExact(stream) && 0 <= handle && handle <= kPerThreadStream;
+  if (is_bare_default && (handle == kPerThreadStream || config->stream)) return false;  // it is not the current one
+  if (stream == Py_None || is_bare_default) {
     return is_current_in(origin->libraries & ~origin->first.library, device, config->stream);
   }
-  const int64_t handle = take_int(call1(session.stream_handle, PyTuple_GetItem(given, 2)));
   config->stream = (void*)handle;
   return handle >= 0 && is_current_in(origin->libraries & kCupy, device, config->stream);
 }
@@ -67,13 +72,6 @@ static bool read_modes(PyObject* given, PyObject* function, LaunchConfig* config
          grid[1] % approval.multiple[1] == 0 && grid[2] % approval.multiple[2] == 0;
 }
 
-static bool is_suspect(const Parameter* parameter, int dtype) {
-  for (uint64_t codes = parameter->suspect_dtypes; codes; codes >>= 16) {
-    if ((codes & 0xffff) == dtype) return true;
-  }
-  return false;
-}
-
 static bool pack_pointer(const Parameter* parameter, PyObject* value, Origin* origin, uint64_t* address) {
   *address = 0;
   if (value == Py_None) return true;
@@ -81,18 +79,14 @@ static bool pack_pointer(const Parameter* parameter, PyObject* value, Origin* or
   const bool any_dtype = unchecked && PyTuple_GetItem(value, 1) == Py_False;
   if (unchecked && PyLong_CheckExact(value = PyTuple_GetItem(value, 0))) {
     *address = PyLong_AsUnsignedLongLong(value);
-    if (!origin->has_address) origin->address = *address;
-    origin->has_address = true;
     return !PyErr_Occurred();
   }
   Array later, *array = origin->first.library ? &later : &origin->first;
   if (!read_array(value, false, array) || array->device != origin->first.device) return false;
   origin->libraries |= array->library;
   *address = array->address;
-  const bool is_taken = parameter->dtype < 0
-                            ? !is_suspect(parameter, array->dtype) || unchecked
-                            : array->dtype == parameter->dtype || array->dtype == parameter->other_dtype;
-  return (any_dtype || is_taken) && (unchecked || array->contiguous) && array->address % parameter->alignment == 0;
+  return (any_dtype || parameter->dtypes & dtype_bit(array)) && (unchecked || array->contiguous) &&
+         array->address % parameter->alignment == 0;
 }
 
 // These two round to the nearest even, and return whether a finite value stayed finite.
@@ -137,8 +131,7 @@ static bool pack_bytes(const Parameter* parameter, PyObject* value, void* out) {
   if (tensor_map) return memcpy(out, tensor_map, kTensorMapBytes);
   if (PyErr_Occurred()) return false;
   Py_buffer buffer;
-  // What has a length may be an array, which is never passed by value.
-  if (!PyBytes_CheckExact(value) && PySequence_Check(value)) return false;
+  if (!PyBytes_CheckExact(value) && type_of(value) != kStruct) return false;
   if (PyObject_GetBuffer(value, &buffer, PyBUF_SIMPLE)) return false;
   const bool fits = buffer.len == parameter->size;
   if (fits) memcpy(out, buffer.buf, buffer.len);
@@ -166,12 +159,13 @@ static Outcome launch_on(Kernel* self, int expected, PyObject* given, PyObject* 
   const Loaded* loaded = (const Loaded*)PyBytes_AsString(record);
   _Alignas(16) char data[kMaxBytes];
   LaunchConfig config = {0};
-  Origin origin = {0};
-  const bool fine = pack(loaded, arguments, count, &origin, data) &&
+  Origin origin = {.loaded = loaded, .data = data};
+  const bool fine = !is_traced() && pack(loaded, arguments, count, &origin, data) &&
                     place(function, arguments, count, &origin, device, &config.stream) && *device == expected &&
                     read_config(given, loaded, &origin, *device, &config) &&
                     ((PyTuple_Size(given) < 5 && !self->is_bound) || read_modes(given, function, &config));
-  const Outcome outcome = fine ? launch(loaded, &config, data, function) : decline();
+  Outcome outcome = fine ? launch(loaded, &config, data, function) : decline();
+  if (outcome == kDone && !mark_written(arguments, count, loaded->written)) outcome = kRaised;
   Py_DECREF(record);
   Py_DECREF(function);
   return outcome;

@@ -6,8 +6,9 @@ static PyMethodDef functions[] = {
     {"has_session", has_session, METH_NOARGS},
     {"end_session", end_session, METH_NOARGS},
     {"register_torch", register_torch, METH_VARARGS},
+    {"register_tracers", register_tracers, METH_VARARGS},
     {"register_cupy", register_cupy, METH_VARARGS},
-    {"register_scalar", register_scalar, METH_VARARGS},
+    {"register_value", register_value, METH_VARARGS},
     {"register_tensor_map", register_tensor_map, METH_VARARGS},
     {NULL},
 };

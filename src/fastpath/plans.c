@@ -84,7 +84,8 @@ static bool take_fingerprint(PyObject* const* arguments, Py_ssize_t count, PyObj
 
 // The fingerprint as bytes. NULL with no exception set means that the arguments have none.
 static PyObject* key_of(PyObject* const* arguments, Py_ssize_t count, PyObject** result, Fingerprint* print) {
-  if (session.active && 0 < count && count < kMaxOperands && take_fingerprint(arguments, count, result, print)) {
+  if (session.active && 0 < count && count < kMaxOperands && !is_traced() &&
+      take_fingerprint(arguments, count, result, print)) {
     return PyBytes_FromStringAndSize((char*)print->words, print->length * sizeof(int64_t));
   }
   decline();

@@ -15,6 +15,12 @@ static struct {
 } torch;
 
 static struct {
+  PyObject* is_jit_tracing;
+  PyCFunction dispatch_modes, function_modes;  // each counts those of this thread
+  PyObject* active;                            // tracing.active_tracer
+} tracers;
+
+static struct {
   PyObject *dtypes, *current_stream;
 } cupy;
 
@@ -63,6 +69,19 @@ PyObject* register_torch(PyObject* module, PyObject* arguments) {
   return register_type(type, kTorch);
 }
 
+// ((torch's three functions), active_tracer)
+PyObject* register_tracers(PyObject* module, PyObject* arguments) {
+  __typeof__(tracers) given;
+  if (!PyArg_ParseTuple(arguments, "(OO&O&)O", &given.is_jit_tracing, to_plain_method, &given.dispatch_modes,
+                        to_plain_method, &given.function_modes, &given.active)) {
+    return NULL;
+  }
+  Py_INCREF(given.is_jit_tracing);
+  Py_INCREF(given.active);
+  tracers = given;
+  Py_RETURN_NONE;
+}
+
 // (type, {dtype: code}, get_current_stream)
 PyObject* register_cupy(PyObject* module, PyObject* arguments) {
   PyObject *type, *dtypes, *stream;
@@ -73,7 +92,7 @@ PyObject* register_cupy(PyObject* module, PyObject* arguments) {
 }
 
 // (type, its ValueType)
-PyObject* register_scalar(PyObject* module, PyObject* arguments) {
+PyObject* register_value(PyObject* module, PyObject* arguments) {
   PyObject* type;
   int value_type;
   return PyArg_ParseTuple(arguments, "Oi", &type, &value_type) ? register_type(type, value_type) : NULL;
@@ -214,12 +233,24 @@ bool wants_gradient(PyObject* tensor) {
   return PyErr_Occurred() || !take_is(PyObject_CallNoArgs(torch.is_grad_enabled), Py_False);
 }
 
+// Whether a tracer would miss a launch. Also true if asking failed.
+bool is_traced(void) {
+  if (!tracers.active) return false;
+  if (take_int(tracers.dispatch_modes(NULL, NULL)) || take_int(tracers.function_modes(NULL, NULL))) {
+    return PyErr_Occurred() || !take_is(PyObject_CallNoArgs(tracers.active), Py_None);
+  }
+  return !take_is(PyObject_CallNoArgs(tracers.is_jit_tracing), Py_False);
+}
+
 // So that autograd notices if it had saved one of them.
-bool mark_written(PyObject* const* arguments, Py_ssize_t count, unsigned long written) {
+bool mark_written(PyObject* const* arguments, Py_ssize_t count, uint64_t written) {
   PyObject* tensors[kMaxArguments];
   Py_ssize_t found = 0;
   for (Py_ssize_t i = 0; i < count; i++) {
-    if (written >> i & 1 && type_of(arguments[i]) == kTorch) tensors[found++] = arguments[i];
+    if (!(written >> i & 1)) continue;
+    PyObject* value = arguments[i];
+    if ((PyObject*)Py_TYPE(value) == session.pointer_type) value = PyTuple_GetItem(value, 0);
+    if (!PyLong_CheckExact(value) && type_of(value) == kTorch) tensors[found++] = value;
   }
   if (!found) return true;
   PyObject* tuple = tuple_of(tensors, found);

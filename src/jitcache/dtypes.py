@@ -1,5 +1,7 @@
 """Element types: their names in array libraries, and the C++ types that hold them."""
 
+import re
+
 # The first C++ spelling is the one that messages use.
 _TYPES: dict[str, tuple[int, tuple[str, ...]]] = {
     "bool": (1, ("bool",)),
@@ -19,12 +21,14 @@ _TYPES: dict[str, tuple[int, tuple[str, ...]]] = {
     "float64": (8, ("double",)),
 }
 _NICKNAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+_COMPLEX_VECTORS = {"cuComplex": "float2", "cuFloatComplex": "float2", "cuDoubleComplex": "double2"}
 _BY_SPELLING = {
     **{spelling: name for name, (_, spellings) in _TYPES.items() for spelling in (name, *spellings)},
     **_NICKNAMES,
 }
 
 ITEMSIZE = {name: size for name, (size, _) in _TYPES.items()}
+COMPLEX = {"float16": "complex32", "float32": "complex64", "float64": "complex128"}  # by the dtype of their halves
 
 
 def name_of(value: object) -> str | None:
@@ -35,3 +39,12 @@ def name_of(value: object) -> str | None:
 
 def cpp_type(name: str) -> str:
     return _TYPES[name][1][0]
+
+
+def vector(name: str) -> tuple[str, int] | None:
+    """The dtype and the alignment of one of CUDA's vector types, such as `float4`."""
+    name = _COMPLEX_VECTORS.get(name, name)
+    base = re.sub("^u", "unsigned ", name[:-1]).replace("longlong", "long long")
+    if name[-1:] not in ("2", "3", "4") or not (dtype := name_of(base)):
+        return None
+    return dtype, ITEMSIZE[dtype] if name[-1] == "3" else min(16, ITEMSIZE[dtype] * int(name[-1]))

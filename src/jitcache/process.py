@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from jitcache.compiler.pool import Worker
     from jitcache.compiler.toolchain import Toolchain
     from jitcache.runtime.devices import Host
-    from jitcache.runtime.watching import Launched
+    from jitcache.runtime.watching import Watcher
 
 MAX_WORKERS = 16
 
@@ -45,7 +45,7 @@ class State:
         self.counters: dict[str, int] = {}
         self.stores: dict[object, Store] = {}  # at most one, by the settings that it was made from
         self.host: Host | None = None
-        self.watched: dict[int, list[Launched]] = {}  # by thread
+        self.watched: dict[int, Watcher] = {}  # by thread
         self.idle_workers: dict[Toolchain, list[Worker]] = {}
         self.compiling: set[object] = set()  # a token for each busy worker
         self.pool_changed: Condition | None = None

@@ -91,12 +91,27 @@ def test_a_graph_runs_only_when_replayed(emulator):
     assert out.tolist() == [9, 9]
 
 
-def test_synchronising_spoils_a_capture(emulator):
+@pytest.mark.parametrize("name", ["cuCtxSynchronize", "cuMemFree_v2"])
+def test_synchronising_or_freeing_spoils_a_capture(emulator, name):
+    driver = devices.host().driver
+    with devices.host().device().entered():
+        arguments = [driver.query("cuMemAlloc_v2", 4)] if "Free" in name else []
+
     def capture():
         with capturing():
-            assert refusal(devices.host().driver.call, "cuCtxSynchronize") == Error.STREAM_CAPTURE_UNSUPPORTED
+            assert refusal(driver.call, name, *arguments) == Error.STREAM_CAPTURE_UNSUPPORTED
 
     assert refusal(capture) == Error.STREAM_CAPTURE_INVALIDATED
+
+
+def test_a_grid_sync_in_a_plain_launch_traps(emulator):
+    kernel = jitcache.from_source(
+        "#include <cooperative_groups.h>\n__global__ void k() { cooperative_groups::this_grid().sync(); }"
+    )
+    function, driver = kernel.attributes().handle, devices.host().driver
+    with devices.host().device().entered(), pytest.raises(jitcache.LaunchError) as caught:
+        driver.call("cuLaunchKernel", function, *[1] * 6, 0, None, None, None)
+    assert "trapped" in caught.value.fault
 
 
 def test_strict_mode_takes_only_placed_arrays(emulator):

@@ -1,5 +1,7 @@
 """Which device and stream a launch goes to, with real torch and CuPy."""
 
+import struct
+
 import cupy
 import pytest
 import torch
@@ -112,6 +114,36 @@ def test_raw_addresses_go_to_their_own_device_on_torchs_current_stream(device):
             kernel[1, 8](*(jitcache.pointer(each.data_ptr()) for each in tensors))
     assert [(each.device, each.stream) for each in launched] == [(last, side.cuda_stream)] * 3
     assert python_launches() == 1
+
+
+@on()
+def test_a_bare_zero_is_ordered_with_torchs_current_stream(device):
+    kernel, tensors, side = jitcache.from_source(COPY), arrays(), torch.cuda.Stream()
+    with spy.launches() as launched, spy.waits() as waited:
+        for _ in range(2):
+            kernel[1, 8, 0](*tensors)
+        assert (python_launches(), waited) == (1, [])
+        with side:
+            kernel[1, 8, 0](*tensors)
+    torch.cuda.synchronize()
+    assert (launched[-1].stream, waited) == (side.cuda_stream, [side.cuda_stream, 1])
+
+
+@on()
+def test_both_launchers_follow_a_structs_pointers_or_the_device_that_is_named(device):
+    kernel, last = jitcache.from_source("__global__ void k(ulonglong2 pointers) {}"), torch.cuda.device_count() - 1
+    (here, _), (there, _) = arrays(0), arrays(last)
+    launches = [((0, there), None, last), ((there, here), None, 0), ((0, 0), None, 0), ((0, there), last, last)]
+    with spy.launches(run=False) as launched:
+        for turn in range(2):
+            before = python_launches()
+            for tensors, named, expected in launches:
+                addresses = [each.data_ptr() if torch.is_tensor(each) else each for each in tensors]
+                kernel.launch(1, 1, struct.pack("<2Q", *addresses), device=named)
+                assert launched[-1].device == expected
+            assert not turn or python_launches() == before
+        kernel.launch(1, 1, struct.pack("<2Q", 0, here.data_ptr()), device=last)
+    assert launched[-1].device == last
 
 
 @on()

@@ -5,6 +5,7 @@ from support.devices import on
 from support.launchers import python_launches
 from support.numerics import normal
 from support.samples import SAMPLES
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import jitcache
 
@@ -57,6 +58,46 @@ def test_each_operator_compiles_whole_and_matches_eager(device, name):
 
     compiled = torch.compile(call, fullgraph=True, backend="aot_eager", dynamic=True)
     torch.testing.assert_close(compiled(*SAMPLES[name](device)), call(*SAMPLES[name](device)), rtol=0, atol=0)
+
+
+TRACERS = {
+    "make_fx": lambda function, x: make_fx(function)(x),
+    "make_fx before dispatch": lambda function, x: make_fx(function, pre_dispatch=True)(x),
+    "torch.jit.trace": lambda function, x: torch.jit.trace(function, x),
+}
+
+
+@on(89)
+@pytest.mark.parametrize("name", jitcache.ops.__all__)
+@pytest.mark.filterwarnings("ignore")  # torch.jit.trace has many of its own
+def test_each_operator_is_in_make_fxs_graph_and_is_refused_under_jit_trace(device, name):
+    arguments, keywords = SAMPLES[name](device)
+
+    def call(first):
+        return jitcache.get(name)(first, *arguments[1:], **keywords)
+
+    call(arguments[0])  # so that C knows the plan
+    for tracer in ("make_fx", "make_fx before dispatch"):
+        assert "torch.ops.jitcache." in TRACERS[tracer](call, arguments[0]).code
+    with pytest.raises(jitcache.LaunchError, match=r"torch\.jit\.trace cannot see"):
+        torch.jit.trace(call, arguments[0])
+
+
+@on(89)
+@pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.filterwarnings("ignore")
+def test_a_tracer_refuses_a_bare_launch_and_records_it_in_a_custom_op(device, either_launcher, tracer):
+    kernel, x = jitcache.from_source(SCALE), device.put(normal(64))
+
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        kernel[1, 64](out := torch.empty_like(x), x, 2.0, 64)
+        return out
+
+    twice(x)
+    with pytest.raises(jitcache.LaunchError, match=r"cannot see a kernel's launch.*custom_op"):
+        TRACERS[tracer](twice, x)
+    op = jitcache.custom_op("test::twice")(twice)
+    assert torch.equal(TRACERS[tracer](lambda x: op(x), x)(x + 1), 2 * (x + 1))
 
 
 class Layer(torch.nn.Module):

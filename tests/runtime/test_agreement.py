@@ -53,10 +53,10 @@ INTEGERS += [
 ]
 OTHERS = [None, True, "1", 1j, np.int32(5), np.float32(0.5), np.float64(0.5), np.True_, [1], bytes(8), bytes(7)]
 OTHERS += [bytearray(8), ctypes.c_int64(3), (ctypes.c_int * 2)(1, 2), np.zeros((), "i4,i4"), np.zeros((), "i4,i4")[()]]
-OTHERS += [pointer(0), pointer(3)]
+OTHERS += [np.complex64(1), pointer(0), pointer(3)]
 SIZES = [0, -1, 1, 2, 64, 65, 256, 257, 1025, 65535, 65536, 2**31 - 1, 2**31, 2**32 + 1, True, 1.0, np.int64(2), None]
 DIMENSIONS = st.sampled_from(SIZES) | st.lists(st.sampled_from([1, 2] * 8 + SIZES), max_size=4).map(tuple)
-STREAMS = [None, 0, 1, 0x70, 0x700000, -1, 2**64, "default", True, types.SimpleNamespace(cuda_stream=0x80)]
+STREAMS = [None, 0, 1, 2, 0x70, 0x700000, -1, 2**64, "default", True, types.SimpleNamespace(cuda_stream=0x80)]
 SHARED_BYTES = [0, 16, 49153, 99 * 1024, 99 * 1024 + 1, 227 * 1024, 227 * 1024 + 1, 2**32, -1, 0.0, None]
 
 
@@ -70,6 +70,7 @@ def resized(x, size):
 ARRAYS = [
     *(lambda x, rows=rows: x[rows] for rows in (slice(4), slice(1, 5), slice(4, 8), slice(0, 8, 2), slice(0), 0, 7)),
     *(lambda x, dtype=dtype: x[:4].view(dtype) for dtype in (torch.int32, torch.int8, torch.uint8, torch.complex64)),
+    *(lambda x, dtype=dtype: x[:4].view(dtype) for dtype in (torch.float64, torch.float16, torch.float8_e4m3fnuz)),
     lambda x: x[0, 0],
     lambda x: x.T[:4],
     lambda x: x[:, :1],
@@ -87,7 +88,8 @@ ARRAYS = [
     lambda x: resized(x[:6], 6 * 8 * 4 - 1),
     lambda x: resized(x[:6], 6 * 8 * 4),
     lambda x: pointer(x[::2]),
-    lambda x: pointer(x.view(torch.int8)[0, 1:]),
+    lambda x: pointer(x.view(torch.int8)[0, 1:], check_dtype=False),
+    *(lambda x, check=check: pointer(x.view(torch.float64).T, check_dtype=check) for check in (False, True)),
     lambda x: x.data_ptr(),
 ]
 

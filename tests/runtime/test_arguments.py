@@ -64,6 +64,78 @@ def test_a_struct_is_passed_by_value(device):
 
 
 @on(89)
+def test_a_number_is_no_struct_but_for_a_complex_one_of_its_own_type(device):
+    kernel = jitcache.from_source("""#include <cuComplex.h>
+        __global__ void k(float* out, cuFloatComplex c, int2 pair) { *out = c.x - c.y; }""")
+    out = device.put(torch.zeros(1))
+    kernel[1, 1](out, bytes(8), (ctypes.c_int * 2)())
+    kernel[1, 1](out, np.complex64(5 + 2j), bytes(8))
+    assert out.item() == 3
+    for number in (np.float64(1), np.int64(1), ctypes.c_double(1), 1.0):
+        with pytest.raises(ArgumentError, match=r"argument 2 .* needs a ctypes structure"):
+            kernel[1, 1](out, number, bytes(8))
+    with pytest.raises(ArgumentError, match=r"argument 3 .* needs a ctypes structure"):
+        kernel[1, 1](out, bytes(8), np.complex64(1))
+
+
+@on(89)
+@pytest.mark.parametrize(
+    ("pointee", "taken", "refused"),
+    [
+        ("float4", "float32 float16 bfloat16 uint8 complex64", "float64 int32 int64 complex128"),
+        ("float3", "float32 uint8", "float64 float16 int32"),
+        ("Point", "float32 uint8", "float64 float16 int32"),
+        ("int2", "int32 uint32 float32 float16", "int64 float64"),
+        ("int3", "int32 uint32", "int64 float32 int16"),
+        ("uint4", "int32 float32 bfloat16 complex64", "float64"),
+        ("uchar4", "uint8 int8", "float32"),
+        ("half2", "float16 uint8", "float32 bfloat16 int16"),
+        ("cuDoubleComplex", "complex128 float64", "complex64 int64"),
+        ("cuda::std::complex<float>", "complex64 float32", "complex128 float64 float16"),
+        ("Mixed", "float32 int32 uint8", "float64 int64"),
+        ("void", "float64 complex64 bool", ""),
+    ],
+)
+def test_a_pointer_to_structs_refuses_a_dtype_that_it_would_misread(device, pointee, taken, refused):
+    headers = ("cuda_fp16.h", "cuComplex.h", *["cuda/std/complex"] * ("std" in pointee))
+    structs = "struct Point { float a, b, c; }; struct Mixed { float a; int b; };"
+    kernel = jitcache.from_source(
+        "".join(f"#include <{each}>\n" for each in headers) + f"{structs} __global__ void k(const {pointee}* p) {{}}"
+    )
+    memory = device.put(torch.zeros(48, dtype=torch.uint8))
+    for dtype in taken.split():
+        kernel[1, 1](memory.view(getattr(torch, dtype)))
+    for dtype in refused.split():
+        array = memory.view(getattr(torch, dtype))
+        kernel[1, 1](pointer(array, check_dtype=False))
+        for wrong in (array, pointer(array[::2])):
+            with pytest.raises(ArgumentError, match=rf"would misread an array of {dtype}.*check_dtype=False"):
+                kernel[1, 1](wrong)
+
+
+def test_a_pointer_to_structs_takes_records(emulator):
+    points = np.array([(1, 2, 3), (4, 5, 6)], "f4,f4,f4")
+    jitcache.from_source("__global__ void k(float3* p) { p[0].x = p[1].z; }")[1, 1](points)
+    assert points[0][0] == 6
+
+
+@on(89)
+def test_a_launch_bumps_the_version_of_just_the_tensors_that_it_may_write(device):
+    kernel, weight = jitcache.from_source(SCALE), device.put(torch.ones(8)).requires_grad_()
+    for wrap in (lambda each: each, pointer):
+        out, x = device.put(torch.ones(8)), device.put(torch.ones(8))
+        overwritten, only_read = (weight * out).sum(), (weight * x).sum()
+        kernel[1, 8](wrap(out), wrap(x), 2.0, 8)
+        only_read.backward()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            overwritten.backward()
+    with torch.inference_mode():  # such tensors have no version
+        out = device.put(torch.ones(8))
+    kernel[1, 8](out, x, 2.0, 8)
+    assert out.tolist() == [2] * 8
+
+
+@on(89)
 def test_none_is_null_and_pointer_takes_addresses_and_strided_views(device):
     kernel = jitcache.from_source("__global__ void k(int* out, const int* x, int step) { *out = x ? x[step] : -1; }")
     out, x = device.put(torch.zeros(1, dtype=torch.int32)), device.put(torch.arange(8, dtype=torch.int32))
@@ -71,7 +143,7 @@ def test_none_is_null_and_pointer_takes_addresses_and_strided_views(device):
         (None, -1),
         (pointer(x[1::3]), 4),
         (pointer(x.data_ptr() + 8), 5),
-        (pointer(x.view(torch.float32)), 3),
+        (pointer(x.view(torch.float32), check_dtype=False), 3),
     ]:
         kernel[1, 1](out, value, 3)
         assert out.item() == expected
@@ -107,7 +179,7 @@ def test_pointer_refuses_what_is_no_address(wrong):
         (lambda x: [x, x.to("meta"), 2.0, 4], "meta tensor"),
         (lambda x: [x, torch._subclasses.FakeTensorMode().from_tensor(x), 2.0, 4], "FakeTensor.*custom_op"),
         (lambda x: [x, x.cpu().to_sparse(), 2.0, 4], "sparse"),
-        (lambda x: [x, pointer(x.view(torch.int8)[1:]), 2.0, 4], "must be aligned to 4 bytes"),
+        (lambda x: [x, pointer(x.view(torch.int8)[1:], check_dtype=False), 2.0, 4], "must be aligned to 4 bytes"),
     ],
 )
 def test_a_wrong_argument_is_refused_by_name_even_after_a_right_launch(device, change, message):

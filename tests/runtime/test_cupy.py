@@ -54,7 +54,7 @@ def test_a_launch_goes_on_cupys_current_stream_and_is_checked(run):
         print(json.dumps([streams, errors]))
     """
     streams, (strided, mistyped) = run(code)
-    assert streams == [0, 0x70, 0x70, 0]
+    assert streams == [0, 0x70, 0x70, 0x70]  # a bare 0 does not leave the current stream
     assert "not contiguous" in strided
     assert "one of int32" in mistyped
 

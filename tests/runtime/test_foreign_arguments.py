@@ -1,4 +1,4 @@
-"""Arguments as other libraries make them: tensor maps, DLPack, records, and arrays behind a pointer to pairs."""
+"""Arguments as other libraries make them: tensor maps, DLPack and records."""
 
 import ctypes
 
@@ -37,12 +37,12 @@ def test_a_read_only_dlpack_array_is_not_written(emulator, lasting_cache):
 
 
 @on(89)
-def test_another_order_can_keep_the_check_of_its_dtype(device, either_launcher):
+def test_another_order_keeps_the_check_of_its_dtype(device, either_launcher):
     kernel, x, out = jitcache.from_source(COPY), device.put(torch.arange(4.0).view(2, 2)), device.put(torch.zeros(4))
-    kernel[1, 4](out, pointer(x.T, check_dtype=True))
+    kernel[1, 4](out, pointer(x.T))
     assert out.tolist() == [0, 1, 2, 3]
     with pytest.raises(ArgumentError, match="needs an array of float32"):
-        kernel[1, 4](out, pointer(x.view(torch.int32).T, check_dtype=True))
+        kernel[1, 4](out, pointer(x.view(torch.int32).T))
 
 
 @on(89)
@@ -53,24 +53,6 @@ def test_a_record_array_of_one_element_goes_by_value(device):
     assert out.item() == 3
     with pytest.raises(ArgumentError, match="passed by value"):
         kernel[1, 1](out, np.zeros(2, "f4,f4"))
-
-
-@on(89)
-@pytest.mark.parametrize(
-    ("pointee", "right", "wrong"),
-    [("half2", torch.float16, torch.float32), ("cuFloatComplex", torch.complex64, torch.complex128)],
-)
-def test_a_wrong_dtype_for_pairs_is_warned_of_once(device, caplog, pointee, right, wrong):
-    headers = "#include <cuda_fp16.h>\n#include <cuComplex.h>\n"
-    kernel = jitcache.from_source(f"{headers}__global__ void k({pointee}* pairs, float4* any) {{}}")
-    good, bad = (device.put(torch.zeros(8, dtype=each)) for each in (right, wrong))
-    for first in (good, good, pointer(bad), good.view(torch.uint8)):
-        kernel[1, 1](first, bad)
-    assert not caplog.records
-    for _ in range(2):
-        kernel[1, 1](bad, good)
-    (record,) = caplog.records
-    assert "argument 1 pairs points to pairs of" in record.message
 
 
 @on(90)

@@ -1,3 +1,4 @@
+import ctypes
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -162,3 +163,34 @@ def test_arrays_on_two_devices_are_refused():
     here, there = torch.ones(4), jitcache.emulator.on_device(torch.ones(4), 1)
     with pytest.raises(ArgumentError, match=re.escape("x) is on cuda:1, but an earlier argument is on cuda:0")):
         jitcache.from_source(SCALE)[1, 4](here, there, 1.0, 4)
+
+
+class Pointers(ctypes.Structure):
+    _fields_ = (("other", ctypes.c_void_p), ("count", ctypes.c_long), ("out", ctypes.c_void_p))
+
+
+def test_a_launch_with_no_array_goes_where_its_addresses_point_unless_it_names_a_device():
+    emulate("sm_75,sm_86,sm_120")
+    by_struct = jitcache.from_source(
+        "struct P { int* other; long count; int* out; }; __global__ void k(P p) { *p.out = __CUDA_ARCH__; }"
+    )
+    by_address = jitcache.from_source(ARCH.replace("(int*", "(int* none, int*"))
+    by_integer = jitcache.from_source("__global__ void k(size_t out) { *(int*)out = __CUDA_ARCH__; }")
+    outs = [jitcache.emulator.on_device(np.zeros(1, np.int32), ordinal) for ordinal in range(3)]
+    at = [each.ctypes.data for each in outs]
+    for launch, ordinal in [
+        (lambda: by_struct[1, 1](Pointers(None, 7, at[1])), 1),
+        (lambda: by_struct[1, 1](bytes(Pointers(None, 7, at[2]))), 2),
+        (lambda: by_struct[1, 1](Pointers(at[1], 7, at[0])), 0),  # the current device, and a peer
+        (lambda: by_struct.launch(1, 1, Pointers(at[1], 7, at[2]), device=2), 2),
+        (lambda: by_address[1, 1](jitcache.pointer(0), jitcache.pointer(at[1])), 1),
+        (lambda: by_integer.launch(1, 1, at[1], device="cuda:1"), 1),
+        (lambda: by_integer.launch(1, 1, at[2], device=2), 2),
+    ]:
+        outs[ordinal][0] = 0
+        launch()
+        assert outs[ordinal][0] == (750, 860, 1200)[ordinal]
+    with pytest.raises(ArgumentError, match=r"point to cuda:1 and cuda:2.*device="):
+        by_struct[1, 1](Pointers(at[1], 7, at[2]))
+    with pytest.raises(ArgumentError, match="names cuda:2, but has an array on cuda:1"):
+        by_address.launch(1, 1, None, outs[1], device=2)

@@ -70,14 +70,23 @@ def test_a_cooperative_grid_that_cannot_be_resident_is_refused_also_after_one_th
 
 
 @on(90)
-def test_a_plain_launch_of_a_grid_sync_is_warned_of_before_it_reaches_the_driver(device, caplog):
-    kernel, out = jitcache.from_source(GRID_SYNC), zeros(device, 8)
-    with spy.launches(run=False):
-        for _ in range(2):
-            kernel.launch(4, 32, out, cooperative=True)
-        for _ in range(2):
-            kernel[4, 32](out)
-    assert ["cooperative=True" in each.message for each in caplog.records] == [True]
+@pytest.mark.parametrize("inlining", ["", "__noinline__"])
+def test_a_grid_sync_is_launched_cooperatively_if_its_grid_fits(device, either_launcher, inlining):
+    wait = f"__device__ {inlining} void wait() {{ cooperative_groups::this_grid().sync(); }}\n__global__"
+    source = GRID_SYNC.replace("cooperative_groups::this_grid().sync()", "wait()").replace("__global__", wait)
+    kernel, out = jitcache.from_source(source), zeros(device, 8)
+    kernel[4, 32](out)
+    assert out[4:].tolist() == [1, 2, 3, 0]
+    with pytest.raises(LaunchError, match="synchronises its grid, which must be resident"):
+        kernel[kernel.occupancy(32) * jitcache.device().multiprocessors + 1, 32](out)
+
+
+@on(90)
+def test_a_kernel_that_only_asks_its_grid_for_a_rank_may_have_any_grid(device):
+    ranked = "__global__ void rank(int* out) { atomicAdd(out, cooperative_groups::this_grid().thread_rank() > 0); }"
+    kernel, out = jitcache.from_source(GRID_SYNC + ranked, entry="rank"), zeros(device, 1)
+    kernel[blocks := kernel.occupancy(1) * jitcache.device().multiprocessors + 1, 1](out)
+    assert out.item() == blocks - 1
 
 
 @on(90, 120)

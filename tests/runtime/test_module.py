@@ -46,6 +46,52 @@ def test_kernels_of_a_module_share_its_variables(device, either_launcher):
     assert module.read("total") == 42
 
 
+@on(89)
+@pytest.mark.parametrize("first", ["get", "module", "write"])
+def test_a_kernel_that_is_loaded_alone_is_refused_a_variable_that_another_writes(device, first):
+    if first == "get":
+        jitcache.from_source(COUNTING, entry="add")[1, 1](3)
+    elif first == "module":
+        jitcache.module(source=COUNTING)["add"][1, 1](3)
+    else:
+        jitcache.module(source=COUNTING).write("total", 3)
+    for entry in ("report", "convert<int>"):
+        with pytest.raises(jitcache.LaunchError, match=r"both use the variable total .* jitcache.module"):
+            jitcache.from_source(COUNTING, entry=entry)[1, 1](device.put(torch.zeros(1, dtype=torch.int32)))
+
+
+TABLES = """
+    __constant__ int unset[2], zeros[2] = {}, primes[2] = {2, 3};
+    __device__ int table[2] = {10, 20};
+    __device__ const int fixed[2] = {100, 200};
+    __device__ int calls, marks[2];
+    __device__ __noinline__ int at(const int* values, int i) { return values[i]; }
+    __device__ __noinline__ void note(int i) { marks[i] = 1; }
+    template <int I> __global__ void look(int* out, int i) { *out = zeros[i] + primes[i] + table[i] + at(fixed, i); }
+    __global__ void count(int* out, int i) { *out = ++calls; }
+    __global__ void filter(int* out, int i) { *out = unset[i]; }
+    template <int I> __global__ void logged(int* out, int i) { note(i); }
+"""
+
+
+@on(89)
+def test_kernels_that_are_loaded_alone_may_share_tables_and_keep_a_variable_each(device):
+    out = device.put(torch.zeros(1, dtype=torch.int32))
+    for entry, expected in [("look<0>", 223), ("look<1>", 223), ("count", 1), ("count", 2), ("logged<0>", 2)]:
+        jitcache.from_source(TABLES, entry=entry)[1, 1](out, 1)
+        assert out.item() == expected
+    for entry, words in [("filter", "__constant__ unset .* nothing can set"), ("logged<1>", "the variable marks ")]:
+        with pytest.raises(jitcache.LaunchError, match=f"{words}.*jitcache.module"):
+            jitcache.from_source(TABLES, entry=entry)[1, 1](out, 1)
+
+
+def test_a_variable_of_vectors_refuses_a_dtype_that_it_would_misread(emulator):
+    module = jitcache.module(source="__device__ float4 corners[2]; __global__ void k() {}")
+    module.write("corners", np.ones(8, "f4"))
+    with pytest.raises(ArgumentError, match="would misread an array of float64"):
+        module.write("corners", np.ones(4))
+
+
 def test_a_module_is_one_compile_one_load_and_one_entry(emulator, cache):
     module, out = jitcache.module(source=COUNTING, entries=["*", "convert<float>"]), np.zeros(1, "f4")
     module["add"][1, 3](1)

@@ -1,3 +1,6 @@
+import contextlib
+import functools
+import gc
 import logging
 import os
 import pty
@@ -7,11 +10,15 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support import as_a_new_process, cli, cli_json, entry_files, python, together
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import as_a_new_process, cli, cli_json, entry_files, python, spy, together
 from support.devices import capturing, emulate, on
 
 import jitcache
 from jitcache import ArgumentError
+from jitcache.cache.store import Store
+from jitcache.driver_api import Error
 
 # Each candidate adds one to every element. The time that it wastes is its distance from BEST.
 KERNEL = """\
@@ -32,7 +39,7 @@ PROGRAM = """
 import json, os, jitcache, numpy as np
 calls = []
 
-@jitcache.autotune(space={"Choice": [0, 1, 2, 3]}, key=lambda x: x.shape, restore=["x"])
+@jitcache.autotune(space={"Choice": [0, 1, 2, 3]}, key=lambda x: x.shape)
 def bump(x, *, Choice):
     calls.append(Choice)
     jitcache.get(os.environ["KERNEL"], Choice=Choice)[1, len(x)](x)
@@ -55,7 +62,7 @@ def tuned(path):
     def make(choices=(0, 2, 3), blocks=(32,), **options):
         calls = []
 
-        @jitcache.autotune({"Choice": choices, "block": blocks}, **{"restore": "x", **options})
+        @jitcache.autotune({"Choice": choices, "block": blocks}, **options)
         def bump(x, *, Choice, block):
             calls.append(Choice)
             jitcache.get(path, Choice=Choice)[-(-len(x) // block), block](x)
@@ -173,7 +180,7 @@ def test_a_fault_is_not_passed_over_and_names_the_candidate(tuned):
 
 
 def test_the_functions_own_error_leaves_its_arrays_as_they_were_and_the_lock_free(emulator, path):
-    @jitcache.autotune({"Choice": [0, 2]}, restore="x")
+    @jitcache.autotune({"Choice": [0, 2]})
     def bump(x, fail, *, Choice):
         jitcache.get(path, Choice=Choice)[1, 32](x)
         if fail and Choice:
@@ -193,6 +200,183 @@ def test_a_function_of_operators_is_tuned_too(emulator):
         return [jitcache.ops.rmsnorm(x, x[0]) for _ in range(times)]
 
     assert len(normalize(torch.ones(2, 64))) == 1
+
+
+STEPS = """
+    __device__ float total;
+    __global__ void add(float* y, const float* x, int step) { for (int i = 0; i < 8; ++i) y[i * step] += x[i]; }
+    __global__ void copy(float* y, const float* x, int step) { for (int i = 0; i < 8; ++i) y[i * step] = x[i] + 1; }
+    __global__ void swap(float* y, float* x, int step) { float first = *y; *y = x[1]; x[1] = 2 * first; }
+    __global__ void tally(float* y, const float* x, int step) { *y = total += *x; }
+"""
+HOMES = ("argument", "nested", "global", "temporary", "table")
+# Where an array lives, the start of a view of it, and that view's stride.
+VIEWS = st.tuples(st.sampled_from(HOMES), st.sampled_from([0, 4, 8]), st.sampled_from([1, 2]))
+ACTIONS = st.sampled_from(["add", "copy", "swap", "tally", "operator", "torch"])
+
+
+@on(89)
+def test_a_tuned_call_has_the_effects_of_one_untuned_call(device, cache):
+    module, keys = jitcache.module(source=STEPS), iter(range(10**6))
+    weight = device.put(torch.ones(8))
+    jitcache.configure(dir=cache)
+
+    def effects(steps, offsets, decorate):
+        """The arguments and the global are views of one allocation, and may overlap."""
+        memory = device.put(torch.arange(72.0))
+        first, second, shared = (memory[each : each + 24] for each in offsets)
+        module.write("total", 0)
+
+        @functools.cache
+        def table():
+            module["copy"][1, 1](made := device.put(torch.zeros(24)), weight, 3)
+            return made
+
+        def function(argument, nested, *, fits):
+            homes = dict(
+                zip(HOMES, (argument, nested["x"][0], shared, device.put(torch.ones(24)), table()), strict=True)
+            )
+            for action, (home, start, step), (source, other_start, _) in steps:
+                y, x = homes[home][start : start + 8 * step : step], homes[source][other_start : other_start + 8]
+                if action == "operator":
+                    jitcache.ops.fused_add_rmsnorm(homes[home][start : start + 8], device.put(torch.ones(8)), weight)
+                elif action == "torch":
+                    argument.mul_(2)
+                else:
+                    module[action][1, 1](jitcache.pointer(y), x, step)
+            module["copy"][1, 1 if fits else 2048](device.put(torch.zeros(8)), weight, 1)
+            return homes["temporary"]
+
+        result = decorate(function)(first, {"x": [second]})
+        return memory.tolist(), result.tolist(), table().tolist(), module.read("total").item()
+
+    @settings(max_examples=30)
+    @given(st.lists(st.tuples(ACTIONS, VIEWS, VIEWS), min_size=1, max_size=4), st.tuples(*[st.integers(0, 12)] * 3))
+    def check(steps, offsets):
+        offsets, key = [4 * each for each in offsets], next(keys)
+        expected = effects(steps, offsets, lambda function: functools.partial(function, fits=True))
+        for _ in ("timed", "stored"):
+            assert effects(steps, offsets, jitcache.autotune({"fits": [0, 1, 2]}, key=lambda: key)) == expected
+        assert jitcache.stats()["tunings"] == key + 1
+
+    check()
+
+
+def test_a_tuned_function_inside_another_has_its_effect_once(emulator, tuned):
+    (inner, _), x = tuned(), np.zeros(32, "f4")
+    assert jitcache.autotune({"unused": [0, 1]})(lambda unused: inner(x))() == 2
+    assert (x == 1).all()
+
+
+def test_arrays_are_kept_on_the_host_when_the_device_is_full(emulator, tuned):
+    x = np.zeros(32, "f4")
+    with spy.replacing("cuMemAlloc_v2", lambda *_: Error.OUT_OF_MEMORY):
+        assert tuned()[0](x) == 2
+    assert (x == 1).all()
+
+
+def test_a_name_in_restore_that_the_call_lacks_is_refused(emulator):
+    function = jitcache.autotune({"block": [1]}, restore="x")(lambda block, **arrays: None)
+    function(x=np.zeros(1))
+    with pytest.raises(ArgumentError, match="restore names 'x'"):
+        function(y=np.zeros(2))
+
+
+@pytest.mark.parametrize("how", ["an empty grid", "an early return", "an operator"])
+def test_a_call_with_no_rows_keeps_no_result_and_is_not_searched_again(emulator, path, cache, how):
+    calls = []
+
+    def bump(x, *, Choice):
+        calls.append(Choice)
+        if how == "an operator":
+            jitcache.ops.rmsnorm(x, np.ones(32, "f4"))
+        if len(x) or how == "an empty grid":
+            jitcache.get(path, Choice=Choice)[len(x), 32](x)
+        return Choice
+
+    decorate, none = jitcache.autotune({"Choice": [0, 2]}, key=lambda x: x.shape[1]), np.zeros((0, 32), "f4")
+    tuned = decorate(bump)
+    tuned(none)
+    calls.clear()
+    tuned(none)
+    assert (calls, entry_files(cache / "jitcache-tuning-v1")) == ([0], [])
+    assert tuned(np.zeros((1, 32), "f4")) == 2
+    assert (decorate(bump)(none), jitcache.stats()["tunings"]) == (2, 1)  # nor does it contradict a stored result
+
+
+def test_a_kernel_that_only_the_first_call_launches_does_not_void_a_stored_result(emulator, path):
+    def first_call_of_a_process():
+        as_a_new_process()
+
+        @functools.cache
+        def table():
+            jitcache.get(path, Choice=1)[1, 32](made := np.zeros(32, "f4"))
+            return made
+
+        @jitcache.autotune({"Choice": [0, 2]})
+        def bump(x, *, Choice):
+            table()
+            jitcache.get(path, Choice=Choice)[1, 32](x)
+            return Choice
+
+        return bump(x := np.zeros(32, "f4")), x[0], table()[0], jitcache.stats()["tunings"]
+
+    assert [first_call_of_a_process() for _ in range(2)] == [(2, 1, 1, 1), (2, 1, 1, 0)]
+
+
+def test_a_search_leaves_nothing_for_the_collector_to_free_during_a_capture(emulator, tuned):
+    gc.collect()
+    gc.disable()
+    try:
+        tuned((2,), (2048, 32))[0](x := np.zeros(32, "f4"))
+        with capturing() as graph:
+            gc.collect()
+            tuned((2,), (2048, 32))[0](x)
+    finally:
+        gc.enable()
+    graph.replay()
+    assert (x == 2).all()
+    assert emulator.placements.on(0) == []
+
+
+def test_a_rank_that_is_stopped_while_it_tunes_costs_the_others_one_timeout(path, write):
+    """One for each candidate would be more than a test may take."""
+    program = """if True:
+        import os, signal, jitcache, numpy as np
+
+        @jitcache.autotune({"n": range(1000)})
+        def bump(x, *, n):
+            if "STOP" in os.environ:
+                print(flush=True)
+                os.kill(os.getpid(), signal.SIGSTOP)
+            if n:
+                raise jitcache.UnsupportedDeviceError("it is passed over")
+            jitcache.get(os.environ["KERNEL"])[1, 32](x)
+
+        bump(np.zeros(32, "f4"))
+        print(jitcache.stats()["lock_timeouts"])
+    """
+    command = [sys.executable, write("rank.py", program)]
+    variables = os.environ | {"KERNEL": str(path), "JITCACHE_EMULATE": "89", "JITCACHE_LOCK_TIMEOUT": "1"}
+    with subprocess.Popen(command, env=variables | {"STOP": "1"}, stdout=subprocess.PIPE) as stopped:
+        try:
+            stopped.stdout.readline()
+            assert subprocess.run(command, env=variables, stdout=subprocess.PIPE).stdout == b"1\n"
+        finally:
+            stopped.kill()
+
+
+def test_the_ranks_that_wait_hear_of_each_candidate(emulator, tuned, monkeypatch):
+    (bump, calls), single_flight, heard = tuned(), Store.single_flight, []
+
+    @contextlib.contextmanager
+    def listening(*arguments):
+        with single_flight(*arguments) as report:
+            yield lambda: (heard.append(calls[-1]), report())
+
+    monkeypatch.setattr(Store, "single_flight", listening)
+    bump(np.zeros(32, "f4"))
+    assert heard == [0, 2, 3]
 
 
 def test_a_damaged_result_is_tuned_again(emulator, tuned, cache):

@@ -1,9 +1,11 @@
 """A compiled kernel or module, and how it is laid out in a cache entry."""
 
 import json
+import re
 import zlib
 from typing import Any, NamedTuple
 
+from jitcache import dtypes
 from jitcache.cache.entry import MAX_BYTES, DamagedError, Entry
 from jitcache.cache.key import MODULE
 from jitcache.compiler.signature import Parameter, Signature, Variable
@@ -13,6 +15,7 @@ RESOURCES = ("registers", "shared_bytes", "local_bytes")
 
 _PARAMETER_TYPES = (str, str, bool, bool, int, int)
 _VARIABLE_TYPES = (str, str, int, list, bool)
+_ELEMENTS = ("", *dtypes.ITEMSIZE, *dtypes.COMPLEX.values())
 
 
 class Metadata(NamedTuple):
@@ -29,13 +32,13 @@ class Metadata(NamedTuple):
     target: str  # the one that was built, which differs after a fall-back
     nvrtc: list[int]
     symbol: str
-    signature: list[list[Any]]  # the fields of each `Parameter`
+    signature: list[list[Any]]  # the fields of each `Parameter`, but for its element
     resources: dict[str, int]  # the `RESOURCES`; empty without a cubin
-    pairs: list[str]  # for each parameter, the dtype behind a pointer such as half2*; may be left out
+    elements: list[str]  # the element of each `Parameter`; may be left out
 
     @classmethod
     def of(cls, entry: Entry, kernel: str | None = None) -> "Metadata":
-        fields = {"pairs": [], **entry.metadata}
+        fields = {"elements": [], **entry.metadata}
         if kernel is not None:
             fields |= {"entry": kernel, **fields["kernels"][kernel]}
         elif entry.key.kind == MODULE:
@@ -85,7 +88,13 @@ class Artifact:
 
     @property
     def signature(self) -> Signature:
-        return Signature(Parameter(*row) for row in metadata_of(self).signature)
+        metadata = metadata_of(self)
+        parameters = [Parameter(*row) for row in metadata.signature]
+        elements = metadata.elements or [
+            _declared_element(each, metadata.symbol, self._entry) if each.kind == "struct" else ""
+            for each in parameters
+        ]
+        return Signature(each._replace(element=element) for each, element in zip(parameters, elements, strict=True))
 
     def __repr__(self) -> str:
         return f"<Artifact {metadata_of(self).entry} for {self.target}, {self.origin}>"
@@ -108,7 +117,10 @@ def kernels_of(artifact: Artifact) -> list[Artifact]:
 
 def variables_of(artifact: Artifact) -> dict[str, Variable]:
     rows = artifact._entry.metadata.get("variables", {})
-    return {name: Variable(*row)._replace(shape=tuple(row[3])) for name, row in rows.items()}
+    elements = artifact._entry.metadata.get("variable_elements", {})
+    return {
+        name: Variable(*row)._replace(shape=tuple(row[3]), element=elements.get(name, "")) for name, row in rows.items()
+    }
 
 
 def sources(entry: Entry) -> dict[str, str]:
@@ -123,6 +135,7 @@ def validate(entry: Entry) -> None:
         if entry.key.kind == MODULE:
             whole &= all(_is_well_typed(Metadata.of(entry, name)) for name in entry.metadata["kernels"].keys())  # noqa: SIM118
             whole &= all(tuple(map(type, row)) == _VARIABLE_TYPES for row in entry.metadata["variables"].values())
+            whole &= all(each in _ELEMENTS for each in entry.metadata.get("variable_elements", {}).values())
     except (KeyError, TypeError, ValueError, AttributeError):
         whole = False
     if not whole:
@@ -136,8 +149,9 @@ def _is_well_typed(metadata: Metadata) -> bool:
         list(map(type, metadata)) == types
         and all(tuple(map(type, row)) == _PARAMETER_TYPES for row in metadata.signature)
         and list(map(type, metadata.nvrtc)) == [int, int]
-        and all(type(each) is str for each in (*metadata.options, *metadata.pairs))
-        and len(metadata.pairs) in (0, len(metadata.signature))
+        and all(type(each) is str for each in metadata.options)
+        and all(each in _ELEMENTS for each in metadata.elements)
+        and len(metadata.elements) in (0, len(metadata.signature))
     )
 
 
@@ -155,6 +169,21 @@ def describe(entry: Entry) -> dict[str, Any]:
 def _describe_kernel(artifact: Artifact) -> dict[str, Any]:
     resources = metadata_of(artifact).resources
     return {"signature": list(map(str, artifact.signature)), **{name: resources.get(name) for name in RESOURCES}}
+
+
+def _declared_element(parameter: Parameter, symbol: str, entry: Entry) -> str:
+    """For an entry that stores no elements, recognise CUDA's own vector types by their names.
+
+    The symbol spells out a type that the source hides behind a typedef or a template's parameter.
+    """
+    if not parameter.pointer:  # nothing tells a complex type from other structs of its size
+        return {8: "float32", 16: "float64"}.get(parameter.size, "")
+    declaration = rf"__global__[^;{{]*?(\w+)(?:\s+const)?\s*\*[\w\s]*\b{parameter.name}\s*[,)]"
+    declared = set(re.findall(declaration, "\n".join(sources(entry).values())))
+    if not any(dtypes.vector(name) or f"{len(name)}{name}" in symbol for name in declared):
+        declared = {match[2][: int(match[1])] for match in re.finditer(r"(?=(\d+)(\w+))", symbol)}
+    found = {each[0] for name in declared if (each := dtypes.vector(name)) and each[1] == parameter.alignment}
+    return found.pop() if len(found) == 1 else ""
 
 
 def _inflate(blob: bytes) -> bytes:

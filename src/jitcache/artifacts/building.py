@@ -41,7 +41,8 @@ def _to_entry(key: Key, source: Source, wanted: Target, choice: Choice, compiled
     kernels = {entry: _describe(kernel, compiled.cubin) for entry, kernel in compiled.kernels.items()}
     if source.entries:
         variables = {name: [*each[:3], list(each.shape), each.const] for name, each in compiled.variables.items()}
-        metadata |= {"kernels": kernels, "variables": variables}
+        elements = {name: each.element for name, each in compiled.variables.items()}
+        metadata |= {"kernels": kernels, "variables": variables, "variable_elements": elements}
     else:
         metadata |= kernels[source.entry]
     texts = json.dumps(list(source.unit.files.items()))
@@ -53,7 +54,7 @@ def _describe(kernel: CompiledKernel, image: bytes) -> dict[str, object]:
     info = cubin.kernel_info(image, kernel.symbol) if image else None
     return {
         "symbol": kernel.symbol,
-        "signature": [list(parameter) for parameter in kernel.signature],
+        "signature": [list(parameter[:-1]) for parameter in kernel.signature],
         "resources": {name: getattr(info, name) for name in RESOURCES if info},
-        **({"pairs": kernel.pairs} if any(kernel.pairs) else {}),
+        "elements": [parameter.element for parameter in kernel.signature],
     }

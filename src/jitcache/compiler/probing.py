@@ -12,7 +12,6 @@ from jitcache.templates.template import EVERY_KERNEL, Source
 class CompiledKernel(NamedTuple):
     symbol: str
     signature: Signature
-    pairs: list[str]  # see `signature.decode_pairs`
 
 
 class Compiled(NamedTuple):
@@ -45,7 +44,7 @@ def _compile(
     kernels = {}
     for entry, (symbol, probe) in zip(entries, probed, strict=False):
         names = [each.parameters for each in declared if _function_name(each.name) == _function_name(entry)]
-        kernels[entry] = CompiledKernel(symbol, signature.decode(probe, names), signature.decode_pairs(probe))
+        kernels[entry] = CompiledKernel(symbol, signature.decode(probe, names))
     described = [signature.decode_variable(*each) for each in probed[len(entries) :]]
     return Compiled(cubin, ptx, kernels, dict(zip(variables, described, strict=True)))
 

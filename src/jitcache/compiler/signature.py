@@ -30,22 +30,74 @@ _KINDS = {
     "float32": ("float",),
     "float64": ("double",),
 }
-_PAIR = 100  # added to the code of `x` in a struct of two such, like half2 and cuFloatComplex
+# A struct that holds numbers of one type has that type's code plus one of these.
+_VECTOR, _COMPLEX = 100, 200
+_FP8_VECTORS = {
+    f"__nv_fp8x{size}_{form}": kind
+    for form, kind in (("e4m3", "float8_e4m3fn"), ("e5m2", "float8_e5m2"))
+    for size in (2, 4)
+}
+_CODES = {spelling: code for code, spellings in enumerate(_KINDS.values()) for spelling in spellings}
+_CODES |= {spelling: _VECTOR + list(_KINDS).index(kind) for spelling, kind in _FP8_VECTORS.items()}
+_PLACEHOLDERS = {
+    "KINDS": "\n".join(f"template <> struct jc_kind<{each}> : jc_is<{code}> {{}};" for each, code in _CODES.items()),
+    "VECTOR": _VECTOR,
+    "COMPLEX": _COMPLEX,
+    "BYTE": _CODES["unsigned char"],
+    "DOUBLE": _CODES["double"],
+}
 
-# Each name here starts with `jc_`, to stay clear of users' macros.
-PRELUDE = """\
+# Each name here starts with `jc_`, to stay clear of users' macros. An aggregate's fields have no names to ask for, so
+# `jc_fills` tries to initialise it with values that each convert to one type of number and to nothing else.
+_PRELUDE = """\
 struct __half; struct __nv_bfloat16; struct __nv_fp8_e4m3; struct __nv_fp8_e5m2;
+struct __nv_fp8x2_e4m3; struct __nv_fp8x2_e5m2; struct __nv_fp8x4_e4m3; struct __nv_fp8x4_e5m2;
 namespace jitcache { struct f16; struct bf16; struct e4m3; }
 namespace jc_probe {
 template <unsigned jc_n> struct jc_is { static const unsigned jc_value = jc_n; };
-template <class jc_t, class = char> struct jc_pair : jc_is<0> {};
-template <class jc_t, bool = __is_enum(jc_t)> struct jc_kind : jc_pair<jc_t> {};
+template <bool> struct jc_if {};
+template <> struct jc_if<true> { typedef void jc_type; };
+template <class jc_t> __device__ jc_t& jc_make();
+template <class jc_t, class = void> struct jc_struct : jc_is<0> {};
+template <class jc_t, bool = __is_enum(jc_t)> struct jc_kind : jc_struct<jc_t> {};
 template <class jc_t> struct jc_kind<jc_t, true> : jc_kind<__underlying_type(jc_t)> {};
 KINDS
-template <bool> struct jc_if {};
-template <> struct jc_if<true> { typedef char jc_type; };
-template <class jc_t> struct jc_pair<jc_t, typename jc_if<sizeof(jc_t) == 2 * sizeof(decltype(jc_t::x))>::jc_type>
-    : jc_is<PAIR + jc_kind<decltype(jc_t::x)>::jc_value % PAIR> {};
+template <class jc_t, unsigned jc_family> struct jc_holds
+    : jc_is<jc_kind<jc_t>::jc_value % VECTOR ? jc_family + jc_kind<jc_t>::jc_value % VECTOR : 0> {};
+template <class jc_t, unsigned jc_family> struct jc_holds<const jc_t&, jc_family> : jc_holds<jc_t, jc_family> {};
+template <class jc_t, unsigned jc_family> struct jc_holds<jc_t&, jc_family> : jc_holds<jc_t, jc_family> {};
+template <class jc_t, class = void> struct jc_vector : jc_is<0> {};
+template <class jc_t> struct jc_vector<jc_t, typename jc_if<
+    jc_kind<decltype(jc_t::x)>::jc_value == jc_kind<decltype(jc_t::y)>::jc_value &&
+    sizeof(jc_t) <= 4 * sizeof(decltype(jc_t::x))>::jc_type> : jc_holds<decltype(jc_t::x), VECTOR> {};
+template <class jc_t, class = void> struct jc_class : jc_vector<jc_t> {};
+template <class jc_t> struct jc_class<jc_t, typename jc_if<
+    sizeof(jc_t) == 2 * sizeof(jc_make<const jc_t>().imag())>::jc_type>
+    : jc_holds<decltype(jc_make<const jc_t>().imag()), COMPLEX> {};
+template <class jc_t, bool = __is_aggregate(jc_t)> struct jc_field : jc_is<jc_kind<jc_t>::jc_value % VECTOR> {};
+template <class jc_t> struct jc_field<jc_t, true>
+    : jc_is<jc_kind<jc_t>::jc_value < VECTOR ? jc_kind<jc_t>::jc_value : 0> {};
+template <unsigned jc_code> struct jc_only {
+  template <class jc_t, class = typename jc_if<jc_field<jc_t>::jc_value == jc_code>::jc_type>
+  __device__ operator jc_t();
+};
+struct jc_any { template <class jc_t> __device__ operator jc_t(); };
+template <class, class, class...> struct jc_takes : jc_is<0> {};
+template <class jc_t, class... jc_a> struct jc_takes<decltype(void(jc_t{jc_a()...})), jc_t, jc_a...> : jc_is<1> {};
+template <class jc_t, bool, class jc_next, class... jc_a> struct jc_fills
+    : jc_is<(sizeof...(jc_a) > 0) && !jc_takes<void, jc_t, jc_a..., jc_any>::jc_value> {};
+template <class jc_t, class jc_next, class... jc_a> struct jc_fills<jc_t, true, jc_next, jc_a...>
+    : jc_fills<jc_t, sizeof...(jc_a) < 32 && jc_takes<void, jc_t, jc_a..., jc_next, jc_next>::jc_value,
+               jc_next, jc_a..., jc_next> {};
+template <class jc_t, unsigned jc_code = DOUBLE> struct jc_aggregate
+    : jc_is<jc_fills<jc_t, jc_takes<void, jc_t, jc_only<jc_code>>::jc_value, jc_only<jc_code>>::jc_value
+            ? VECTOR + jc_code : jc_aggregate<jc_t, jc_code - 1>::jc_value> {};
+template <class jc_t> struct jc_aggregate<jc_t, BYTE>  // uchar4 holds numbers, but other structs of bytes hold anything
+    : jc_is<jc_vector<jc_t>::jc_value <= VECTOR + BYTE ? jc_vector<jc_t>::jc_value : 0> {};
+template <class jc_t, bool = __is_aggregate(jc_t)> struct jc_fields : jc_class<jc_t> {};
+template <class jc_t> struct jc_fields<jc_t, true> : jc_aggregate<jc_t> {};
+template <class jc_t> struct jc_struct<jc_t, typename jc_if<__is_class(jc_t) && sizeof(jc_t)>::jc_type>
+    : jc_fields<jc_t> {};
 template <class jc_t, class = void> struct jc_alignment : jc_is<1> {};
 template <class jc_t> struct jc_alignment<jc_t, decltype(void(sizeof(jc_t)))> : jc_is<alignof(jc_t)> {};
 template <unsigned...> struct jc_row {};
@@ -77,14 +129,8 @@ template <class jc_t, decltype(sizeof 0) jc_n, unsigned... jc_shape> struct jc_v
     : jc_variable<jc_t, jc_shape..., unsigned(jc_n)> {};
 template <class> __device__ char jc_signature;
 }
-""".replace("PAIR", str(_PAIR)).replace(
-    "KINDS",
-    "\n".join(
-        f"template <> struct jc_kind<{spelling}> : jc_is<{code}> {{}};"
-        for code, spellings in enumerate(_KINDS.values())
-        for spelling in spellings
-    ),
-)
+"""
+PRELUDE = re.sub("|".join(_PLACEHOLDERS), lambda match: str(_PLACEHOLDERS[match[0]]), _PRELUDE)
 
 
 class Parameter(NamedTuple):
@@ -94,6 +140,7 @@ class Parameter(NamedTuple):
     const: bool  # the pointee is
     size: int
     alignment: int  # of the pointee, for a pointer
+    element: str = ""  # the dtype that fills a struct: "float32" for a float4, and "complex64" for a complex<float>
 
     @property
     def type(self) -> str:
@@ -119,6 +166,7 @@ class Variable(NamedTuple):
     itemsize: int
     shape: tuple[int, ...]
     const: bool
+    element: str = ""  # as a `Parameter`'s
 
     @property
     def type(self) -> str:
@@ -140,24 +188,25 @@ def decode(mangled: str, declared_names: list[tuple[str, ...]]) -> Signature:
     rows = _rows(mangled)
     names = next((names for names in declared_names if len(names) == len(rows)), ("",) * len(rows))
     return Signature(
-        Parameter(name, _kind(code), bool(pointer), bool(const), size, alignment)
+        Parameter(name, _kind(code), bool(pointer), bool(const), size, alignment, _element(code))
         for name, (pointer, const, code, size, alignment) in zip(names, rows, strict=True)
     )
 
 
-def decode_pairs(mangled: str) -> list[str]:
-    """For each parameter that points to pairs of floats, as `half2*` does, their dtype. For any other, ""."""
-    halves = [_kind(code - _PAIR) if pointer and code > _PAIR else "" for pointer, _, code, *_ in _rows(mangled)]
-    return [kind if kind in ("float16", "bfloat16", "float32", "float64") else "" for kind in halves]
-
-
 def decode_variable(symbol: str, mangled: str) -> Variable:
     pointer, _, code, size, _, const, *shape = _numbers(mangled)
-    return Variable(symbol, "pointer" if pointer else _kind(code), size, tuple(shape), bool(const))
+    return Variable(symbol, "pointer" if pointer else _kind(code), size, tuple(shape), bool(const), _element(code))
 
 
 def _kind(code: int) -> str:
-    return list(_KINDS)[code] if code < _PAIR else "struct"
+    return list(_KINDS)[code] if code < _VECTOR else "struct"
+
+
+def _element(code: int) -> str:
+    kind = _kind(code % _VECTOR).replace("char", "int8")
+    if code < _VECTOR or kind not in dtypes.ITEMSIZE:
+        return ""
+    return dtypes.COMPLEX.get(kind, kind) if code > _COMPLEX else kind
 
 
 def _rows(mangled: str) -> list[list[int]]:

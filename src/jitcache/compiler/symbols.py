@@ -28,11 +28,20 @@ def variables(ptx: str, texts: Iterable[str]) -> list[str]:
     classes = set(re.findall(r"\b(?:struct|class|union)\s+(?:\w+\s*\([^)]*\)\s*)*(\w+)", code))
     namespaces = set(re.findall(r"\w+", code)) - classes
     found = []
-    for space, symbol in _VARIABLE.findall(ptx):
+    for symbol, space in variable_spaces(ptx).items():
         *scopes, name = demangle(symbol).split("::")
-        if name and (space == "const" or name in declared) and namespaces.issuperset(scopes):
+        if (space == "const" or name in declared) and namespaces.issuperset(scopes):
             found.append("::".join([*scopes, name]))
     return found
+
+
+def variable_spaces(ptx: str) -> dict[str, str]:
+    """For the symbol of each variable that has a C++ name, "global" or "const"."""
+    return {symbol: space for space, symbol in _VARIABLE.findall(ptx) if demangle(symbol)}
+
+
+def has_initialiser(ptx: str, symbol: str) -> bool:
+    return re.search(rf" {re.escape(symbol)}(?:\[\d+\])? =", ptx) is not None
 
 
 def demangle(symbol: str) -> str:

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 from torch._library.infer_schema import infer_schema  # public only from torch 2.5
 
+from jitcache import tracing
 from jitcache.errors import ArgumentError, JitCacheError
 from jitcache.runtime.arrays import mark_written
+from jitcache.runtime.launch_errors import refuse_tracer
 
 _ACCEPTED: dict[str, tuple[str, Any]] = {
     "Tensor": ("a torch tensor", Tensor),
@@ -86,7 +88,9 @@ def from_function(name: str, function: Callable[..., Any], mutates: Collection[s
 
 
 def needs_dispatcher(arguments: Iterable[object]) -> bool:
-    """Whether only torch can handle these: they have no memory of their own, or autograd is watching."""
+    """Whether only torch can handle these: they have no memory of their own, or autograd or a tracer is watching."""
+    if tracing.active_tracer():
+        return True
     for value in arguments:
         if isinstance(value, Tensor):
             kind = type(value)
@@ -98,6 +102,8 @@ def needs_dispatcher(arguments: Iterable[object]) -> bool:
 
 def dispatch(name: str, given: Sequence[object]) -> None:
     """Call a built-in operator's op. torch refuses a wrong type with a dump of the schema, so say it plainly."""
+    if tracing.active_tracer() == tracing.JIT_TRACE:  # it cannot record an op that only writes into its arguments
+        refuse_tracer(name)
     op = getattr(torch.ops.jitcache, name).default
     try:
         op(*given)

@@ -1,14 +1,16 @@
 """Check a launch's arguments against the kernel's signature, and turn them into bytes."""
 
+import ctypes
 import functools
 import itertools
 import math
 import operator
 import struct
+import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from jitcache import dtypes, log
+from jitcache import dtypes
 from jitcache.compiler.signature import Parameter, Signature
 from jitcache.errors import ArgumentError
 from jitcache.runtime import tensor_maps
@@ -22,13 +24,9 @@ _FLOAT_CODES = {"float16": "<e", "bfloat16": "<f", "float32": "<f", "float64": "
 _FIELD_CODES = {"pointer": "Q", "float16": "e", "bfloat16": "H", "float32": "f", "float64": "d"}
 _INTEGER_CODES = {1: "b", 2: "h", 4: "i", 8: "q"}
 _SLOT = 16  # each argument starts at a multiple of this, which suits any type
-# By the dtype in a pair. Narrower elements and integers are not suspect: a pair is a usual way to move several at once.
-_SUSPECT_DTYPES = {
-    "float16": ("bfloat16", "float32", "float64", "complex64", "complex128"),
-    "bfloat16": ("float16", "float32", "float64", "complex32", "complex64", "complex128"),
-    "float32": ("float64", "complex32", "complex128"),
-    "float64": ("complex32", "complex64"),
-}
+_HALVES = {whole: half for half, whole in dtypes.COMPLEX.items()}
+_NUMBERS = (*dtypes.ITEMSIZE, *_HALVES)
+_RAW = (bytes, bytearray, memoryview, ctypes.Structure, ctypes.Union, ctypes.Array)
 
 
 class Mismatch(Exception):
@@ -38,16 +36,14 @@ class Mismatch(Exception):
 class Packer:
     """Lays one kernel's arguments out in a buffer."""
 
-    def __init__(self, kernel: str, signature: Signature, pairs: Sequence[str] = ()) -> None:
-        """`pairs` has, for each pointer such as half2*, the dtype of its halves."""
+    def __init__(self, kernel: str, signature: Signature) -> None:
         self._kernel, self._signature = kernel, signature
         slots = [-(-parameter.size // _SLOT) * _SLOT for parameter in signature]
         *self.offsets, self.size = itertools.accumulate(slots, initial=0)
         codes = (f"{_code(each)}{slot - each.size}x" for each, slot in zip(signature, slots, strict=True))
         self.layout = struct.Struct("<" + "".join(codes))
         self._converters = [_converter(parameter) for parameter in signature]
-        self.suspect_dtypes = {index: _SUSPECT_DTYPES[dtype] for index, dtype in enumerate(pairs) if dtype}
-        self._pairs = pairs
+        self.written = [index for index, each in enumerate(signature) if each.pointer and not each.const]
 
     def convert(self, values: Sequence[object], device: "Device") -> list[Any]:
         """Check described values against the signature, and return the fields for `layout`."""
@@ -60,9 +56,6 @@ class Packer:
                 fields.append(convert(values[index], device))
         except Mismatch as mismatch:
             self._refuse(len(fields), mismatch)
-        for index, suspect in self.suspect_dtypes.items():
-            if type(array := values[index]) is Array and array.dtype in suspect:
-                self._warn_of_dtype(index, array.dtype)
         return fields
 
     def convert_relative(self, values: Sequence[Any]) -> tuple[list[Any], list[tuple[int, int]]]:
@@ -83,14 +76,6 @@ class Packer:
         except Mismatch as mismatch:
             self._refuse(len(fields), mismatch)
         return fields, references
-
-    def _warn_of_dtype(self, index: int, dtype: str) -> None:
-        name = f"argument {index + 1} {self._signature[index].name}".rstrip()
-        log.warn_once(
-            ("dtype", self._kernel, index),
-            f"{self._kernel}: {name} points to pairs of {self._pairs[index]}, but got an array of {dtype}, whose bits "
-            "will be misread. If that is meant, wrap it in jitcache.pointer().",
-        )
 
     def _refuse(self, index: int, mismatch: Mismatch) -> NoReturn:
         raise ArgumentError(f"{self._kernel}: argument {index + 1} ({self._signature[index]}) {mismatch}.") from None
@@ -143,10 +128,37 @@ def check_alignment(array: Array, alignment: int) -> None:
 
 
 def accepted_dtypes(parameter: Parameter) -> tuple[str, ...] | None:
-    """The dtypes that a pointer takes. None means any, as for `void*` or a pointer to a struct such as `float4`."""
+    """The dtypes of numbers that a pointer takes. None means any, as for `void*`."""
+    if parameter.kind == "struct":
+        return tuple(dtype for dtype in _NUMBERS if _may_fill(dtype, parameter.element, parameter.alignment))
     if parameter.kind == "char":
         return ("int8", "uint8")
     return (parameter.kind,) if parameter.kind in dtypes.ITEMSIZE else None
+
+
+def _may_fill(dtype: str, element: str, alignment: int) -> bool:
+    """Whether an array of `dtype` may be read as structs that hold `element` and have that alignment."""
+    given, held = _HALVES.get(dtype, dtype), _HALVES.get(element, element)
+    if given in (held, "int8", "uint8"):
+        return True
+    if not element:  # a struct is aligned as its widest field is, unless it is packed or only declared
+        return alignment == 1 or dtypes.ITEMSIZE[given] <= alignment
+    size, held_size = dtypes.ITEMSIZE[given], dtypes.ITEMSIZE[held]
+    # A type such as float4 is the usual way to load narrower elements, and one such as uint4 to load any bits.
+    is_wide_load = alignment > held_size and element not in _HALVES
+    if "int" in held and size == held_size:
+        return is_wide_load or "int" in given
+    return is_wide_load and size < held_size and (dtype not in _HALVES or "int" in held)
+
+
+def check_dtype(dtype: str, parameter: Parameter, accepted: tuple[str, ...] | None, advice: str = "") -> None:
+    if accepted is None or dtype in accepted:
+        return
+    if parameter.kind != "struct":
+        raise Mismatch(f"needs an array of {' or '.join(accepted)}, but got one of {dtype}{advice}")
+    if dtype in _NUMBERS:  # records have the layout that their maker gave them
+        holds = parameter.element or f"fields of at most {parameter.alignment} bytes"
+        raise Mismatch(f"is made of {holds}, and would misread an array of {dtype}{advice}")
 
 
 def _address(parameter: Parameter, accepted: tuple[str, ...] | None, value: Any, device: "Device") -> int:
@@ -160,12 +172,12 @@ def _address(parameter: Parameter, accepted: tuple[str, ...] | None, value: Any,
         hint = ". Wrap a raw address in jitcache.pointer()" if isinstance(value, int) else ""
         raise Mismatch(f"needs an array or None, but got {_named(value)}{hint}")
     check_placement(array, device)
-    if (is_checked or value.check_dtype) and accepted and array.dtype not in accepted:
-        raise Mismatch(f"needs an array of {' or '.join(accepted)}, but got one of {array.dtype}")
+    if is_checked or value.check_dtype:
+        check_dtype(array.dtype, parameter, accepted, ". To pass its bits, use jitcache.pointer(x, check_dtype=False)")
     if is_checked and not array.is_contiguous:
         raise Mismatch(
             f"is not contiguous (shape {array.shape}, strides {array.strides}). "
-            "If the kernel expects that layout, wrap it in jitcache.pointer(x, check_dtype=True)"
+            "If the kernel expects that layout, wrap it in jitcache.pointer()"
         )
     if array.readonly and not parameter.const:
         raise Mismatch("is a read-only array, and the kernel may write to it. Declare the parameter const")
@@ -215,13 +227,22 @@ def _float(parameter: Parameter, value: Any, device: object) -> float:
         raise _wrong_type("a number", value) from None
 
 
+def struct_bytes(value: Any) -> bytes | None:
+    """The bytes of a described value that can stand for any struct of its size."""
+    if type(value) is Array and value.library == "numpy" and value.size == 1:
+        value = value.owner  # an array of one record is how CuPy's users pass a struct
+    numpy = sys.modules.get("numpy")
+    is_record = numpy and isinstance(value, (numpy.void, numpy.ndarray)) and value.dtype.kind == "V"
+    if is_record:
+        return None if value.dtype.hasobject else bytes(value.tobytes())
+    return bytes(value) if isinstance(value, _RAW) else tensor_maps.read(value)
+
+
 def _struct(parameter: Parameter, value: Any, device: object) -> bytes:
-    if type(value) is Array and value.library == "numpy" and value.size == 1 and value.owner.dtype.names:
-        value = value.owner  # how CuPy's users pass a struct
-    try:
-        data = value if type(value) is bytes else tensor_maps.read(value) or memoryview(value).tobytes()
-    except (TypeError, ValueError):
-        raise _wrong_type("a ctypes structure, a NumPy record, a CUtensorMap or bytes", value) from None
+    complex_type = dtypes.COMPLEX.get(parameter.element, parameter.element)
+    is_its_complex = complex_type in _HALVES and type(value).__name__ == complex_type
+    if (data := bytes(value.tobytes()) if is_its_complex else struct_bytes(value)) is None:
+        raise _wrong_type("a ctypes structure, a NumPy record, a CUtensorMap or bytes", value)
     if len(data) != parameter.size:
         raise Mismatch(f"has {parameter.size} bytes, but got a {type(value).__name__} of {len(data)}")
     return data

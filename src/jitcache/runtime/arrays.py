@@ -48,20 +48,20 @@ class Array(NamedTuple):
 
 class Pointer(NamedTuple):
     target: Any
-    check_dtype: bool = False
+    check_dtype: bool = True
 
 
-def pointer(array_or_address: object, *, check_dtype: bool = False) -> Pointer:
-    """Mark a launch argument to be passed with no check of dtype or contiguity.
+def pointer(array_or_address: object, *, check_dtype: bool = True) -> Pointer:
+    """Mark a launch argument to be passed whatever its strides.
 
     Args:
-        array_or_address: an array of any dtype and strides, or a device address as an integer.
-        check_dtype: waive only the check of contiguity, as for a channels-last or Fortran-ordered array.
+        array_or_address: an array, such as a strided view or a channels-last tensor, or a device address as an integer.
+        check_dtype: False lets the kernel read the array's bits as another type.
     """
     if type(array_or_address) is int and 0 <= array_or_address < 1 << 64:
         return tuple.__new__(Pointer, (array_or_address, False))  # twice as fast as Pointer(), on the path of a launch
     if isinstance(array_or_address, Pointer):
-        return array_or_address
+        return Pointer(array_or_address.target, array_or_address.check_dtype and bool(check_dtype))
     if library_of(array_or_address):
         return Pointer(array_or_address, bool(check_dtype))
     try:
@@ -104,8 +104,9 @@ def mark_written(values: Iterable[object]) -> None:
     """Bump the version of each torch tensor, so that autograd refuses to use a value that it had saved."""
     if torch := sys.modules.get("torch"):
         for value in values:  # torch 2.4 takes one at a time, and does not pass over those that have no version
-            if isinstance(value, torch.Tensor) and not value.is_inference():
-                torch.autograd.graph.increment_version(value)
+            tensor = value.target if type(value) is Pointer else value
+            if isinstance(tensor, torch.Tensor) and not tensor.is_inference():
+                torch.autograd.graph.increment_version(tensor)
 
 
 def _described(value: Any, host: "Host") -> object:

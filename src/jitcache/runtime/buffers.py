@@ -12,6 +12,7 @@ from jitcache import dtypes
 from jitcache.errors import ArgumentError
 from jitcache.runtime import arguments, arrays, devices, streams
 from jitcache.runtime.devices import Device
+from jitcache.runtime.launch_errors import refuse_tracer
 
 _captured: list[object] = []  # workspaces in CuPy's graphs, any of which may yet be replayed
 
@@ -41,10 +42,14 @@ class Buffer:
             self.device.driver.call("cuMemcpyDtoH_v2", data, self.address, self.nbytes)
         return data.raw
 
-    def __del__(self) -> None:
-        if self.address:
+    def close(self) -> None:
+        """Free it now. The garbage collector might do so during a graph capture, and spoil that."""
+        address, self.address = self.address, 0
+        if address:
             with self.device.entered():
-                self.device.driver.functions["cuMemFree_v2"](self.address)  # it waits for work in flight
+                self.device.driver.functions["cuMemFree_v2"](address)  # it waits for work in flight
+
+    __del__ = close
 
 
 def empty(like: Any, name: str, shape: Sequence[int] | None = None, dtype: str | None = None) -> Any:
@@ -102,6 +107,7 @@ def to_ints(source: Any, name: str) -> list[int]:
 
 def from_ints(like: Any, name: str, numbers: Sequence[int]) -> Any:
     """As `empty`, for an int32 vector that holds `numbers`."""
+    refuse_tracer(f"the copy of {name} to the device")
     host, result, data = (
         devices.host(),
         empty(like, name, (len(numbers),), "int32"),

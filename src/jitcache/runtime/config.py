@@ -33,11 +33,12 @@ class LaunchConfig(NamedTuple):
     stream: object = None  # as the caller gave it; None for the current one
     shared_bytes: int = 0  # dynamic
     modes: Modes | None = None
+    device: object = None  # as the caller gave it; None for that of the arguments
 
     @classmethod
     def of(cls, grid: object, block: object, stream: object = None, shared_bytes: object = 0) -> "LaunchConfig":
         """`grid` and `block` are each an integer, or up to three."""
-        fields = _dim3("grid", grid), _dim3("block", block), stream, _count("shared_bytes", shared_bytes), None
+        fields = _dim3("grid", grid), _dim3("block", block), stream, _count("shared_bytes", shared_bytes), None, None
         config = tuple.__new__(cls, fields)
         if 0 in config.block and 0 not in config.grid:
             raise ArgumentError(f"block is {block!r}, but it needs at least one thread.")
@@ -45,12 +46,13 @@ class LaunchConfig(NamedTuple):
 
     @classmethod
     def from_brackets(cls, given: Any) -> "LaunchConfig":
-        """From what stands in `kernel[...]`. `Kernel.launch` may add ("modes", cooperative, cluster, pdl)."""
+        """From what stands in `kernel[...]`. `Kernel.launch` may add ("modes", cooperative, cluster, pdl, device)."""
         if isinstance(given, tuple):
             if 2 <= len(given) <= 4:
                 return cls.of(*given)
             if len(given) == 5 and type(given[4]) is tuple and given[4][:1] == ("modes",):
-                return cls.of(*given[:4])._replace(modes=Modes.of(*given[4][1:]))
+                _, *modes, device = given[4]
+                return cls.of(*given[:4])._replace(modes=Modes.of(*modes), device=device)
         raise ArgumentError(f"write kernel[grid, block] or [grid, block, stream, shared_bytes], not {given!r}.")
 
     def for_driver(self, stream: int) -> CUlaunchConfig:

@@ -12,6 +12,7 @@ from jitcache.runtime import streams
 from jitcache.runtime.driver import DriverError
 from jitcache.runtime.function import Function
 from jitcache.runtime.launch_errors import launch_error
+from jitcache.runtime.variable_users import VariableUsers
 from jitcache.templates.template import Source
 
 if TYPE_CHECKING:
@@ -19,12 +20,13 @@ if TYPE_CHECKING:
 
 
 class Context:
-    """It must be current for any of its methods. As a context manager it does nothing."""
+    """A CUDA context and the modules loaded in it. Make it current before you call a method."""
 
     def __init__(self, device: "Device", handle: int) -> None:
         self.device = device
         self.handle = handle
         self.functions: dict[tuple[str, str], Function] = {}  # by key and entry
+        self.variable_users = VariableUsers()
         self._modules: dict[str, int] = {}  # handles, by key
         self._pinned: dict[str, Artifact] = {}  # by request
         self._lock = RLock()

@@ -3,9 +3,9 @@
 import contextlib
 import ctypes
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jitcache import settings
 from jitcache.artifacts.fetch import Destination
@@ -15,12 +15,15 @@ from jitcache.driver_api import DeviceAttribute
 from jitcache.errors import ArgumentError, NoDeviceError
 from jitcache.process import state
 from jitcache.runtime import fastpath
+from jitcache.runtime.arguments import struct_bytes
 from jitcache.runtime.arrays import Array, Pointer
 from jitcache.runtime.context import Context
 from jitcache.runtime.driver import Driver
 from jitcache.runtime.platform import Platform, choose
 from jitcache.tracing import outside_graphs
 from jitcache.wording import plural
+
+_ADDRESSES = range(1 << 16, 1 << 57)  # the driver need not be asked about other numbers
 
 
 class DeviceInfo(NamedTuple):
@@ -109,25 +112,41 @@ class Host:
             raise NoDeviceError(f"there is no cuda:{ordinal}: the driver has {plural(len(self.devices), 'GPU')}.")
         return self.devices[ordinal]
 
-    def named(self, given: object) -> Device:
-        """The device that a user means by an ordinal, by "cuda:1", by torch's or CuPy's device, or by None."""
-        if self.platform.uses_host_memory and str(given) == "cpu":  # where `x.device` is then
-            return self.device(None)
-        match = re.fullmatch(r"None|cuda|(?:cuda:)?([0-9]+)", str(getattr(given, "id", given)))
+    def named(self, given: object, values: Sequence[object] = ()) -> Device:
+        """The device that a user means by an ordinal, by "cuda:1", or by torch's or CuPy's device.
+
+        None and a bare "cuda" leave the choice to the described arguments in `values`.
+        """
+        if given is None or (self.platform.uses_host_memory and str(given) == "cpu"):  # where `x.device` is then
+            return self.device_for(values)
+        match = re.fullmatch(r"cuda|(?:cuda:)?([0-9]+)", str(getattr(given, "id", given)))
         if not match:
             raise ArgumentError(f"a device is an ordinal such as 0, or torch's or CuPy's CUDA device; not {given!r}.")
-        return self.device(int(match[1]) if match[1] else None)
+        return self.device(int(match[1])) if match[1] else self.device_for(values)
 
-    def device_for(self, values: Sequence[object]) -> Device:
-        """The device of the first array among described arguments, else of the first address, else the current one."""
-        addresses = []
+    def device_for(self, values: Sequence[Any]) -> Device:
+        """The device of the first array among described arguments, else of their addresses, else the current one."""
         for value in values:
             target = value.target if type(value) is Pointer else value
             if type(target) is Array and target.device is not None:
                 return self.device(target.device)
-            if type(value) is Pointer and isinstance(target, int):
-                addresses.append(target)
-        return self.device(self.driver.device_holding(addresses[0]) if addresses else None)
+        if len(self.devices) == 1:
+            return self.devices[0]
+        addresses = [value.target for value in values if type(value) is Pointer and type(value.target) is int]
+        if (first := next(self._holders(addresses), None)) is not None:
+            return self.device(first)
+        # A struct may hold pointers to each peer of the current device, in the order of their ranks.
+        current, holders = self.device(), set(self._holders(_words_of_structs(values)))
+        if not holders or current.ordinal in holders:
+            return current
+        if len(holders) > 1:
+            places = " and ".join(f"cuda:{each}" for each in sorted(holders))
+            raise ArgumentError(f"the launch's structs point to {places}. Choose with kernel.launch(..., device=).")
+        return self.device(holders.pop())
+
+    def _holders(self, addresses: Iterable[int]) -> Iterator[int]:
+        ordinals = (self.driver.device_holding(each) for each in addresses if each in _ADDRESSES)
+        return (each for each in ordinals if each is not None)
 
     def reconfigure(self) -> None:
         """Take up new settings. If they ask for other devices, the next launch makes a new host."""
@@ -139,6 +158,13 @@ class Host:
     def close(self) -> None:
         """Make the C launcher forget every launch."""
         fastpath.end_session()
+
+
+def _words_of_structs(values: Sequence[object]) -> Iterator[int]:
+    """Each may be a pointer. Bytes and NumPy records do not say which are."""
+    for data in map(struct_bytes, values):
+        if data and len(data) % 8 == 0:
+            yield from memoryview(data).cast("Q")
 
 
 def host() -> Host:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jitcache import dtypes, structs
+from jitcache import dtypes, structs, tracing
 from jitcache.compiler.signature import Parameter
 from jitcache.process import state
 from jitcache.runtime import arguments, streams, tensor_maps
@@ -40,6 +40,7 @@ _DRIVER_FUNCTIONS = (
 )
 _KINDS = ("pointer", "integer", "float16", "bfloat16", "float32", "float64", "bytes")
 _NUMPY_SCALARS = {"i": 4, "u": 4, "f": 8, "b": 16}
+_STRUCT = 32
 
 _DLPACK_CODES = {"int": 0, "uint": 1, "bfloat": 4, "bool": 6, "float8_e4m3fn": 10, "float8_e5m2": 12, "float": 2}
 
@@ -65,6 +66,7 @@ class _LoadedRecord(NamedTuple):
     max_threads: i32
     max_shared_bytes: i32
     parameter_count: i32
+    written: u64
 
 
 class _ParameterRecord(NamedTuple):
@@ -74,9 +76,7 @@ class _ParameterRecord(NamedTuple):
     size: i32
     alignment: i32
     offset: i32
-    dtype: i32 = -1
-    other_dtype: i32 = -1
-    suspect_dtypes: u64 = 0  # up to four, in 16 bits each
+    dtypes: u64 = 2**64 - 1
     least: i64 = 0
     most: i64 = 0
 
@@ -145,13 +145,16 @@ def _start_session(host: "Host") -> None:
     functions = [host.driver.functions[name] for name in _DRIVER_FUNCTIONS]
     addresses = tuple(ctypes.cast(each, ctypes.c_void_p).value for each in functions)
     platform = host.platform
-    _fastpath.start_session(addresses, functions, platform.place, platform.default_stream, streams.handle_of, Pointer)
+    callbacks = platform.place, platform.default_stream, streams.handle_of
+    _fastpath.start_session(addresses, len(host.devices), functions, *callbacks, Pointer)
 
 
 def _register_types(values: Sequence[object]) -> bool:
     """Register the types of described values with C, and return whether it can read all the arrays."""
     if numpy := sys.modules.get("numpy"):
         _register_numpy_scalars(numpy)
+    if (torch := sys.modules.get("torch")) and not _register_tracers(torch):
+        return False
     for value in values:
         target = value.target if type(value) is Pointer else value
         if type(target) is Array:
@@ -163,6 +166,8 @@ def _register_types(values: Sequence[object]) -> bool:
                 return False
         elif getter := tensor_maps.address_getter(type(value)):
             _fastpath.register_tensor_map(type(value), getter)
+        elif isinstance(value, (ctypes.Structure, ctypes.Union)):
+            _fastpath.register_value(type(value), _STRUCT)
     return True
 
 
@@ -184,7 +189,16 @@ def _register_array_type(kind: Any, array: Array) -> bool:
 def _register_numpy_scalars(numpy: Any) -> None:
     for kind in numpy.sctypeDict.values():
         if value_type := _NUMPY_SCALARS.get(numpy.dtype(kind).kind):
-            _fastpath.register_scalar(kind, value_type)
+            _fastpath.register_value(kind, value_type)
+
+
+@functools.cache
+def _register_tracers(torch: Any) -> bool:
+    functions = (torch._C._is_tracing, torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack)
+    with contextlib.suppress(ValueError):
+        _fastpath.register_tracers(functions, tracing.active_tracer)
+        return True
+    return False
 
 
 @functools.cache
@@ -193,24 +207,25 @@ def _dtype_code(name: str) -> int:
     return code << 8 | 8 * dtypes.ITEMSIZE[name]
 
 
+def _dtype_bit(name: str) -> int:
+    """`dtype_bit` in fastpath.h."""
+    return 1 << 4 * (_dtype_code(name) >> 8) + dtypes.ITEMSIZE[name].bit_length() - 1
+
+
 @functools.cache  # a function is never unloaded
 def _record(function: Function) -> bytes:
     limits = (function.max_threads, function.max_shared_bytes, len(function.signature))
-    header = _LoadedRecord(function.handle, function.context.handle, function.device.handle, *limits)
-    parameters = [
-        _parameter_record(parameter, function.packer.offsets[index], function.packer.suspect_dtypes.get(index, ()))
-        for index, parameter in enumerate(function.signature)
-    ]
+    written = sum(1 << index for index in function.packer.written)
+    header = _LoadedRecord(function.handle, function.context.handle, function.device.handle, *limits, written)
+    parameters = map(_parameter_record, function.signature, function.packer.offsets)
     return b"".join(map(structs.pack, [header, *parameters]))
 
 
-def _parameter_record(parameter: Parameter, offset: int, suspect: Sequence[str]) -> _ParameterRecord:
+def _parameter_record(parameter: Parameter, offset: int) -> _ParameterRecord:
     kind = arguments.kind_of(parameter)
     record = _ParameterRecord(_KINDS.index(kind), parameter.size, parameter.alignment, offset)
-    if kind == "pointer" and (accepted := arguments.accepted_dtypes(parameter)):
-        return record._replace(dtype=_dtype_code(accepted[0]), other_dtype=_dtype_code(accepted[-1]))
-    if codes := [_dtype_code(name) for name in suspect if name in dtypes.ITEMSIZE]:  # C takes no complex array
-        return record._replace(suspect_dtypes=sum(code << 16 * index for index, code in enumerate(codes)))
+    if kind == "pointer" and (accepted := arguments.accepted_dtypes(parameter)):  # C takes no complex array
+        return record._replace(dtypes=sum(_dtype_bit(name) for name in accepted if name in dtypes.ITEMSIZE))
     if kind == "integer":
         fitting = arguments.integer_range(parameter)
         return record._replace(least=fitting[0], most=min(fitting[-1], 2**63 - 1))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from jitcache import driver_api
 from jitcache.artifacts.artifact import Artifact, metadata_of
+from jitcache.compiler.effects import Effects, effects_of
 from jitcache.driver_api import FunctionAttribute
 from jitcache.errors import LaunchError
 from jitcache.runtime import streams
@@ -38,7 +39,7 @@ class Function:
         self.artifact, self.context, self.device = artifact, context, context.device
         self.name = metadata.entry
         self.signature = artifact.signature
-        self.packer = Packer(self.name, self.signature, metadata.pairs)
+        self.packer = Packer(self.name, self.signature)
         self.approved: dict[tuple[object, int, int], bytes] = {}  # the launches with modes that C may repeat
         self._spare_buffers: list[_Buffer] = []  # a launch borrows one, so that threads share none
         static = metadata.resources.get("shared_bytes", 0)
@@ -58,6 +59,10 @@ class Function:
                 driver.call("cuFuncSetAttribute", self.handle, opt_in, self.max_shared_bytes)
         except DriverError as error:
             raise launch_error(error, "load", artifact, self.device) from None
+
+    @cached_property
+    def effects(self) -> Effects:
+        return effects_of(self.artifact.ptx, metadata_of(self.artifact).symbol)
 
     @cached_property
     def mode_rules(self) -> ModeRules:

@@ -81,6 +81,7 @@ class Kernel(KernelBase):
         cooperative: bool = False,
         cluster: object = None,
         pdl: bool = False,
+        device: object = None,
     ) -> None:
         """Launch the kernel on its arrays' device.
 
@@ -89,14 +90,15 @@ class Kernel(KernelBase):
             arguments: one for each of the kernel's parameters, which they are checked against.
             stream: torch's or CuPy's stream, or a handle. By default, the current one of the first array's library.
             shared_bytes: the dynamic shared memory of each block.
-            cooperative: make all blocks resident at once, as `this_grid().sync()` needs.
+            cooperative: make all blocks resident at once, which a kernel that calls `this_grid().sync()` gets anyway.
             cluster: the blocks in a thread block cluster, as an integer or up to three. From sm_90.
             pdl: programmatic dependent launch: it may start before the stream's previous kernel ends. From sm_90.
+            device: an ordinal, or torch's or CuPy's device. By default, the one that the arguments point to.
         """
-        if cooperative is False and cluster is None and pdl is False:
+        if cooperative is False and cluster is None and pdl is False and device is None:
             self[grid, block, stream, shared_bytes](*arguments)
         else:
-            self[grid, block, stream, shared_bytes, ("modes", cooperative, cluster, pdl)](*arguments)
+            self[grid, block, stream, shared_bytes, ("modes", cooperative, cluster, pdl, device)](*arguments)
 
     @outside_graphs
     def attributes(self, *, device: object = None) -> Attributes:
@@ -147,7 +149,7 @@ class Kernel(KernelBase):
     def _refuse_keywords(self, names: tuple[str, ...]) -> None:
         raise ArgumentError(
             f"{self._name} got the keyword {names[0]!r}, but a kernel's arguments go by position. "
-            "stream, shared_bytes, cooperative, cluster and pdl are keywords of kernel.launch(grid, block, ...)."
+            "stream, shared_bytes, cooperative, cluster, pdl and device are keywords of kernel.launch()."
         )
 
     @property

@@ -1,4 +1,4 @@
-"""Put a driver's error in terms of this kernel and this device."""
+"""Say why a launch cannot be made, in terms of this kernel and this device."""
 
 from typing import TYPE_CHECKING
 
@@ -7,6 +7,7 @@ from jitcache.driver_api import Error
 from jitcache.errors import LaunchError
 from jitcache.runtime.driver import DriverError
 from jitcache.runtime.platform import TO_FIND_A_FAULT
+from jitcache.tracing import active_tracer
 from jitcache.wording import indented, printable
 
 if TYPE_CHECKING:
@@ -83,6 +84,14 @@ def launch_error(error: DriverError, verb: str, artifact: Artifact, device: "Dev
     worded = LaunchError(f"cannot {verb} {subject}: {error.args[0]}.\n  {cause}".rstrip())
     worded._does_not_fit = error.code in _LIMITS
     return worded
+
+
+def refuse_tracer(what: str) -> None:
+    if tracer := active_tracer():
+        raise LaunchError(
+            f"{tracer} cannot see {what}, and would leave it out of its graph. "
+            "Call it from a function that is wrapped with jitcache.custom_op."
+        )
 
 
 def is_fault(error: Exception) -> bool:

@@ -1,19 +1,23 @@
 """The Python launcher. It checks a launch in full, words every error, and registers the launch with C."""
 
 import contextlib
+import ctypes
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jitcache import counters
 from jitcache.artifacts.artifact import metadata_of
 from jitcache.driver_api import FunctionAttribute
+from jitcache.errors import ArgumentError
 from jitcache.process import state
-from jitcache.runtime import arrays, devices, fastpath, streams, watching
+from jitcache.runtime import arrays, devices, fastpath, streams, variable_users, watching
+from jitcache.runtime.arrays import Array
 from jitcache.runtime.config import LaunchConfig
 from jitcache.runtime.devices import Device
 from jitcache.runtime.fastpath import Step
 from jitcache.runtime.function import Function
 from jitcache.runtime.kernel import Kernel
+from jitcache.runtime.launch_errors import refuse_tracer
 
 
 class PlannedLaunch(NamedTuple):
@@ -25,30 +29,53 @@ class PlannedLaunch(NamedTuple):
 def launch(kernel: Kernel, configuration: Any, arguments: Sequence[object]) -> None:
     """Carry out `kernel[configuration](*arguments)`."""
     config, host = LaunchConfig.from_brackets(configuration), devices.host()
-    watched = watching.current()
-    if watched is None:
+    refuse_tracer("a kernel's launch")
+    watcher = watching.current()
+    if watcher is None:
         kernel.record(host.settings.record)
     values = arrays.describe_all(arguments, host)
-    found, device = arrays.arrays_in(values), host.device_for(values)
+    found, device = arrays.arrays_in(values), host.named(config.device, values)
+    if config.device is not None and (others := {each.device for each in found if each.size} - {None, device.ordinal}):
+        raise ArgumentError(f"the launch names cuda:{device.ordinal}, but has an array on cuda:{others.pop()}.")
     queue = streams.queue_for(found, device, config.stream)
     limits = None
     with device.entered() as context:
         function = kernel.load(context, queue.stream)
+        context.variable_users.add_kernel(kernel.source, function)
         fields = function.packer.convert(values, device)
-        if 0 not in config.grid:  # as on a rank that has no tokens this step
+        if 0 not in config.grid:
             function.check(config)
             if config.modes or function.mode_rules.bind_plain_launches:
+                config = function.mode_rules.complete(config)
                 limits = function.mode_rules.check(config)
+            if watcher:
+                watcher(watching.Launched((kernel,), queue.stream, _written(kernel, function, values)))
             host.platform.on_launch(function, values)
             function.launch(config, queue, fields)
+            arrays.mark_written([arguments[index] for index in function.packer.written])
             counters.add("python_launches")
-    if watched is not None:
+        elif watcher:  # as on a rank that has no tokens this step
+            watcher(watching.Launched((), queue.stream, []))
+    if watcher:
         kernel.record(host.settings.record)  # only now, since a candidate that does not compile would spoil a manifest
-        watched.append(watching.Launched(kernel, queue.stream))
     if fastpath.available and not state.watched:
         if limits:
-            fastpath.approve(function, configuration[4] if config.modes else None, config, limits)
+            fastpath.approve(function, configuration[4] if len(configuration) == 5 else None, config, limits)
         fastpath.register_kernel(kernel, function, values)
+
+
+def _written(kernel: Kernel, function: Function, values: Sequence[object]) -> list[Array]:
+    """The arrays and the variables that a launch can write."""
+    written = arrays.arrays_in([values[index] for index in function.packer.written])
+    device, module = function.device, function.context.load_module(function.artifact, 0)
+    for variable in variable_users.used_by(kernel.source, function):
+        if variable.is_written:
+            size = ctypes.c_size_t()
+            address = device.driver.query("cuModuleGetGlobal_v2", size, module, variable.symbol.encode())
+            written.append(
+                Array(address, "uint8", 1, (size.value,), (1,), size.value, True, device.ordinal, "other", None)
+            )
+    return written
 
 
 def attributes(kernel: Kernel, device: object) -> tuple[object, ...]:
@@ -83,8 +110,6 @@ def prepare(launches: Sequence[PlannedLaunch], device: Device, stream: int) -> l
             function = kernel.load(context, stream)
             function.check(config)
             steps.append(Step(function, config, *function.packer.convert_relative(arguments)))
-    if (watched := watching.current()) is not None:
-        watched += [watching.Launched(each.kernel, stream) for each in launches]
     counters.add("python_launches", len(steps))
     return steps
 

@@ -1,11 +1,8 @@
 """Check cooperative, cluster and programmatic dependent launches against the GPU and the kernel."""
 
 import math
-import re
 from typing import TYPE_CHECKING, NamedTuple
 
-from jitcache import log
-from jitcache.artifacts.artifact import metadata_of
 from jitcache.driver_api import PORTABLE_CLUSTER_BLOCKS, DeviceAttribute, FunctionAttribute
 from jitcache.errors import UnsupportedDeviceError
 from jitcache.runtime.config import Dim3, LaunchConfig, Modes
@@ -41,8 +38,14 @@ class ModeRules:
         self._needs_cluster = self._has_clusters and bool(
             function.attribute(FunctionAttribute.CLUSTER_SIZE_MUST_BE_SET)
         )
-        self._syncs_grid = _syncs_grid(function.artifact.ptx, metadata_of(function.artifact).symbol)
+        self._syncs_grid = function.effects.syncs_grid
         self.bind_plain_launches = bool(self._cluster or self._needs_cluster or self._syncs_grid)
+
+    def complete(self, config: LaunchConfig) -> LaunchConfig:
+        """Make the launch cooperative if the kernel synchronises its grid, since it would trap otherwise."""
+        if not self._syncs_grid:
+            return config
+        return config._replace(modes=(config.modes or _PLAIN)._replace(cooperative=True))
 
     def check(self, config: LaunchConfig) -> GridLimits:
         function, modes = self._function, config.modes or _PLAIN
@@ -51,12 +54,7 @@ class ModeRules:
         multiple = self._checked_cluster(modes)
         if any(size % step for size, step in zip(config.grid, multiple, strict=True)):
             raise function.refusal(f"the grid {config.grid} is not a multiple of the cluster {multiple}")
-        if modes.cooperative:
-            return GridLimits(multiple, self._checked_resident_blocks(config))
-        if self._syncs_grid:
-            message = f"{function.name} synchronises its grid, which traps unless it is launched with cooperative=True."
-            log.warn_once(("cooperative", function.artifact.key, function.name), message)
-        return GridLimits(multiple, 2**63 - 1)
+        return GridLimits(multiple, self._checked_resident_blocks(config) if modes.cooperative else 2**63 - 1)
 
     def _checked_cluster(self, modes: Modes) -> Dim3:
         function, cluster = self._function, modes.cluster or self._cluster
@@ -79,11 +77,14 @@ class ModeRules:
     def _checked_resident_blocks(self, config: LaunchConfig) -> int:
         function, device = self._function, self._function.device
         if not device.attribute(DeviceAttribute.COOPERATIVE_LAUNCH):
-            raise self._unsupported("cooperative=True", "sm_60 or later, and a driver that allows it", "two launches")
+            raise self._unsupported(
+                "a cooperative launch", "sm_60 or later, and a driver that allows it", "two launches"
+            )
         each = function.occupancy(config)
         if (blocks := math.prod(config.grid)) > each * device.multiprocessors:
+            why = "it synchronises its grid, which" if self._syncs_grid else "a cooperative grid"
             raise function.refusal(
-                f"a cooperative grid must be resident all at once. It has {blocks:,} blocks, and "
+                f"{why} must be resident all at once. It has {blocks:,} blocks, and "
                 f"{each * device.multiprocessors:,} fit ({each} on each of {device.multiprocessors} SMs).\n"
                 "  Launch kernel.occupancy(block, shared_bytes) * jitcache.device().multiprocessors blocks, and loop"
             )
@@ -94,11 +95,3 @@ class ModeRules:
         return UnsupportedDeviceError(
             f"cannot launch {function.name} on {function.device}: {keyword} needs {needs}. Use {instead} here."
         )
-
-
-def _syncs_grid(ptx: str, symbol: str) -> bool:
-    """A grid barrier finds its workspace in two environment registers, and traps if there is none."""
-    if "%envreg" not in ptx:
-        return False
-    body = re.search(rf"\.entry {re.escape(symbol)}\(.*?(?=\.entry |\.func |\Z)", ptx, re.DOTALL)
-    return bool(body and "%envreg1" in body[0] and "trap;" in body[0])

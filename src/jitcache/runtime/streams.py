@@ -54,6 +54,10 @@ def queue_for(arrays: Sequence[Array], device: "Device", stream: object = None) 
         source = array.stream or array.library
         if source not in by_source and (found := _current(array, device.ordinal)) is not None:
             by_source[source] = found
+    if type(stream) is int and 0 <= stream <= _PER_THREAD:
+        # This may be the 0 of `<<<grid, block, 0>>>`. Work that is ordered with both streams suits either reading.
+        current = queue_for(arrays, device)
+        return Queue(current.stream, {*current.producers, stream or _LEGACY} - {current.stream or _LEGACY})
     if stream is not None:
         handle = handle_of(stream)
         by_source.pop("torch", None)  # in torch, whoever names a stream also orders it

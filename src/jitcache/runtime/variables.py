@@ -18,7 +18,7 @@ from jitcache.runtime.arguments import Mismatch
 from jitcache.runtime.arrays import Array, Pointer
 from jitcache.runtime.devices import Device
 from jitcache.runtime.driver import DriverError
-from jitcache.runtime.launch_errors import launch_error
+from jitcache.runtime.launch_errors import launch_error, refuse_tracer
 from jitcache.templates.template import Source
 from jitcache.wording import plural, suggest
 
@@ -27,10 +27,11 @@ _READ_AS = {"char": "int8", "pointer": "uint64", "float8_e4m3fn": "uint8", "floa
 
 
 def write(source: Source, name: str, value: object, given_device: object, stream: object) -> None:
+    refuse_tracer(f"the write of {name}")
     host = devices.host()
     (described,) = values = arrays.describe_all([value], host)
     on_device = [each for each in arrays.arrays_in(values) if each.device is not None and each.library != "numpy"]
-    device = host.device_for(values) if given_device is None else host.named(given_device)
+    device = host.named(given_device, values)
     queue = streams.queue_for(on_device, device, stream)
     with _found(source, name, "write", device, queue.stream) as (variable, address):
         if variable.const:
@@ -78,6 +79,7 @@ def _found(source: Source, name: str, verb: str, device: Device, stream: int) ->
                 f"the module {source.name} has no __device__ or __constant__ variable {name!r}.{hint} "
                 f"It has: {', '.join(known) or 'none'}."
             )
+        context.variable_users.add_host(source, name, is_written=verb == "write")
         variable, module = known[name], context.load_module(artifact, stream)
         try:
             yield variable, device.driver.query("cuModuleGetGlobal_v2", None, module, variable.symbol.encode())
@@ -104,9 +106,8 @@ def _check(array: Array, variable: Variable) -> None:
         raise Mismatch(f"cannot take an array that {array.invalid_reason}")
     if variable.kind == "pointer" and array.dtype not in ("uint64", "int64"):
         raise Mismatch("holds addresses. Wrap an array in jitcache.pointer() to store its address")
-    accepted = arguments.accepted_dtypes(_as_parameter(variable)) if variable.kind != "pointer" else None
-    if accepted and array.dtype not in accepted:
-        raise Mismatch(f"needs an array of {' or '.join(accepted)}, but got one of {array.dtype}")
+    element = _as_parameter(variable)
+    arguments.check_dtype(array.dtype, element, arguments.accepted_dtypes(element))
     if (size := array.size * array.itemsize) != _size(variable):
         raise Mismatch(
             f"has {_size(variable):,} bytes, but got {plural(array.size, 'element')} of {size:,} bytes in all"
@@ -149,4 +150,6 @@ def _host_bytes(value: Any, variable: Variable, device: Device) -> bytes:
 def _as_parameter(variable: Variable) -> Parameter:
     """One element, so that it is converted and checked as a kernel's argument is."""
     is_pointer = variable.kind == "pointer"
-    return Parameter("", "void" if is_pointer else variable.kind, is_pointer, True, variable.itemsize, 1)
+    alignment = 1 if is_pointer else variable.itemsize & -variable.itemsize  # the most that its size allows
+    kind = "void" if is_pointer else variable.kind
+    return Parameter("", kind, is_pointer, True, variable.itemsize, alignment, variable.element)

@@ -1,5 +1,6 @@
 """The decorator: bind a call's arguments, and remember each key's winner."""
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -14,7 +15,7 @@ from jitcache.runtime import arrays, devices, streams
 from jitcache.runtime.devices import Device
 from jitcache.tracing import outside_graphs
 from jitcache.tuning import spelling
-from jitcache.tuning.search import Search
+from jitcache.tuning.search import Search, is_zero
 from jitcache.wording import suggest
 
 MAX_CANDIDATES = 10_000
@@ -35,7 +36,7 @@ def autotune(
             where nothing may be tuned.
         key: from the function's arguments to what the best candidate depends on. It may take just some, by name.
             By default, the shape of each array.
-        restore: the parameters whose arrays the function both reads and writes. They are put back after each trial.
+        restore: names of the function's parameters. It is never needed: every argument is put back after a trial.
     """
     candidates = _candidates(space)
     if not (key is None or callable(key)):
@@ -83,7 +84,7 @@ class _Tuned:
             ", ".join(f"{name}={spelling.spell(value, f'space[{name!r}]')}" for name, value in each.items())
             for each in candidates
         ]
-        parameters = inspect.signature(function).parameters
+        self._parameters = parameters = inspect.signature(function).parameters
         self._positional = [name for name, each in parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
         self._defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
@@ -113,12 +114,13 @@ class _Tuned:
         except TypeError:
             identity = *identity[:2], self._spell(key), *identity[3:]
             winner = self._winners.get(identity)
-        if winner is None:
+        if winner is None and (winner := self._winners.get(_with_zeros(identity, arguments, keywords))) is None:
             return self._search(identity, key, device, arguments, keywords)
         loads = state.counters.get("loads")
         result = self._function(*arguments, **keywords, **winner)
         if state.counters.get("loads") != loads:  # a kernel may have been edited
             self._winners.pop(identity, None)
+            self._winners.pop(_with_zeros(identity, arguments, keywords), None)
         return result
 
     def _key_of(self, arguments: tuple[Any, ...], keywords: Keywords, found: list[Any]) -> object:
@@ -139,15 +141,25 @@ class _Tuned:
         self, identity: object, key: object, device: Device, arguments: tuple[Any, ...], keywords: Keywords
     ) -> Any:
         named = self._by_name(arguments, keywords)
-        found = arrays.arrays_in(arrays.describe_all([*arguments, *keywords.values()], device.host))
+        if unknown := [name for name in self._restore if name not in named and name not in self._parameters]:
+            raise ArgumentError(f"restore names {unknown[0]!r}, which is not an argument of this call of {self._name}.")
+        given = [*arguments, *keywords.values()]
+        found = arrays.arrays_in(arrays.describe_all(given, device.host))
         stream = streams.queue_for(found, device, named.get("stream")).stream
         problem = Problem(self._name, self._definition, self._labels, self._spell(key), device.name, f"sm_{device.sm}")
 
         def run(index: int) -> Any:
             return self._function(*arguments, **keywords, **self._candidates[index])
 
-        search = Search(problem, run, {name: named.get(name) for name in self._restore}, device, stream)
-        outcome = search.settle()
+        with contextlib.closing(Search(problem, run, given, device, stream)) as search:
+            outcome = search.settle()
         if outcome.is_final:
             self._winners[identity] = self._candidates[outcome.winner]
+        elif outcome.is_empty and any(map(is_zero, given)):  # a rank with no tokens must not search at each step
+            self._winners[_with_zeros(identity, arguments, keywords)] = self._candidates[outcome.winner]
         return outcome.result
+
+
+def _with_zeros(identity: object, arguments: tuple[Any, ...], keywords: Keywords) -> object:
+    """An identity that a call with no work does not share with a call that has some."""
+    return identity, *(name for name, value in (*enumerate(arguments), *keywords.items()) if is_zero(value))

@@ -21,6 +21,10 @@ class Timer:
         with contextlib.suppress(DriverError):  # the framework may have taken all the memory
             self._flush = Buffer(device, (2, device.multiprocessors * _FLUSH_BYTES_PER_SM), "uint8")
 
+    def close(self) -> None:
+        if self._flush:
+            self._flush.close()
+
     def measure(self, work: Callable[[], object], reset: Callable[[], None], stream: int) -> float:
         """The median time of `work` on the stream, in milliseconds. `reset` runs after each time, and is not timed."""
         times: list[float] = []

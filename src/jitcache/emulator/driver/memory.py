@@ -21,6 +21,7 @@ class MemoryCalls(DriverState):
         address[0] = extent.start
 
     def cuMemFree_v2(self, address: int) -> None:
+        self._forbid_during_capture()
         require(self.machine.placements.remove(address), Error.INVALID_VALUE)
 
     def cuMemcpyHtoD_v2(self, destination: int, source: int, size: int) -> None:

@@ -13,7 +13,7 @@ from jitcache.errors import ArgumentError, UnsupportedDeviceError
 from jitcache.ops.framework import overlap
 from jitcache.ops.framework.plan import Launch, Operand, Plan, Planner
 from jitcache.ops.framework.variants import Candidates
-from jitcache.runtime import arguments, arrays, devices, launcher, streams
+from jitcache.runtime import arguments, arrays, devices, launcher, streams, watching
 from jitcache.runtime.arrays import Array
 from jitcache.runtime.buffers import empty
 from jitcache.runtime.devices import Device
@@ -138,6 +138,9 @@ class Operator(Generic[P, R]):
         launches = [PlannedLaunch(each.variant.kernel, each.config, each.arguments) for each in plan.launches]
         queue = streams.queue_for(arrays.arrays_in(values), device)
         steps = launcher.prepare(launches, device, queue.stream)
+        if watcher := watching.current():
+            written = arrays.arrays_in([values[position] for position in self._written])
+            watcher(watching.Launched(tuple(each.kernel for each in launches), queue.stream, written))
         if not self._plans.add_and_replay(given, values, steps):
             launcher.launch_steps(steps, values, device, queue)
             arrays.mark_written([given[position] for position in self._written])
