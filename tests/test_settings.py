@@ -1,10 +1,12 @@
 from pathlib import Path
 
 import pytest
-from support import FILL, finish, start_python
+from support import FILL, finish, numbered, origins, start_python
 
 import jitcache
 from jitcache import settings
+
+SAFETY = ("on_miss", "signing_key", "trusted_keys")
 
 
 @pytest.mark.parametrize(
@@ -32,9 +34,51 @@ def test_variables_are_read_as_people_type_them(monkeypatch, name, text, value):
 
 
 def test_an_empty_variable_counts_as_unset(monkeypatch):
-    for name in settings.Settings._fields:
+    for name in set(settings.Settings._fields) - set(SAFETY):
         monkeypatch.setenv(settings.variable(name), "")
     assert settings.current() == settings.Settings()
+
+
+@pytest.mark.parametrize("name", SAFETY)
+def test_an_empty_safety_setting_is_refused_however_it_is_given(monkeypatch, name):
+    for nothing in ("", " ", [], [""]):
+        with pytest.raises(jitcache.ArgumentError, match=f"{settings.variable(name)} is empty"):
+            jitcache.configure(**{name: nothing})
+    monkeypatch.setenv(settings.variable(name), "")
+    with pytest.raises(jitcache.ArgumentError, match=f"{settings.variable(name)} is empty"):
+        numbered(1).compile(89)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("JITCACHE_TRUSTED_KEY", "TRUSTED_KEYS"),
+        ("JITCACHE_TURSTED_KEYS", "TRUSTED_KEYS"),
+        ("JITCACHE_PUBLIC_KEY", "TRUSTED_KEYS"),
+        ("jitcache_trusted_keys", "TRUSTED_KEYS"),
+        ("JITCACHE_ONMISS", "ON_MISS"),
+        ("JIT_CACHE_ON_MISS", "ON_MISS"),
+        ("JITCAHCE_ON_MISS", "ON_MISS"),
+        ("JITCACHE_FROZEN", "ON_MISS"),
+        ("JITCACHE_SINGING_KEY", "SIGNING_KEY"),
+    ],
+)
+def test_a_near_miss_of_a_safety_variable_is_an_error_even_on_a_hit(monkeypatch, typed, meant):
+    numbered(1).compile(89)
+    monkeypatch.setenv(typed, "1")
+    with pytest.raises(jitcache.ArgumentError, match=f"{typed} is not a setting. Did you mean JITCACHE_{meant}"):
+        numbered(1).compile(89)
+
+
+def test_any_other_unknown_variable_is_one_warning_unless_kubernetes_set_it(monkeypatch, caplog):
+    for name in ("MAXSIZE", "COLOUR", "SERVICE_HOST", "REDIS_SERVICE_PORT", "PORT_6379_TCP_ADDR", "COMPAT"):
+        monkeypatch.setenv(f"JITCACHE_{name}", "1")
+    monkeypatch.setenv("JITTER", "1")
+    assert origins(1, 1) == ["compiled", "memory"]
+    assert caplog.messages == [
+        "JITCACHE_MAXSIZE is not a setting. Did you mean JITCACHE_MAX_SIZE?",
+        "JITCACHE_COLOUR is not a setting.",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -127,7 +127,16 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "log": _one_of("debug", "info", "warning", "warn", "error", "critical"),
 }
 
+# A mistake in giving one of these is an error, never its default. Each has the words that a wrong name for it may hold.
+_SAFETY = {"trusted_keys": "trust|pub(lic)?_?key", "signing_key": "sign|private_?key", "on_miss": "miss|freeze|frozen"}
+_KEY_FILES = ("signing_key", "trusted_keys")  # a value may be a private key, pasted in place of its path
+
+_OUR_PREFIX = r"(?i)JIT[_-]?CA[CH]{1,2}E[_-]?"
+# What jitcache passes to its own children, and what Kubernetes sets for a service whose name starts with "jitcache".
+_NOT_SETTINGS = r"COMPAT|VLLM_ANNOUNCED|(\w+_)?(SERVICE_HOST|PORT)(_\w+)?"
+
 _overrides: dict[str, Any] = {}  # parsed
+_displaced: dict[str, str | None] = {}  # by each variable that `configure` has set for child processes
 _DEFAULTS = Settings()
 
 
@@ -136,26 +145,55 @@ def variable(name: str) -> str:
 
 
 def _parse(name: str, text: str) -> Any:
-    if name in ("signing_key", "trusted_keys") and "-----BEGIN" in text:
+    if not text and name in _SAFETY:  # as "$KEYS" gives where that is not set
+        raise ArgumentError(f"{variable(name)} is empty. Give it a value, or unset it to do without.")
+    if not text:
+        return getattr(_DEFAULTS, name)
+    if name in _KEY_FILES and "-----BEGIN" in text:
         raise ArgumentError(f"{variable(name)} holds a key itself; it must be the path of a file.")
     try:
         return _PARSERS[name](text)
     except ValueError as expected:
-        raise ArgumentError(f"{variable(name)} is {text!r}; it must be {expected}.") from None
+        shown = "malformed" if name in _KEY_FILES else repr(text)
+        raise ArgumentError(f"{variable(name)} is {shown}; it must be {expected}.") from None
 
 
 @functools.cache  # so that a relative path stays where it first led, whatever else changes
-def _parse_variable(name: str, text: str) -> Any:
-    return _parse(name, text) if text else getattr(_DEFAULTS, name)
+def _parse_variable(name: str, text: str | None) -> Any:
+    return getattr(_DEFAULTS, name) if text is None else _parse(name, text.strip())
 
 
 def _value(name: str) -> Any:
-    return _overrides[name] if name in _overrides else _parse_variable(name, os.environ.get(variable(name), "").strip())
+    return _overrides[name] if name in _overrides else _parse_variable(name, os.environ.get(variable(name)))
 
 
 def current() -> Settings:
-    """The settings in force. An empty variable counts as unset."""
+    """The settings in force."""
     return Settings._make(map(_value, Settings._fields))
+
+
+def unknown_variables() -> list[str]:
+    """A warning for each variable that looks like ours and is not. One that is near a safety setting is an error."""
+    names = [os.fsdecode(name) for name in list(posix.environ) if name[:3].upper() == b"JIT"]
+    return list(filter(None, map(_check_name, names)))
+
+
+@functools.cache
+def _check_name(typed: str) -> str | None:
+    if typed in map(variable, _PARSERS) or not (prefix := re.match(_OUR_PREFIX, typed)):
+        return None
+    if re.fullmatch(_NOT_SETTINGS, rest := typed[prefix.end() :]):
+        return None
+    import difflib
+
+    # Without the prefix, which would make all names look alike.
+    rest = rest.lower()
+    meant = [name for name in _SAFETY if re.search(_SAFETY[name], rest)]
+    meant += difflib.get_close_matches(rest, _PARSERS, n=1, cutoff=0.7)
+    message = f"{typed} is not a setting." + (f" Did you mean {variable(meant[0])}?" if meant else "")
+    if meant and meant[0] in _SAFETY:
+        raise ArgumentError(message)
+    return message
 
 
 @untraced
@@ -170,6 +208,8 @@ def template_path() -> tuple[str, ...]:
 def configure(**values: object) -> None:
     """Override `JITCACHE_NAME` with the keyword `name`, in this process.
 
+    Processes that it starts later check signatures too, since `trusted_keys` also sets the variable.
+
     Args:
         values: each takes what its variable does, or a number, a path or a list. `None` drops an override.
     """
@@ -177,10 +217,12 @@ def configure(**values: object) -> None:
         if name not in _PARSERS:
             raise ArgumentError(f"configure() has no setting {name!r}.{suggest(name, _PARSERS)}")
     texts = {name: _as_text(name, value) for name, value in values.items() if value is not None}
-    parsed = {name: _parse(name, text) if text else getattr(_DEFAULTS, name) for name, text in texts.items()}
+    parsed = {name: _parse(name, text) for name, text in texts.items()}
     for name in values:
         _overrides.pop(name, None)
     _overrides.update(parsed)
+    if "trusted_keys" in values:
+        _export(variable("trusted_keys"), ":".join(parsed.get("trusted_keys", ())))
     if state.host:
         state.host.reconfigure()
 
@@ -192,6 +234,17 @@ def freeze(mode: str = "error") -> None:
         mode: with "error" a miss raises NotWarmedError; with "warn" it compiles and logs why; "compile" thaws.
     """
     configure(on_miss=str(mode))
+
+
+def _export(name: str, text: str) -> None:
+    """Set a variable for child processes. With no text, put back what it held before."""
+    if text:
+        _displaced.setdefault(name, os.environ.get(name))
+        os.environ[name] = text
+    elif name in _displaced:
+        os.environ.pop(name, None)
+        if (earlier := _displaced.pop(name)) is not None:
+            os.environ[name] = earlier
 
 
 def _as_text(name: str, value: object) -> str:

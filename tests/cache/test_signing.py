@@ -1,4 +1,6 @@
+import base64
 import hashlib
+import os
 import subprocess
 
 import numpy as np
@@ -29,7 +31,14 @@ def keys(tmp_path_factory):
             subprocess.run(["openssl", *command.split()], cwd=folder, check=True, capture_output=True)
     locked = "genpkey -algorithm ed25519 -aes256 -pass pass:word -out locked.pem"
     subprocess.run(["openssl", *locked.split()], cwd=folder, check=True)
+    (folder / "empty.pub").touch()
     return folder
+
+
+@pytest.fixture(autouse=True)
+def no_keys_for_later_children():
+    yield
+    jitcache.configure(trusted_keys=None)
 
 
 @pytest.fixture
@@ -161,16 +170,41 @@ def test_a_hit_is_not_signed_on_its_way_to_a_nearer_tier(act, tmp_path):
     assert origins(1) == ["compiled"]
 
 
-def test_export_signs_and_import_leaves_out_what_is_not_trusted(act, keys, tmp_path):
-    origins(1)
+def test_export_signs_only_when_asked_and_import_leaves_out_what_is_not_trusted(act, keys, tmp_path):
+    strangers, signing = numbered(1).compile(89).key, {"JITCACHE_SIGNING_KEY": keys / "ours.pem"}
     act(signs="ours")
     origins(2)
-    cli("export", tmp_path / "mixed")
-    cli("export", tmp_path / "signed", JITCACHE_SIGNING_KEY=keys / "ours.pem")
+    assert cli_json("export", tmp_path / "mixed", **signing)["signed"] == []
+    assert "needs JITCACHE_SIGNING_KEY" in cli("export", tmp_path / "signed", "--sign", status=2).stderr
+    listing = cli("export", tmp_path / "signed", "--sign", **signing).stdout
+    assert "Signed 1 entry" in listing and strangers[:12] in listing
     node = {"JITCACHE_DIR": tmp_path / "node", "JITCACHE_TRUSTED_KEYS": keys / "ours.pub"}
     finished = cli("import", tmp_path / "mixed", status=1, **node)
     assert (finished.stderr.count("not signed"), len(entry_files(tmp_path / "node"))) == (1, 1)
     assert cli_json("import", tmp_path / "signed", **node)["entries"] == cli_json("verify", **node)["checked"] == 2
+
+
+def test_import_signs_only_when_asked_and_never_removes_a_signature(act, keys, tmp_path):
+    strangers = numbered(1).compile(89).key
+    cli("export", tmp_path / "unsigned")
+    importing = ("import", tmp_path / "unsigned")
+    for flags, signed, origin in (((), [], "compiled"), (("--sign",), [strangers], "shared"), ((), [], "shared")):
+        report = cli_json(*importing, *flags, JITCACHE_SIGNING_KEY=keys / "ours.pem")
+        assert [each["key"] for each in report["signed"]] == signed
+        act(trusts="ours")
+        assert origins(1) == [origin]
+        act()
+
+
+def test_keys_that_configure_trusts_are_checked_by_child_processes_too(act, keys, monkeypatch):
+    code = f"print(json.dumps(jitcache.from_source({FILL!r}).compile(89).origin))"
+    act(signs="theirs")
+    jitcache.from_source(FILL).compile(89)
+    monkeypatch.setenv("JITCACHE_TRUSTED_KEYS", str(keys / "theirs.pub"))
+    act(trusts="ours")
+    assert python(code) == "compiled"
+    act()
+    assert os.environ["JITCACHE_TRUSTED_KEYS"] == str(keys / "theirs.pub")
 
 
 def test_ranks_that_cannot_sign_do_not_wait_for_each_other(keys):
@@ -196,7 +230,8 @@ def test_keys_are_read_as_users_save_them(keys, write, encoding):
         ("signing_key", "locked.pem", "is encrypted"),
         ("trusted_keys", "ours.pem", "pkey -pubout"),
         ("trusted_keys", "rsa.pub", "not an Ed25519 public key"),
-        ("trusted_keys", "absent.pub", "JITCACHE_TRUSTED_KEYS: cannot read"),
+        ("trusted_keys", "absent.pub", "JITCACHE_TRUSTED_KEYS names a file that does not exist"),
+        ("trusted_keys", "empty.pub", "not an Ed25519 public key"),
     ],
 )
 def test_a_key_that_cannot_be_used_is_an_error_and_not_a_way_in(keys, setting, name, words):
@@ -206,10 +241,26 @@ def test_a_key_that_cannot_be_used_is_an_error_and_not_a_way_in(keys, setting, n
         numbered(1).compile(89)
 
 
-def test_a_key_in_place_of_its_path_is_not_shown_and_an_empty_list_is_refused(keys):
+@pytest.mark.parametrize("setting", ["signing_key", "trusted_keys"])
+def test_a_private_key_in_place_of_a_path_is_not_shown_in_any_form(keys, setting):
     pem = (keys / "ours.pem").read_text()
-    said = cli("list", status=2, JITCACHE_SIGNING_KEY=pem).stderr
-    assert "must be the path" in said and pem.splitlines()[1] not in said
+    body = pem.splitlines()[1]
+    der, said = base64.b64decode(body), set()
+    for form in (pem, body, f'"{body}"', base64.b64encode(pem.encode()), der, der.hex()):
+        with pytest.raises(jitcache.ArgumentError) as caught:
+            jitcache.configure(**{setting: form})
+            stores.current()
+        said.add(str(caught.value).partition(" ")[2])
+    assert said == {
+        "holds a key itself; it must be the path of a file.",
+        "is malformed; it must be a path without quotes around it.",
+        "is malformed; it must be a path without a NUL character.",
+        "names a file that does not exist or is out of this user's reach. "
+        "It must be a path, and is not shown in case it is the key itself.",
+    }
+
+
+def test_a_list_of_no_keys_is_refused():
     assert "one or more paths" in cli("list", status=2, JITCACHE_TRUSTED_KEYS=":").stderr
 
 

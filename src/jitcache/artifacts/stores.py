@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 
 def current() -> Store:
+    for message in settings.unknown_variables():
+        log.warn_once(message, message)
     chosen = settings.current()
     home = chosen.dir or location.home_directory()
     places = home, chosen.local_dir, chosen.prebuilt, tuple(state.prebuilt), chosen.remote
@@ -66,6 +68,11 @@ def _keyring(chosen: settings.Settings) -> "Keyring | None":
 
 
 def _read_key(setting: str, path: str, parse: Callable[[str], T]) -> T:
+    if not os.path.exists(path):
+        raise ArgumentError(
+            f"{settings.variable(setting)} names a file that does not exist or is out of this user's reach. "
+            "It must be a path, and is not shown in case it is the key itself."
+        )
     try:
         return parse(text.read(path))
     except TemplateError as error:

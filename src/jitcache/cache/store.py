@@ -98,6 +98,10 @@ class Store:
         """Only for what this process has built, or what its user has named: never for what a look-up has found."""
         return self.keyring.sign(entry) if self.keyring else entry
 
+    def has_signed(self, entry: Entry) -> bool:
+        """Whether an entry bears this process's signature. Ed25519 gives the same one each time."""
+        return bool(self.keyring and self.keyring.signs and self.keyring.sign(entry) == entry)
+
     @contextlib.contextmanager
     def single_flight(
         self, key: Key, task: str, timeout: float, arrived: Callable[[], bool]
@@ -157,7 +161,7 @@ class Store:
             if tier.name == origin:
                 continue
             stored = self.read(tier, entry.key)
-            is_wanting = not stored or (self.keyring and self.keyring.signs and stored != entry)
+            is_wanting = not stored or (stored != entry and self.has_signed(entry))
             if is_wanting and (reason := self.write(tier, entry) or self._flush(tier, entry.key)):
                 return f"cannot store kernels in the cache at {tier.where}: {reason}."
         return None if writable else "there is no directory to store kernels in. Set JITCACHE_DIR."

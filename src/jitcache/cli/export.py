@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import click
 
 from jitcache import counters
-from jitcache.artifacts import stores
 from jitcache.cache import bundle, files
 from jitcache.cli import entries
 from jitcache.cli.output import json_option, print_json, say
+from jitcache.cli.signing import Signer, sign_option
 from jitcache.compiler.target import Target, parse_list
 from jitcache.errors import ArgumentError, JitCacheError
 from jitcache.wording import byte_size, plural
@@ -18,34 +18,33 @@ from jitcache.wording import byte_size, plural
 @click.command("export")
 @click.argument("path", metavar="FILE")
 @click.option("--arch", multiple=True, metavar="A", help="Only the entries for this GPU.")
+@sign_option
 @json_option
-def command(path: str, arch: tuple[str, ...], as_json: bool) -> None:
-    """Write the cache's entries to one file, for `jitcache import`.
-
-    With JITCACHE_SIGNING_KEY, it signs each of them.
-    """
+def command(path: str, arch: tuple[str, ...], sign: bool, as_json: bool) -> None:
+    """Write the cache's entries to one file, for `jitcache import`."""
     path = os.path.abspath(os.path.expanduser(path))
     sms = [target.sm for target in parse_list(arch)] if arch else []
     if not os.path.isdir(os.path.dirname(path)):
         raise ArgumentError(f"there is no directory {os.path.dirname(path)}.")
     if os.path.exists(path) and not _is_replaceable(path):
         raise ArgumentError(f"{path} exists and is not a bundle, so it is left alone.")
-    store, count = stores.current(), 0
+    signer, count = Signer(sign), 0
 
     def chosen() -> Iterator[bytes]:
         nonlocal count
-        for entry, _ in entries.stored():
-            if not sms or Target.parse(entry.metadata.get("wanted") or entry.metadata["target"]).sm in sms:
+        for hit in entries.stored():
+            if not sms or Target.parse(hit.entry.metadata.get("wanted") or hit.entry.metadata["target"]).sm in sms:
                 count += 1
-                yield store.sign(entry).pack()
+                yield signer.sign(hit).pack()
         if not count:
             raise JitCacheError("the cache has nothing to export. `jitcache warmup` fills it.")
 
     bundle.write(path, chosen())
     size, damaged = os.path.getsize(path), counters.snapshot()["damaged"]
     if as_json:
-        print_json({"path": path, "entries": count, "bytes": size, "damaged": damaged})
+        print_json({"path": path, "entries": count, "bytes": size, "damaged": damaged, "signed": signer.signed})
     else:
+        signer.report()
         left_out = f" Left out {damaged} damaged; see `jitcache verify`." if damaged else ""
         say(f"Wrote {plural(count, 'entry', 'entries')} ({byte_size(size)}) to {path}.{left_out}")
     raise SystemExit(1 if damaged else 0)

@@ -11,20 +11,24 @@ from jitcache.artifacts import stores
 from jitcache.artifacts.audit import audit
 from jitcache.cache import bundle, eviction, files
 from jitcache.cache.entry import DamagedError, Entry, UntrustedError
+from jitcache.cache.store import Hit
 from jitcache.cli.output import json_option, print_json, say
+from jitcache.cli.signing import Signer, sign_option
 from jitcache.errors import ArgumentError, JitCacheError
 from jitcache.wording import byte_size, plural
 
 
 @click.command("import")
 @click.argument("path", metavar="FILE")
+@sign_option
 @json_option
-def command(path: str, as_json: bool) -> None:
+def command(path: str, sign: bool, as_json: bool) -> None:
     """Add a bundle's entries to the cache. Nothing is written unless all of it is sound."""
     path = os.path.expanduser(path)
     if not os.path.isfile(path):
         raise ArgumentError(f"there is no file {path}.")
     store, shared, limit = stores.current(), stores.shared(), settings.current().max_size
+    signer = Signer(sign)
     with open(path, "rb", opener=files.open_regular) as file:
         try:
             checked = [(entry and entry.key, size) for entry, size in _trusted(file, path)]
@@ -35,14 +39,16 @@ def command(path: str, as_json: bool) -> None:
                     f"Raise JITCACHE_MAX_SIZE from {byte_size(limit)}."
                 )
             for entry, _ in _trusted(file, path):
-                if entry and (problem := store.persist(store.sign(entry), "bundle")):
+                if entry and (problem := store.persist(signer.sign(Hit(entry, "bundle")), "bundle")):
                     raise JitCacheError(problem)
         except DamagedError as damage:
             raise JitCacheError(f"cannot import {path}: {damage}.") from None
     untrusted = sum(key is None for key, _ in checked)
     if as_json:
-        print_json({"dir": shared.where, "entries": len(sizes), "bytes": sum(sizes.values()), "untrusted": untrusted})
+        totals = {"dir": shared.where, "entries": len(sizes), "bytes": sum(sizes.values())}
+        print_json({**totals, "untrusted": untrusted, "signed": signer.signed})
     else:
+        signer.report()
         left_out = f" Left out {untrusted} that no trusted key has signed." if untrusted else ""
         say(f"Imported {plural(len(sizes), 'entry', 'entries')} into {shared.where}.{left_out}")
     raise SystemExit(1 if untrusted else 0)
