@@ -4,6 +4,7 @@ import torch
 from support import SCALE, cli_json
 
 import jitcache
+from jitcache import lookup
 
 
 def test_warmup_builds_each_variant_for_each_target():
@@ -54,3 +55,10 @@ def test_an_upgrade_adds_nothing_to_todays_tiled_kernels_or_to_a_users_of_the_sa
     jitcache.get(path).compile(61)
     report = cli_json("warmup", "--upgrade")
     assert (report["compiled"], report["cached"]) == (0, 1)
+
+
+def test_the_limit_on_variants_counts_all_entries_before_any_is_made(write, monkeypatch):
+    monkeypatch.setattr(lookup, "instantiate", lambda *arguments: pytest.fail("a variant was made"))
+    entries = ["scale<float, Unroll>", "scale<int, Unroll>"]
+    with pytest.raises(jitcache.TemplateError, match="over 10,000 variants"):
+        jitcache.warmup(write("scale.cu", SCALE), arch=89, entry=entries, Unroll=list(range(6000)))

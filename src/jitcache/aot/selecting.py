@@ -126,10 +126,12 @@ def of_template(template: Template, settings: Mapping[str, Any]) -> Selection:
         params = dict.fromkeys(typed, params.pop("dtype")) | params
     options = normalise(settings.get("options", ()), settings.get("defines", ()))
     singles, entries = _forms(template, settings)
+    patterns = [entry if isinstance(entry, str) else None for entry in singles]
+    template.check_variants(params, [*patterns, ", ".join(entries)] if entries else patterns)
     kernels = [
         lookup.instantiate(template, each, entry, options)
-        for entry in singles
-        for each in template.combinations(params, entry if isinstance(entry, str) else None)
+        for entry, pattern in zip(singles, patterns, strict=True)
+        for each in template.combinations(params, pattern)
     ]
     for each in template.combinations(params, ", ".join(entries)) if entries else ():
         kernels.append(Kernel(lookup.instantiate_module(template, each, entries, options).source))

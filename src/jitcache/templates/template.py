@@ -107,12 +107,19 @@ class Template(NamedTuple):
 
     def combinations(self, given: Mapping[str, object], entry: str | None = None) -> list[dict[str, object]]:
         """Every listed value of what `given` leaves open. A given value may itself be a list."""
+        self.check_variants(given, [entry])
+        axes = self._axes(given, entry)
+        return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+    def check_variants(self, given: Mapping[str, object], entries: Iterable[str | None]) -> None:
+        """Count the combinations of all these entries, without listing them."""
+        if sum(math.prod(map(len, self._axes(given, entry).values())) for entry in entries) > MAX_COMBINATIONS:
+            raise TemplateError(f"{self.name} has over {MAX_COMBINATIONS:,} variants to build. Fix some parameters.")
+
+    def _axes(self, given: Mapping[str, object], entry: str | None) -> dict[str, Sequence[object]]:
         named = _IDENTIFIER.findall(entry or self.block.entry or "")
         axes: dict[str, Sequence[object]] = {p.name: p.values for p in self.block.params if p.name in named}
-        axes |= {name: value if isinstance(value, list | tuple) else [value] for name, value in given.items()}
-        if math.prod(map(len, axes.values())) > MAX_COMBINATIONS:
-            raise TemplateError(f"{self.name} has over {MAX_COMBINATIONS:,} variants to build. Fix some parameters.")
-        return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+        return axes | {name: value if isinstance(value, list | tuple) else [value] for name, value in given.items()}
 
     def parameter(self, name: str) -> TemplateParameter:
         declared = {parameter.name: parameter for parameter in self.block.params}
