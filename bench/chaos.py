@@ -85,7 +85,8 @@ class Node:
         subprocess.run(command, env=self.environment, check=True, capture_output=True, timeout=HANG_SECONDS)
 
     def stale_files(self) -> list[str]:
-        paths = [path for path in (self.disk / "shared").rglob("*") if path.is_file() and path.name != "usage"]
+        paths = [path for path in (self.disk / "shared").rglob("*") if path.is_file()]
+        paths = [path for path in paths if path.name not in ("usage", "max-size")]
         return [path.name for path in paths if path.suffix != ".entry"] + [
             name for name in self.server.names() if "lock" in name
         ]

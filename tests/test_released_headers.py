@@ -16,7 +16,7 @@ CASES = {
     "math": "#include <math.h>\n#include <cmath>\nfloat big() { return std::sqrt(INFINITY); }",
     "runtime": f"#include <cuda_runtime.h>\n{OWN}",
     "fp16": "#include <cuda_fp16.h>",
-    "dead": "#if 0\n#include <type_traits>\n#include <stdlib.h>\n#include <cute/tensor.hpp>\n#endif",
+    "dead": "#if 0\n#include <type_traits>\n#include <stdlib.h>\n#endif",
     "folders": "#include <lib.h>\n#include <type_traits>\nstatic_assert(std::mine == LIB);",
     "guarded_missing": HOST.format("#include <iostream>"),
     "guarded_found": HOST.format('#include <cstdio>\n#include "host.h"'),
@@ -82,3 +82,10 @@ def test_an_edit_after_get_does_not_select_the_released_entry_of_the_edited_text
     write("v.h", "#define VALUE 222")
     release("-m", "jitcache", "warmup", path, "--arch", "89")
     assert ", 111;" in kernel.compile(89).ptx
+
+
+def test_a_kernel_that_only_mentions_cutlass_hits_beside_the_wheel(release, write):  # noqa: F811
+    path = write("k.cu", "#if 0\n#include <cute/tensor.hpp>\n#endif\n__global__ void k() {}")
+    release("-m", "jitcache", "warmup", path, "--arch", "89")
+    jitcache.freeze()
+    assert jitcache.get(path).compile(89).origin == "shared"

@@ -20,7 +20,7 @@ class Settings(NamedTuple):
     remote: str | None = None
     signing_key: str | None = None
     trusted_keys: tuple[str, ...] = ()
-    max_size: int = 2 << 30
+    max_size: int | None = None  # None: the bound that each tier has stored
     path: tuple[str, ...] = ()
     on_miss: str = "compile"
     record: str | None = None

@@ -1,14 +1,12 @@
-import sys
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import FILL, SCALE, as_a_new_process
+from support import FILL, SCALE
 
 import jitcache
 from jitcache.artifacts import keys
 from jitcache.cache.key import digest
-from jitcache.compiler import discovery, headers, libraries
+from jitcache.compiler import discovery, headers
 from jitcache.compiler.target import Target
 
 # A tiny alphabet, so that inputs often differ only in where one field ends and the next begins.
@@ -83,19 +81,6 @@ def test_new_supplied_headers_compile_again(monkeypatch, start):
     assert [kernel.compile(89).origin for _ in range(2)] == ["compiled", "memory"]
     monkeypatch.setattr(headers, "SUPPLIED_VERSION", 0)
     assert kernel.compile(89).origin == "compiled"
-
-
-def test_another_cutlass_compiles_again_and_a_frozen_node_needs_none(write, tmp_path, monkeypatch):
-    kernel = jitcache.from_source("#include <cute/v.h>\n__global__ void k(int* x) { *x = VALUE; }")
-    for version in (111, 222):
-        write(f"{version}/cutlass_library/source/include/cute/v.h", f"#define VALUE {version}")
-        write(f"{version}/nvidia_cutlass-{version}.dist-info/METADATA", "")
-        monkeypatch.setattr(sys, "path", [str(tmp_path / str(version)), *sys.path])
-        assert f", {version};" in kernel.compile(89).ptx
-    monkeypatch.setattr(libraries, "_cutlass_in", lambda folders: None)
-    as_a_new_process()
-    jitcache.freeze()
-    assert kernel.compile(89).cubin
 
 
 def test_with_line_info_a_moved_tree_compiles_again_unless_frozen(write, tmp_path):

@@ -3,9 +3,10 @@ import os
 import stat
 
 import pytest
+import servers
 from chaos import fill
-from support import FILL, cli, entry_files, files_under, numbered, origins
-from support.system import tmpfs
+from support import FILL, cli, cli_json, entry_files, files_under, finish, numbered, origins, start_python
+from support.system import need, tmpfs
 
 import jitcache
 from jitcache.cache import files
@@ -129,3 +130,65 @@ def test_entries_that_another_user_keeps_private_cost_a_compile_and_one_warning(
     second = users.run(1002, *COMPILE, JITCACHE_DIR=shared)
     assert second.stdout == "compiled memory\n"
     assert second.stderr.count("jitcache:") == 1
+
+
+def test_under_umask_0_nothing_is_made_that_everyone_may_write(tmp_path):
+    (home := tmp_path / "home").mkdir()
+    code = f"""
+        import numpy
+        from jitcache.artifacts import stores
+        from jitcache.cache.key import Key
+        from jitcache.cli import main
+        os.umask(0)
+        jitcache.from_source({FILL!r})[1, 1](numpy.zeros(1, "i4"), 1)
+        assert stores.shared().lock(Key("1" * 64, "2" * 64)).try_acquire()
+        main(["export", "{home}/bundle"])
+    """
+    places = {"JITCACHE_LOCAL_DIR": home / "local/tier", "JITCACHE_RECORD": home / "run/manifest.toml"}
+    finish(start_python(code, JITCACHE_DIR="", XDG_CACHE_HOME=home / "xdg", JITCACHE_EMULATE=89, **places))
+    assert {".entry", ".lock", ".db", ".toml", ""} <= {path.suffix for path in files_under(home)}
+    assert [path for path in home.rglob("*") if path.stat().st_mode & stat.S_IWOTH] == []
+
+
+@pytest.mark.parametrize(
+    ("opened", "mode", "owner", "origin"),
+    [
+        ("cache", 0o775, 1001, "shared"),
+        ("cache", 0o777, 0, "shared"),
+        ("cache", 0o777, 1001, "compiled"),
+        ("cache", 0o1777, 1001, "compiled"),
+        ("shard", 0o777, 1001, "compiled"),
+        ("entry", 0o666, 0, "compiled"),
+        ("parent", 0o1777, 1001, "shared"),
+        ("parent", 0o777, 1001, "compiled"),
+    ],
+)
+def test_an_entry_that_a_stranger_could_have_written_is_built_again(cache, caplog, opened, mode, owner, origin):
+    need(root=True)
+    origins(1)
+    (entry,) = entry_files(cache)
+    os.chown(entry, owner, -1)
+    {"parent": cache.parent, "cache": cache, "shard": entry.parent, "entry": entry}[opened].chmod(mode)
+    assert origins(1) + origins(1) == [origin, "shared"]
+    assert ("anyone may write" in caplog.text) == (origin == "compiled")
+
+
+def test_open_entries_hit_behind_a_closed_directory_or_with_a_trusted_signature(cache, tmp_path):
+    private, public = servers.write_keys(tmp_path)
+    jitcache.configure(signing_key=private)
+    origins(1)
+    entry_files(cache)[0].chmod(0o666)
+    prebuilt = {"JITCACHE_PREBUILT": cache, "JITCACHE_DIR": tmp_path / "other"}
+    (untrusted,) = cli_json("verify", status=1, **prebuilt)["untrusted"]
+    assert "anyone may write" in untrusted["problem"]
+    assert cli_json("verify", JITCACHE_TRUSTED_KEYS=public, **prebuilt)["untrusted"] == []
+    cache.chmod(0o700)
+    assert origins(1) == ["shared"]
+
+
+@pytest.mark.parametrize(("warmer", "origin"), [(0, "shared"), (1001, "shared"), (1002, "compiled")])
+def test_an_empty_dir_of_kubernetes_serves_what_root_or_the_same_user_warmed(users, warmer, origin):
+    volume = users.folder("volume", mode=0o777)
+    users.run(warmer, *COMPILE, JITCACHE_DIR=volume)
+    served = users.run(1001, *COMPILE, JITCACHE_DIR=volume)
+    assert (served.stdout, bool(served.stderr)) == (f"{origin} memory\n", origin == "compiled")

@@ -6,7 +6,7 @@ import pytest
 from support import cli, cli_json, entry_files, files_under, numbered, origins, together
 
 import jitcache
-from jitcache.cache import eviction
+from jitcache.cache import eviction, size_bound
 from jitcache.cache.directory import Directory
 from jitcache.cache.key import Key
 
@@ -101,3 +101,35 @@ def test_in_a_home_directory_only_jitcaches_own_files_are_touched(cache, write):
     cli("prune", "--max-size=0")
     assert not entry.exists()
     assert [path.read_text() for path in mine] == ["mine"] * 5
+
+
+def test_a_process_with_no_setting_keeps_to_the_bound_that_the_directory_stores(cache, monkeypatch):
+    monkeypatch.setattr(size_bound, "DEFAULT", 10_000)
+    jitcache.configure(max_size="40kB")
+    origins(0)
+    jitcache.configure(max_size=None)
+    origins(*range(1, 12))
+    assert 25_000 < total(cache) <= 40_000
+
+
+def test_only_the_setting_changes_the_stored_bound(write):
+    warmup = ("warmup", write("k.cu", "__global__ void k() {}"), "--arch=89")
+    for command, setting, bound in (
+        (warmup, "", 2 << 30),
+        (warmup, "20GiB", 20 << 30),
+        (("stats",), "1GiB", 20 << 30),
+        (("prune", "--max-size=1GiB"), "", 20 << 30),
+        (("prune",), "1GiB", 1 << 30),
+    ):
+        cli(*command, JITCACHE_MAX_SIZE=setting)
+        assert cli_json("stats")["max_bytes"] == bound, command
+
+
+@pytest.mark.parametrize("stored", [None, "lots", "-1"])
+def test_a_directory_over_the_default_with_no_usable_bound_keeps_its_size(cache, monkeypatch, stored):
+    origins(*range(12))
+    size, bound = sum(path.stat().st_size for path in entry_files(cache)), cache / "jitcache-v1/max-size"
+    bound.write_text(stored) if stored else bound.unlink()
+    monkeypatch.setattr(size_bound, "DEFAULT", 10_000)
+    origins(*range(12, 20))
+    assert 0.75 * size < total(cache) < 1.15 * size  # entries this small are rounded up by much

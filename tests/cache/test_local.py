@@ -1,10 +1,11 @@
+import os
 import pickle
 import shutil
 import sqlite3
 
 import pytest
 from support import origins
-from support.system import as_a_node_sees
+from support.system import as_a_node_sees, need
 
 import jitcache
 from jitcache.artifacts import stores
@@ -93,3 +94,22 @@ def test_it_keeps_to_the_size_bound(tmp_path):
         tier.put(Key(f"{number:064x}", "0" * 64), bytes(20_000))
     assert tier.size() <= 500_000
     assert Key(f"{99:064x}", "0" * 64) in tier.keys()  # noqa: SIM118
+
+
+def test_it_keeps_its_bound_for_a_process_with_no_setting(tmp_path):
+    local.Local(str(tmp_path), 500_000).keys()
+    tier = local.Local(str(tmp_path), None)
+    for number in range(100):
+        tier.put(Key(f"{number:064x}", "0" * 64), bytes(20_000))
+    assert tier.size() <= 500_000
+
+
+def test_it_is_closed_to_other_users_and_not_used_if_one_has_a_file_in_it(database, caplog):
+    need(root=True)
+    database.parent.chmod(0o777)
+    assert origins(1) == ["local"]
+    assert database.parent.stat().st_mode & 0o777 == 0o700
+    database.parent.chmod(0o777)
+    os.chown(database, 1001, -1)
+    assert origins(1) == ["shared"]
+    assert "belongs to user 1001" in caplog.text

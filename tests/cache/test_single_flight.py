@@ -55,7 +55,7 @@ def holder(fork=False, **variables):
 
 def test_32_cold_processes_wanting_6_variants_make_6_compiles(cache):
     assert compiles_in_all(together(32, SIX_VARIANTS)) == 6
-    assert [path.name for path in files_under(cache) if path.suffix != ".entry"] == ["usage"]
+    assert [path.name for path in files_under(cache) if path.suffix != ".entry"] == ["max-size", "usage"]
 
 
 def test_four_gloo_ranks_under_torchrun_make_6_compiles(write, tmp_path):
@@ -84,7 +84,7 @@ def test_two_nodes_with_their_own_locks_and_cached_misses_are_both_served(tmp_pa
 
         assert 6 <= compiles_in_all(together(8, SIX_VARIANTS, node)) <= 12  # at worst, once on each node
         assert compiles_in_all(together(4, SIX_VARIANTS, node)) == 0
-    assert [path.suffix for path in files_under(cache)].count(".entry") == 6 == len(files_under(cache)) - 1
+    assert [path.suffix for path in files_under(cache)].count(".entry") == 6 == len(files_under(cache)) - 2
 
 
 def test_a_cached_miss_that_hides_the_winners_entry_costs_only_a_compile(tmp_path, cache):
@@ -137,7 +137,7 @@ def test_ranks_with_one_clock_and_seed_stay_correct_when_all_compile(cache):
     twins = "import random, time; random.seed(0); time.time = lambda: 1.0\n"
     results = together(8, twins + textwrap.dedent(SIX_VARIANTS), JITCACHE_LOCK_TIMEOUT=0)
     assert compiles_in_all(results) > 6
-    assert len(files_under(cache)) == 7
+    assert len(files_under(cache)) == 8
     assert numbered(0).compile(89).origin == "memory"
 
 

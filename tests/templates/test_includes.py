@@ -224,3 +224,9 @@ def test_an_edit_within_one_tick_of_the_file_systems_clock_is_seen(write, monkey
     assert text.read(str(path)) == "1"
     path.write_text("2")
     assert text.read(str(path)) == "2"
+
+
+def test_a_manifests_copy_is_held_to_the_limit_on_headers():
+    largest = " " * text.MAX_SOURCE_BYTES
+    with pytest.raises(TemplateError, match="limit of 64 MiB"):
+        includes.regather({f"src/{number}.h": largest for number in range(6)})

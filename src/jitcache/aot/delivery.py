@@ -7,6 +7,7 @@ from jitcache import settings
 from jitcache.aot.warmup import Job
 from jitcache.artifacts import misses, stores, survey
 from jitcache.artifacts.artifact import Artifact, entry_of
+from jitcache.artifacts.fetch import fetch
 from jitcache.cache import location
 from jitcache.cache.directory import Directory
 from jitcache.errors import JitCacheError, NotWarmedError
@@ -18,6 +19,8 @@ def building() -> Callable[[Job], Artifact]:
     settings.configure(on_miss="compile")  # this is how a frozen cache gets filled
     if keyring := stores.current().keyring:
         keyring.require_signatures()
+    if settings.current().max_size:
+        stores.shared().bound.store()  # even if every kernel turns out to be there
     return _build
 
 
@@ -35,7 +38,7 @@ def evicted(artifacts: Iterable[Artifact]) -> dict[Artifact, JitCacheError]:
         return {}
     error = JitCacheError(
         f"these kernels do not all fit in {shared.where}, so some were evicted again. "
-        f"Raise JITCACHE_MAX_SIZE from {byte_size(shared.max_size)}."
+        f"Raise JITCACHE_MAX_SIZE from {byte_size(shared.bound.get())}."
     )
     return {each: error for each in artifacts if each.origin != "prebuilt" and not _is_in(shared, each)}
 
@@ -46,7 +49,7 @@ def _is_in(shared: Directory, artifact: Artifact) -> bool:
 
 def _build(job: Job) -> Artifact:
     """Fail if the kernel could not be stored, although a server could use it from memory."""
-    artifact = job.fetch()
+    artifact = fetch(job.kernel.source, job.destination, for_others=True)
     if problem := stores.current().persist(entry_of(artifact), artifact.origin):
         raise JitCacheError(problem)
     return artifact

@@ -10,6 +10,7 @@ from jitcache.artifacts import manifest
 from jitcache.artifacts.manifest import Manifest, Table
 from jitcache.errors import ArgumentError, TemplateError
 from jitcache.templates import includes, search
+from jitcache.templates.permissions import Readers, readers_of
 from jitcache.templates.template import Template
 from jitcache.wording import suggest
 
@@ -17,11 +18,14 @@ from jitcache.wording import suggest
 class _Templates:
     """Gathers each template's headers once, however many kernels name it."""
 
-    def __init__(self, parsed: Manifest) -> None:
+    def __init__(self, parsed: Manifest, readers: Readers) -> None:
+        def held(template: Template) -> Template:
+            return template._replace(unit=includes.limit_readers(template.unit, [readers]))  # those of the manifest
+
         self.copies = parsed.copies
-        self.from_text = functools.cache(Template.from_text)
+        self.from_text = functools.cache(lambda text, folders: held(Template.from_text(text, folders)))
         self.from_file = functools.cache(Template.from_file)
-        self.from_copy = functools.cache(lambda copy: Template.from_unit(includes.regather(parsed.copies[copy])))
+        self.from_copy = functools.cache(lambda copy: held(Template.from_unit(includes.regather(self.copies[copy]))))
 
 
 def selections(path: str) -> list[Selection]:
@@ -29,7 +33,7 @@ def selections(path: str) -> list[Selection]:
     parsed, result = manifest.read(path), []
     if not parsed.kernels:
         raise ArgumentError(f"{path} lists no [[kernel]].")
-    templates = _Templates(parsed)
+    templates = _Templates(parsed, readers_of(path))
     for number, table in enumerate(parsed.kernels, 1):
         try:
             result.append(_selection(dict(table), templates, os.path.dirname(path)))

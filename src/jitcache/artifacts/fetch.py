@@ -1,6 +1,5 @@
 """Get a source's artifact for a target: from the cache, or by one compile."""
 
-import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -29,16 +28,19 @@ class Destination(NamedTuple):
         return self.device or str(self.target)
 
 
-def fetch(source: Source, destination: Destination) -> Artifact:
+def fetch(source: Source, destination: Destination, for_others: bool = False) -> Artifact:
+    """With `for_others`, an entry must say which headers built it, as a host with another NVRTC will ask it to."""
     wanted = _wanted(source, destination)
     subject = f"{source.name} for {destination}"
     # Code built for sm_90a serves an H100 as well as code for sm_90 does.
     targets = [wanted, wanted._replace(suffix="a"), wanted._replace(suffix="f")]
     targets = targets[: 3 if _takes_suffixed(wanted, destination) else 1]
     requests = tuple(keys.request(source, each) for each in targets)
+    chosen: Toolchain | None = None
 
     def usable(entry: Entry) -> bool:
-        return choosing.loadable(Metadata.of(entry).release, not entry.blobs[0], destination.driver)
+        is_loadable = choosing.loadable(Metadata.of(entry).release, not entry.blobs[0], destination.driver)
+        return is_loadable and not keys.differing(entry, keys.contents(source, chosen))
 
     store, on_miss = stores.current(), settings.current().on_miss
     # A build host and a node rarely have the same NVRTC. Where compiling is not an option, any will do.
@@ -49,40 +51,60 @@ def fetch(source: Source, destination: Destination) -> Artifact:
         if released := keys.released_form(source):
             yield released, loose._replace(requests=tuple(keys.request(released, each) for each in targets))
 
-    def find(chosen: Toolchain | None) -> Hit | None:
+    def find() -> Hit | None:
         for form, query in forms():
             exact = keys.toolchains(form, chosen) if chosen else ()
             for toolchain in itertools.chain(exact, [] if chosen and on_miss == "compile" else [None]):
-                if hit := store.find(query._replace(toolchain=toolchain)):
+                if (hit := store.find(query._replace(toolchain=toolchain))) and (not for_others or usable(hit.entry)):
                     return hit
         return None
+
+    def explain_miss() -> str:
+        from jitcache.artifacts import misses
+
+        why = misses.explain(store, source, wanted, requests[0], keys.contents(source, chosen))
+        return f"{subject} was not warmed: {label(source)} is not in the cache.\n  {why}"
 
     try:
         choice = choosing.choose(wanted, destination.driver, subject)
     except ToolchainError:
-        if hit := find(None):
+        if hit := find():
             return Artifact(*hit)
         if on_miss == "error":
-            raise NotWarmedError(_explain_miss(source, wanted, subject, requests[0])) from None
+            raise NotWarmedError(explain_miss()) from None
         raise
-    if not (hit := find(choice.toolchain)):
-        key = Key(requests[0], keys.toolchain(source, choice.toolchain), loose.kind)
+    chosen = choice.toolchain
+    if not (hit := find()):
         if on_miss == "error":
-            raise NotWarmedError(_explain_miss(source, wanted, subject, key.request))
+            raise NotWarmedError(explain_miss())
         if on_miss == "warn":
-            log.warning(_explain_miss(source, wanted, subject, key.request))
-        from jitcache.artifacts import building
-        from jitcache.compiler import pool
-
-        pool.prepare(choice.toolchain)
-        build = functools.partial(building.build, key, source, wanted, choice, subject)
-        query = loose._replace(toolchain=key.toolchain)
-        hit = store.find_or_build(query, key, subject, settings.current().lock_timeout, build)
+            log.warning(explain_miss())
+        hit = _compile_once(source, wanted, choice, subject, loose)
     artifact = Artifact(*hit)
     if artifact.target.sm != wanted.sm:
         form = "a cubin" if artifact.cubin else "PTX, which the driver compiles,"
         log.warn_once(wanted, f"no usable NVRTC knows {wanted}, so it gets {form} for {artifact.target}.")
     return artifact
+
+
+def _compile_once(source: Source, wanted: Target, choice: choosing.Choice, subject: str, query: Query) -> Hit:
+    from jitcache.artifacts import building
+    from jitcache.compiler import libraries, pool
+
+    pool.prepare(choice.toolchain)
+    libraries.look_again(source.unit)
+    key = Key(query.requests[0], keys.toolchain(source, choice.toolchain), query.kind)
+    installed = keys.contents(source, choice.toolchain)
+    provenance: dict[str, object] = {name: value for name, value in installed.items() if value}
+    if source.unit.readers is not None:
+        provenance["readers"] = list(source.unit.readers)
+
+    def build() -> Entry:
+        entry = building.build(key, source, wanted, choice, subject)
+        return entry._replace(metadata=entry.metadata | provenance)
+
+    timeout = settings.current().lock_timeout
+    return stores.current().find_or_build(query._replace(toolchain=key.toolchain), key, subject, timeout, build)
 
 
 def _wanted(source: Source, destination: Destination) -> Target:
@@ -98,10 +120,3 @@ def _wanted(source: Source, destination: Destination) -> Target:
 
 def _takes_suffixed(wanted: Target, destination: Destination) -> bool:
     return destination.device is not None and wanted.sm >= 90 and not wanted.suffix
-
-
-def _explain_miss(source: Source, wanted: Target, subject: str, request: str) -> str:
-    from jitcache.artifacts import misses
-
-    why = misses.explain(stores.current(), source, wanted, request)
-    return f"{subject} was not warmed: {label(source)} is not in the cache.\n  {why}"

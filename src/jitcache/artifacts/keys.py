@@ -1,7 +1,10 @@
 """What goes into the two parts of a key. No time, host or user does, and a path only with line information."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
+from jitcache.cache.entry import Entry
 from jitcache.cache.key import KERNEL, MODULE, digest
 from jitcache.compiler import headers
 from jitcache.compiler.target import Target
@@ -10,7 +13,12 @@ from jitcache.templates import includes, scan
 from jitcache.templates.options import wants_line_info
 from jitcache.templates.template import Source
 
+if TYPE_CHECKING:
+    from jitcache.compiler.libraries import Cutlass
+
 KEY_VERSION = 1
+
+Contents = Mapping[str, str | None]  # digests of installed headers, by their name in a key and in an entry's metadata
 
 
 def kind(source: Source) -> str:
@@ -38,7 +46,7 @@ def request_of(files: Mapping[str, str], entry: str, options: Iterable[str], tar
 
 def toolchain(source: Source, chosen: Toolchain) -> str:
     """The toolchain part of the key to build under."""
-    library = _library_fields(source, headers.of(chosen).identity) if _may_search(source) else []
+    library = _library_fields(headers.of(chosen).identity, contents(source, chosen)) if _may_search(source) else []
     return digest([("nvrtc", chosen.build_id), *library, *_path_fields(source)])
 
 
@@ -55,14 +63,35 @@ def toolchains(source: Source, chosen: Toolchain) -> Iterator[str]:
     if not (may_search or has_guard):
         return
     # A kernel that compiled without headers from another install is not changed by them.
-    found = headers.of(chosen)
+    found, installed = headers.of(chosen), contents(source, chosen)
     identities = dict.fromkeys([found.identity, found.own_identity])
     if may_search:
-        yield from (digest([compiler, *_library_fields(source, each)]) for each in identities)
+        yield from (digest([compiler, *_library_fields(each, installed)]) for each in identities)
+    # The rest are the keys of earlier releases, which knew headers by their versions alone.
+    if installed.get("edits"):
+        return
+    if (cutlass := _cutlass(source)) and cutlass.wheels and not headers.edits(cutlass.wheels):
+        by_version = {"cutlass": " ".join(map(os.path.basename, cutlass.wheels))}
+        yield from (digest([compiler, *_library_fields(each, by_version)]) for each in identities)
     if unit.uses_toolkit or has_guard:
-        yield from (digest([compiler, ("headers", each)]) for each in identities)  # as that release made it
+        yield from (digest([compiler, ("headers", each)]) for each in identities)
     if unit.uses_toolkit and has_guard:
         yield digest([compiler])
+
+
+def contents(source: Source, chosen: Toolchain | None) -> Contents:
+    """What the installed headers hold, beyond their versions. A library that this host lacks is left out."""
+    found: dict[str, str | None] = {}
+    if cutlass := _cutlass(source):
+        found["cutlass"] = cutlass.digest
+    if chosen and _may_search(source) and (wheels := headers.of(chosen).wheels):
+        found["edits"] = headers.edits(wheels)
+    return found
+
+
+def differing(entry: Entry, installed: Contents) -> list[str]:
+    """The names of those `contents` that an entry is not known to have been built from."""
+    return [name for name, value in installed.items() if entry.metadata.get(name) != value]
 
 
 def released_form(source: Source) -> Source | None:
@@ -80,14 +109,17 @@ def _may_search(source: Source) -> bool:
     return implicit.may_need(source)
 
 
-def _library_fields(source: Source, toolkit: str) -> list[tuple[str, str]]:
-    fields = [("headers", toolkit), ("supplied", str(headers.SUPPLIED_VERSION))]
-    if any(header.startswith(headers.CUTLASS_PREFIXES) for header in source.unit.external):
-        from jitcache.compiler import libraries
+def _cutlass(source: Source) -> "Cutlass | None":
+    if not any(header.startswith(headers.CUTLASS_PREFIXES) for header in source.unit.external):
+        return None
+    from jitcache.compiler import libraries
 
-        if cutlass := libraries.cutlass_for(source.unit):
-            fields.append(("cutlass", cutlass.identity))
-    return fields
+    return libraries.cutlass_for(source.unit)
+
+
+def _library_fields(toolkit: str, installed: Contents) -> list[tuple[str, str]]:
+    fields = [("headers", toolkit), ("supplied", str(headers.SUPPLIED_VERSION))]
+    return fields + [(name, value) for name, value in installed.items() if value]
 
 
 def _path_fields(source: Source) -> list[tuple[str, str]]:

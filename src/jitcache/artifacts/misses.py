@@ -14,12 +14,14 @@ from jitcache.templates import builtin
 from jitcache.templates.template import Source
 
 _COMPARED = 3  # in full, of those that seem nearest
+_LIBRARIES = {"cutlass": "the CUTLASS", "edits": "edits to the CUDA toolkit's"}
 
 
-def explain(store: Store, source: Source, wanted: Target, request: str) -> str:
+def explain(store: Store, source: Source, wanted: Target, request: str, installed: keys.Contents) -> str:
     """Why the kernel is missing, and then how to build it."""
     if distrust := store.untrusted.get(request):
-        return f"{distrust}\n  Run jitcache warmup with JITCACHE_SIGNING_KEY set to a key that this process trusts."
+        how = "with JITCACHE_SIGNING_KEY set to a key that this process trusts"
+        return f"{distrust}\n  Run jitcache warmup {how if store.keyring and store.keyring.checks else 'as this user'}."
     outages = outages_of(store)
     index = survey.of(store)
     with index.lock:
@@ -29,7 +31,7 @@ def explain(store: Store, source: Source, wanted: Target, request: str) -> str:
             why = "An earlier release of jitcache built it, and it has changed since."
             return f"{outages}{why}\n  Run: jitcache warmup --upgrade"
     remedy = f"Record a run with JITCACHE_RECORD=FILE, then: jitcache warmup --manifest FILE --arch {wanted}"
-    if nearest := _nearest(store, near, source, wanted):
+    if nearest := _nearest(store, near, source, wanted, installed):
         return f"{outages}{nearest}\n  {remedy}"
     places = ", ".join(tier.where for tier in store.tiers if tier.where not in store.outages) or "memory"
     if is_complete:
@@ -45,7 +47,7 @@ def outages_of(store: Store) -> str:
     return "".join(f"The cache at {where} may hold it, but was not read: {reason}.\n  " for where, reason in outages)
 
 
-def _nearest(store: Store, near: list[Listed], source: Source, wanted: Target) -> str | None:
+def _nearest(store: Store, near: list[Listed], source: Source, wanted: Target, installed: keys.Contents) -> str | None:
     def likeness(entry: str) -> float:
         return difflib.SequenceMatcher(None, entry, source.entry).ratio()
 
@@ -58,7 +60,7 @@ def _nearest(store: Store, near: list[Listed], source: Source, wanted: Target) -
     for listed in sorted(near, key=seeming_distance)[:_COMPARED]:
         if entry := store.read(listed.tier, listed.key, use=False):
             with contextlib.suppress(ValueError, TypeError, zlib.error):
-                differences = _differences(entry, source, wanted)
+                differences = _differences(entry, source, wanted, installed)
                 # Another target or parameter is the likelier story, and an older source the less likely.
                 distance = len(differences), "compiler" not in differences, "source" in differences
                 found.append(((*distance, -likeness(listed.entry)), differences, entry.key))
@@ -70,7 +72,7 @@ def _nearest(store: Store, near: list[Listed], source: Source, wanted: Target) -
     return f"The nearest entry, {key.request[:12]}, differs in {'; and in '.join(differences.values())}."
 
 
-def _differences(entry: Entry, source: Source, wanted: Target) -> dict[str, str]:
+def _differences(entry: Entry, source: Source, wanted: Target, installed: keys.Contents) -> dict[str, str]:
     metadata, unit = Metadata.of(entry), source.unit
     (filename, text), *rest = sources(entry).items()
     headers, found = dict(rest), {}
@@ -89,5 +91,7 @@ def _differences(entry: Entry, source: Source, wanted: Target) -> dict[str, str]
     ):
         if theirs != ours:
             found[what] = f"the {what} (it has {theirs}, not {ours})"
+    for name in keys.differing(entry, installed):
+        found[name] = f"{_LIBRARIES[name]} headers (it is not known to be built from those installed here)"
     compiler = "the compiler (it is from NVRTC {}.{}, whose code this driver cannot load)"
     return found or {"compiler": compiler.format(*metadata.nvrtc)}

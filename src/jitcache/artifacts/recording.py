@@ -15,7 +15,9 @@ from jitcache.cache import files
 from jitcache.cache.key import digest
 from jitcache.errors import ArgumentError, JitCacheError
 from jitcache.process import reraise_callers_timeout, state
-from jitcache.templates import text
+from jitcache.templates import permissions, text
+from jitcache.templates.includes import Unit
+from jitcache.templates.permissions import Readers
 from jitcache.templates.template import Source
 
 _LOCK_SECONDS = 10
@@ -25,7 +27,7 @@ _UTF16 = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
 def note_operator(path: str, name: str, settings: Mapping[str, object]) -> None:
     """Record the operator and its settings. Variants are not recorded, because each GPU selects its own."""
-    _note(path, {"operator": name, **settings}, {})
+    _note(path, {"operator": name, **settings})
 
 
 def note_source(path: str, source: Source) -> None:
@@ -47,16 +49,16 @@ def note_source(path: str, source: Source) -> None:
     table |= {name: value for name, value in keywords.items() if value}
     if "source" not in table:
         table["copy"] = digest(unit.files.items())[:12]
-    _note(path, table, unit.files)
+    _note(path, table, unit)
 
 
-def _note(path: str, table: Table, copied: Mapping[str, str]) -> None:
+def _note(path: str, table: Table, unit: Unit | None = None) -> None:
     addition = manifest.format_kernel(table)
     if (path, addition) in state.recorded:
         return
     with state.recording_lock:
         recorder = state.recorders.setdefault(path, Recorder(path))
-        recorder.pending.append((addition, copied))
+        recorder.pending.append((addition, unit))
         state.recorded.add((path, addition))
         try:
             recorder.flush()
@@ -79,7 +81,7 @@ class Recorder:
     def __init__(self, path: str) -> None:
         self.path = path
         # Each kernel's table and files. They wait here while the manifest is half edited or its disk is full.
-        self.pending: deque[tuple[str, Mapping[str, str]]] = deque()
+        self.pending: deque[tuple[str, Unit | None]] = deque()
         self._kernels: set[str] = set()
         self._copies: set[str] = set()
         self._bom, self._newline, self._is_blank = b"", "\n", True
@@ -149,14 +151,17 @@ class Recorder:
         except ArgumentError:
             raise ArgumentError("nothing can be added to `kernel = [...]`. Write [[kernel]] and [[copy]].") from None
 
-    def _add(self, file: BinaryIO, addition: str, copied: Mapping[str, str]) -> None:
+    def _add(self, file: BinaryIO, addition: str, unit: Unit | None) -> None:
         (table,) = self._parse(manifest.HEADER + addition).kernels
         if _identity(table) in self._kernels:
             return
         if self._is_blank:
             addition = manifest.HEADER + addition
-        if "copy" in table and table["copy"] not in self._copies:
-            whole = addition + manifest.format_copy(table["copy"], copied)
+        if unit and "template" not in table:
+            self._restrict(file, unit.readers)
+        # A template can do without its copy, which is better than closing the manifest to those who use it.
+        if unit and "copy" in table and table["copy"] not in self._copies and _may_hold(file, unit.readers):
+            whole = addition + manifest.format_copy(table["copy"], unit.files)
             if "template" not in table or self._fits(self._encode(whole)):
                 addition = whole
             else:
@@ -170,6 +175,15 @@ class Recorder:
         if status.st_size == self._size + len(data):  # or someone wrote without the lock, and both are read next time
             self._learn(added)
             self._mark_seen(file, status)
+
+    def _restrict(self, file: BinaryIO, limit: Readers) -> None:
+        if _may_hold(file, limit):
+            return
+        with contextlib.suppress(PermissionError):
+            readers = permissions.narrowest([permissions.readers_of(file.fileno()), limit])
+            files.restrict(file.fileno(), os.path.dirname(self.path), readers or ())
+        if not _may_hold(file, limit):
+            raise ArgumentError("it includes a header that not all who can read the manifest may read.")
 
     def _learn(self, part: manifest.Manifest) -> None:
         self._kernels.update(map(_identity, part.kernels))
@@ -197,6 +211,10 @@ class Recorder:
         return content.encode(_UTF16[self._bom]) if self._bom else text.encode(content)
 
 
+def _may_hold(file: BinaryIO, limit: Readers) -> bool:
+    return permissions.is_within(permissions.readers_of(file.fileno()), limit)
+
+
 def _identity(table: Table) -> str:
     return digest((name, ascii(table[name])) for name in sorted(table))
 
@@ -217,7 +235,7 @@ def _exclusive(path: str) -> Iterator[None]:
     """A lock made with O_EXCL, which holds across nodes where flock may not. An append is safe without it."""
     import filelock
 
-    lock = filelock.SoftFileLock(f"{path}.lock")
+    lock = filelock.SoftFileLock(f"{path}.lock", mode=0o644)
     try:
         lock.acquire(_LOCK_SECONDS, poll_interval=0.01)
     except filelock.Timeout:

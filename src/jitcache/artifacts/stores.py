@@ -98,9 +98,10 @@ def _tiers(chosen: settings.Settings, directory: str | None) -> list[Tier]:
         from jitcache.cache.local import Local
 
         tiers.append(Local(local, chosen.max_size))
-    tiers += [Directory(folder) for folder in prebuilt]
+    signed = bool(chosen.trusted_keys)
+    tiers += [Directory(folder, writable=False, signed=signed) for folder in prebuilt]
     if directory:
-        tiers.append(Directory(directory, chosen.max_size))
+        tiers.append(Directory(directory, chosen.max_size, signed=signed))
     if chosen.remote:
         from jitcache.cache.remote import open_remote
 

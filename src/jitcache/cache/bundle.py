@@ -8,6 +8,7 @@ from typing import BinaryIO
 
 from jitcache.cache import entry, files
 from jitcache.cache.entry import DamagedError
+from jitcache.templates.permissions import Readers
 from jitcache.wording import byte_size
 
 MAGIC = b"JITCBNDL"
@@ -18,8 +19,8 @@ _HEADER = MAGIC + struct.pack("<I", FORMAT_VERSION)
 _SIZE = struct.Struct("<Q")
 
 
-def write(path: str, entries: Iterable[bytes]) -> None:
-    with files.replacing(path) as file:
+def write(path: str, entries: Iterable[bytes], readers: Readers = None) -> None:
+    with files.replacing(path, readers) as file:
         digest = hashlib.sha256(_HEADER)
         file.write(_HEADER)
         for data in entries:

@@ -8,9 +8,11 @@ import time
 from collections.abc import Iterable
 
 from jitcache import counters
-from jitcache.cache import entry, eviction, files
+from jitcache.cache import entry, eviction, files, location
 from jitcache.cache.key import KERNEL, KINDS, PATTERN, Key, qualifier
+from jitcache.cache.size_bound import SizeBound
 from jitcache.cache.tier import Lock
+from jitcache.templates.permissions import Readers
 from jitcache.wording import byte_size
 
 SUFFIX = ".entry"
@@ -22,16 +24,17 @@ _ATTEMPTS = 3
 
 
 class Directory:
-    def __init__(self, where: str, max_size: int = 0) -> None:
-        """Without a size to fill, it is a prebuilt directory, and is never written."""
+    def __init__(self, where: str, max_size: int | None = None, writable: bool = True, signed: bool = False) -> None:
+        """With `signed`, the store checks each entry's signature, so it does not matter who could have written it."""
         self.where = where
-        self.max_size = max_size
-        self.writable = max_size > 0
+        self.writable = writable
+        self._signed = signed
         self.name = "shared" if self.writable else "prebuilt"
         self.roots = {
             kind: os.path.join(where, f"jitcache-{qualifier(kind, '-')}v{entry.FORMAT_VERSION}") for kind in KINDS
         }
         self.ledger = eviction.Ledger(self.roots[KERNEL])  # one size bound covers all kinds
+        self.bound = SizeBound(self.roots[KERNEL], max_size, self._size)
 
     def path(self, key: Key, suffix: str = SUFFIX) -> str:
         return os.path.join(self.roots[key.kind], key.request[:2], f"{key}{suffix}")
@@ -50,18 +53,21 @@ class Directory:
     def _read(self, path: str, touch: bool) -> bytes:
         with open(path, "rb", opener=files.open_regular) as file:
             status = os.fstat(file.fileno())
+            if not self._signed:
+                location.check_writers(path, status, self.where)
             if touch and abs(time.time() - status.st_mtime) > TOUCH_SECONDS:
                 with contextlib.suppress(OSError):
                     os.utime(file.fileno())
             return file.read() if status.st_size <= entry.MAX_BYTES else b""
 
-    def put(self, key: Key, data: bytes) -> None:
-        if len(data) > self.max_size:
+    def put(self, key: Key, data: bytes, readers: Readers = None) -> None:
+        if len(data) > (max_size := self.bound.get()):
             raise OSError(f"an entry of {byte_size(len(data))} is over JITCACHE_MAX_SIZE")
-        self._write(self.path(key), data)
-        if self.ledger.charge(len(data), self.max_size):
+        self._write(self.path(key), data, readers)
+        self.bound.store()
+        if self.ledger.charge(len(data), max_size):
             with contextlib.suppress(OSError):  # the entry is stored, whatever the state of the others
-                counters.add("evictions", eviction.trim(self.shards(), self.ledger, self.max_size, self.path(key)))
+                counters.add("evictions", eviction.trim(self.shards(), self.ledger, max_size, self.path(key)))
 
     def flush(self, key: Key) -> None:
         pass
@@ -74,11 +80,14 @@ class Directory:
     def remove(self, key: Key) -> bool:
         return files.remove(self.path(key))
 
-    def _write(self, path: str, data: bytes) -> None:
+    def _size(self) -> int:
+        return sum(entry.size for entry in eviction.take_inventory(self.shards()).entries)
+
+    def _write(self, path: str, data: bytes, readers: Readers) -> None:
         for attempt in range(1, _ATTEMPTS + 1):
             try:
                 files.make_directories(os.path.dirname(path))
-                with files.replacing(path) as file:
+                with files.replacing(path, readers) as file:
                     file.write(data)
                 break
             except OSError as error:

@@ -7,6 +7,7 @@ import struct
 from typing import Any, NamedTuple
 
 from jitcache.cache.key import KERNEL, KINDS, Key
+from jitcache.templates.permissions import Readers
 
 MAGIC = b"JITCACHE"
 FORMAT_VERSION = 1
@@ -21,13 +22,21 @@ class DamagedError(Exception):
 
 
 class UntrustedError(Exception):
-    """An entry may be sound, but no trusted key has signed it. The message says why, as a DamagedError's does."""
+    """An entry may be sound, but a stranger may have written it. The message says why, as a DamagedError's does."""
 
 
 class Entry(NamedTuple):
     key: Key
     metadata: dict[str, Any]
     blobs: tuple[bytes, ...]
+
+    @property
+    def readers(self) -> Readers:
+        """Who may read the sources in it. It carries this along, for each file that it is written to."""
+        groups = self.metadata.get("readers")
+        if groups is None:
+            return None
+        return tuple(group for group in groups[:1] if type(group) is int) if isinstance(groups, list) else ()
 
     def pack(self) -> bytes:
         request, toolchain, kind = self.key

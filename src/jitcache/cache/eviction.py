@@ -88,7 +88,7 @@ class Ledger:
         units, limit = _units(size), max_size // UNIT
         try:
             files.make_directories(os.path.dirname(self.path))
-            with open(self.path, "ab", buffering=0, opener=_open_ledger) as file:
+            with open(self.path, "ab", buffering=0, opener=files.open_no_follow) as file:
                 file.write(bytes(units))
                 total = file.tell()
         except OSError:
@@ -108,16 +108,12 @@ class Ledger:
     def settle(self, entries: Iterable[File], length_before: int) -> None:
         """Set it to what was counted, and what others have charged since the count began."""
         units = sum(_units(entry.size) for entry in entries) + max(self.length() - length_before, 0)
-        with contextlib.suppress(OSError), open(self.path, "r+b", opener=_open_ledger) as file:
+        with contextlib.suppress(OSError), open(self.path, "r+b", opener=files.open_no_follow) as file:
             file.truncate(units)
 
 
 def _units(size: int) -> int:
     return -(-size // UNIT)
-
-
-def _open_ledger(path: str, flags: int) -> int:
-    return files.open_regular(path, flags | os.O_NOFOLLOW)
 
 
 def trim(shards: Iterable[str], ledger: Ledger, max_size: int, published: str) -> int:

@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 
 import diskcache
 
-from jitcache.cache import files, location
+from jitcache.cache import files, location, size_bound
 from jitcache.cache.circuit_breaker import CircuitBreaker
 from jitcache.cache.entry import FORMAT_VERSION
 from jitcache.cache.key import KERNEL, KINDS, PATTERN, Key, qualifier
+from jitcache.templates.permissions import Readers
 
 T = TypeVar("T")
 
@@ -41,9 +42,10 @@ class Local:
     name = "local"
     writable = True
 
-    def __init__(self, where: str, max_size: int) -> None:
+    def __init__(self, where: str, max_size: int | None) -> None:
         self.where = where
         self._root = os.path.join(where, f"jitcache-local-v{FORMAT_VERSION}")
+        self._database = os.path.join(self._root, diskcache.core.DBNAME)
         self._max_size = max_size
         # diskcache waits a minute for a writer that was stopped. The probe is a write, so that it meets one too.
         self._breaker = CircuitBreaker(where, TIMEOUT_SECONDS, lambda: self._attempt(lambda cache: cache.expire()))
@@ -53,7 +55,7 @@ class Local:
         data: bytes | None = self._use(lambda cache: cache.get(_name(key)))
         return data
 
-    def put(self, key: Key, data: bytes) -> None:
+    def put(self, key: Key, data: bytes, readers: Readers = None) -> None:
         self._use(lambda cache: cache.set(_name(key), data))
 
     def flush(self, key: Key) -> None:
@@ -87,13 +89,15 @@ class Local:
         except sqlite3.DatabaseError as error:
             if type(error) is sqlite3.DatabaseError:  # its subclasses mean gone, busy or full, not damaged
                 for suffix in ("", "-wal", "-shm"):
-                    files.remove(os.path.join(self._root, diskcache.core.DBNAME + suffix))
+                    files.remove(self._database + suffix)
         self._cache = None
         return self._connected(work)
 
     def _connected(self, work: Callable[[Any], T]) -> T:
         if self._cache is None:
             self._cache = self._open()
+        else:
+            self._claim()
         with self._cache as cache:  # closes the connection, which must not cross a fork
             return work(cache)
 
@@ -102,10 +106,22 @@ class Local:
             raise OSError(f"it is on {kind}, where SQLite is not safe; set JITCACHE_LOCAL_DIR to a local disk")
         if os.path.expandvars(self._root) != self._root:
             raise OSError("diskcache would expand the $ in its path")
-        files.make_directories(self._root)
-        options = {"size_limit": self._max_size, "eviction_policy": "least-recently-used"}
+        self._claim()
+        options: dict[str, object] = {"eviction_policy": "least-recently-used"}
+        if self._max_size or not os.path.exists(self._database):  # or else the database has stored its bound
+            options["size_limit"] = self._max_size or size_bound.DEFAULT
         # Without a memory map, a full disk or a truncated file is an error and not a SIGBUS.
         return diskcache.Cache(self._root, TIMEOUT_SECONDS, _BytesOnly, sqlite_mmap_size=0, **options)
+
+    def _claim(self) -> None:
+        """Keep the database to this user, since its entries cannot each have an owner and a mode."""
+        location.claim(self._root)
+        is_open = os.stat(self._root).st_mode & 0o077
+        for name in ["", *files.listing(self._root)] if is_open else [""]:
+            if (owner := os.lstat(path := os.path.join(self._root, name).rstrip("/")).st_uid) != os.geteuid():
+                raise OSError(f"{path} belongs to user {owner}; give each user their own JITCACHE_LOCAL_DIR")
+        if is_open:
+            os.chmod(self._root, 0o700)
 
 
 def _name(key: Key) -> str:

@@ -4,6 +4,9 @@ import contextlib
 import os
 import stat
 
+from jitcache.cache import files
+from jitcache.cache.entry import UntrustedError
+
 _TEMPORARY = ("/tmp", "/var/tmp", "/dev/shm")
 
 # Any FUSE mount counts: most are network stores, and the others lose little by it.
@@ -21,6 +24,7 @@ def home_directory() -> str | None:
 def claim(path: str) -> bool:
     """Make sure that `path` is a directory that we can write, private if it is new."""
     try:
+        files.make_directories(os.path.dirname(path))
         os.makedirs(path, mode=0o700, exist_ok=True)
     except OSError:
         return False
@@ -36,6 +40,29 @@ def private_temporary(name: str) -> str | None:
             if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o077:
                 return path
     return None
+
+
+def check_writers(path: str, status: os.stat_result, cache: str) -> None:
+    """Raise UntrustedError if any user of this machine may have written the file at `path`, inside `cache`."""
+    is_foreign = status.st_uid not in (0, os.geteuid())
+    if not (is_foreign or status.st_mode & stat.S_IWOTH):
+        return
+    owned = f"it belongs to user {status.st_uid}, and anyone may write to"
+    folder = os.path.realpath(cache)
+    while is_foreign and folder != "/":
+        folder = os.path.dirname(folder)
+        if os.stat(folder).st_mode & (stat.S_IWOTH | stat.S_ISVTX) == stat.S_IWOTH:  # so the cache can be swapped
+            raise UntrustedError(f"{owned} {folder} (if you trust what it holds, `chmod +t` it)")
+    folder = cache
+    for name in os.path.relpath(path, cache).split("/"):
+        mode = os.stat(folder).st_mode
+        if not mode & stat.S_IXOTH:
+            return
+        if is_foreign and mode & stat.S_IWOTH:
+            raise UntrustedError(f"{owned} {folder} (if you trust what it holds, `chmod -R o-w` it)")
+        folder = os.path.join(folder, name)
+    if status.st_mode & stat.S_IWOTH:
+        raise UntrustedError(f"anyone may write to it (if you trust what is there, run `chmod -R o-w {cache}`)")
 
 
 def file_system(path: str) -> str:

@@ -22,6 +22,7 @@ class LockFile:
     def try_acquire(self) -> bool:
         files.make_directories(os.path.dirname(self.path))
         try:
+            os.close(files.open_no_follow(self.path, os.O_CREAT))  # filelock would leave its mode to the umask
             self._lock.acquire(blocking=False)
         except (self._held, FileNotFoundError):  # held, or someone has just emptied the cache
             return False
@@ -46,7 +47,7 @@ class LockFile:
 
     # The file is opened each time, since NFS shows another node's write only between a close and an open.
     def _write(self, offset: int, text: str) -> None:
-        with contextlib.suppress(OSError), open(self.path, "r+b", opener=files.open_regular) as file:
+        with contextlib.suppress(OSError), open(self.path, "r+b", opener=files.open_no_follow) as file:
             os.pwrite(file.fileno(), text.encode().ljust(_FIELD_BYTES), offset)
 
     def _read(self, offset: int) -> str:

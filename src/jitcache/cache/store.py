@@ -122,6 +122,9 @@ class Store:
     def read(self, tier: Tier, key: Key, use: bool = True) -> Entry | None:
         try:
             data = tier.get(key, use)
+        except UntrustedError as distrust:
+            self._pass_over(tier, key, distrust)
+            return None
         except Exception as error:
             self.outages[tier.where] = warn_of_fault(tier, "read", error)
             return None
@@ -129,9 +132,7 @@ class Store:
         try:
             return None if data is None else self._open(data, key)
         except UntrustedError as distrust:
-            self.untrusted[key.request] = f"The entry in {tier.where} was passed over: {distrust}."
-            message = f"passed over the entry {key.request[:12]} at {tier.where}: {distrust}."
-            log.warn_once("untrusted", f"{message} `jitcache verify` lists all such.")
+            self._pass_over(tier, key, distrust)
         except DamagedError as damage:
             if (tier.where, key) not in self._damaged:
                 self._damaged.add((tier.where, key))
@@ -172,7 +173,7 @@ class Store:
             data = entry.pack()
             if len(data) > MAX_BYTES:
                 raise ValueError(f"the entry is over the limit of {byte_size(MAX_BYTES)}")
-            tier.put(entry.key, data)
+            tier.put(entry.key, data, entry.readers)
         except Exception as error:
             counters.add("write_errors")
             return warn_of_fault(tier, "write to", error)
@@ -189,6 +190,11 @@ class Store:
     def _cannot_sign(self) -> bool:
         """Then what it published would serve none of its peers, and might replace an entry that serves others."""
         return bool(self.keyring and not self.keyring.signs)
+
+    def _pass_over(self, tier: Tier, key: Key, distrust: UntrustedError) -> None:
+        self.untrusted[key.request] = f"The entry in {tier.where} was passed over: {distrust}."
+        message = f"passed over the entry {key.request[:12]} at {tier.where}: {distrust}."
+        log.warn_once("untrusted", f"{message} `jitcache verify` lists all such.")
 
     def _flush(self, tier: Tier, key: Key) -> str | None:
         try:

@@ -7,6 +7,7 @@ from jitcache import log
 from jitcache.cache.key import KERNEL, Key
 from jitcache.errors import current_rank
 from jitcache.process import reraise_callers_timeout
+from jitcache.templates.permissions import Readers
 
 
 class Lock(Protocol):
@@ -33,7 +34,8 @@ class Tier(Protocol):
     def get(self, key: Key, use: bool) -> bytes | None:
         """`use`: count this as a use, which puts off the entry's eviction."""
 
-    def put(self, key: Key, data: bytes) -> None: ...
+    def put(self, key: Key, data: bytes, readers: Readers = None) -> None:
+        """`readers` limits who can read a file. A server has its own access control."""
 
     def flush(self, key: Key) -> None:
         """Wait for a `put` that goes on in the background, and raise its error."""

@@ -7,11 +7,13 @@ import click
 
 from jitcache import counters
 from jitcache.cache import bundle, files
+from jitcache.cache.store import Hit
 from jitcache.cli import entries
 from jitcache.cli.output import json_option, print_json, say
 from jitcache.cli.signing import Signer, sign_option
 from jitcache.compiler.target import Target, parse_list
 from jitcache.errors import ArgumentError, JitCacheError
+from jitcache.templates import permissions
 from jitcache.wording import byte_size, plural
 
 
@@ -29,17 +31,18 @@ def command(path: str, arch: tuple[str, ...], sign: bool, as_json: bool) -> None
     if os.path.exists(path) and not _is_replaceable(path):
         raise ArgumentError(f"{path} exists and is not a bundle, so it is left alone.")
     signer, count = Signer(sign), 0
+    readers = permissions.narrowest(hit.entry.readers for hit in _stored_for(sms))
 
-    def chosen() -> Iterator[bytes]:
+    def packed() -> Iterator[bytes]:
         nonlocal count
-        for hit in entries.stored():
-            if not sms or Target.parse(hit.entry.metadata.get("wanted") or hit.entry.metadata["target"]).sm in sms:
+        for hit in _stored_for(sms):
+            if permissions.is_within(readers, hit.entry.readers):  # or it was published a moment ago
                 count += 1
                 yield signer.sign(hit).pack()
         if not count:
             raise JitCacheError("the cache has nothing to export. `jitcache warmup` fills it.")
 
-    bundle.write(path, chosen())
+    bundle.write(path, packed(), readers)
     size, damaged = os.path.getsize(path), counters.snapshot()["damaged"]
     if as_json:
         print_json({"path": path, "entries": count, "bytes": size, "damaged": damaged, "signed": signer.signed})
@@ -48,6 +51,12 @@ def command(path: str, arch: tuple[str, ...], sign: bool, as_json: bool) -> None
         left_out = f" Left out {damaged} damaged; see `jitcache verify`." if damaged else ""
         say(f"Wrote {plural(count, 'entry', 'entries')} ({byte_size(size)}) to {path}.{left_out}")
     raise SystemExit(1 if damaged else 0)
+
+
+def _stored_for(sms: list[int]) -> Iterator[Hit]:
+    for hit in entries.stored():
+        if not sms or Target.parse(hit.entry.metadata.get("wanted") or hit.entry.metadata["target"]).sm in sms:
+            yield hit
 
 
 def _is_replaceable(path: str) -> bool:

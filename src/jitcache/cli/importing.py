@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 import click
 
-from jitcache import log, settings
+from jitcache import log
 from jitcache.artifacts import stores
 from jitcache.artifacts.audit import audit
 from jitcache.cache import bundle, eviction, files
@@ -27,8 +27,8 @@ def command(path: str, sign: bool, as_json: bool) -> None:
     path = os.path.expanduser(path)
     if not os.path.isfile(path):
         raise ArgumentError(f"there is no file {path}.")
-    store, shared, limit = stores.current(), stores.shared(), settings.current().max_size
-    signer = Signer(sign)
+    store, shared, signer = stores.current(), stores.shared(), Signer(sign)
+    limit = shared.bound.get()
     with open(path, "rb", opener=files.open_regular) as file:
         try:
             checked = [(entry and entry.key, size) for entry, size in _trusted(file, path)]

@@ -35,7 +35,7 @@ def _age(text: str) -> float:
 
 
 @click.command("prune")
-@click.option("--max-size", metavar="SIZE", callback=_parsed(settings.parse_size), help="Default: JITCACHE_MAX_SIZE.")
+@click.option("--max-size", metavar="SIZE", callback=_parsed(settings.parse_size), help="Default: the size bound.")
 @click.option("--older-than", metavar="AGE", callback=_parsed(_age), help="Also remove entries unused for, say, 30d.")
 @click.option("--dry-run", is_flag=True, help="Report, and remove nothing.")
 @json_option
@@ -44,12 +44,14 @@ def command(max_size: int | None, older_than: float | None, dry_run: bool, as_js
     shared = stores.shared()
     length = shared.ledger.length()
     entries, stale_files = eviction.take_inventory(shared.shards())
-    limit = settings.current().max_size if max_size is None else max_size
+    limit = shared.bound.get() if max_size is None else max_size
     cutoff = 0 if older_than is None else time.time() - older_than
     gone, swept = eviction.evict(entries, limit, cutoff, dry_run), eviction.sweep(stale_files, math.inf, dry_run)
     kept, stale = set(entries) - set(gone), len(swept) + _sweep_remote(dry_run)
     if not dry_run:
         shared.ledger.settle(kept, length)
+        if entries:
+            shared.bound.store()
     freed, left = (sum(file.size for file in group) for group in ([*gone, *swept], kept))
     if as_json:
         removed = [os.path.basename(file.path).partition(".")[0] for file in gone]

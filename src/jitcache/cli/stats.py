@@ -25,14 +25,15 @@ def command(as_json: bool) -> None:
     counts = {
         field: dict(sorted(Counter(each[field] for each in stored).items())) for field in ("name", "target", "kind")
     }
+    bound = shared.bound.get()
     if as_json:
         (own,) = (tier for tier in tiers if tier["tier"] == shared.name)
-        totals = {"dir": shared.where, "entries": own["entries"], "bytes": own["bytes"], "max_bytes": shared.max_size}
+        totals = {"dir": shared.where, "entries": own["entries"], "bytes": own["bytes"], "max_bytes": bound}
         print_json(
             {**totals, "tiers": tiers, "kernels": counts["name"], "targets": counts["target"], "kinds": counts["kind"]}
         )
         return
-    say(f"Tiers, in look-up order (size bound: {byte_size(shared.max_size)}):")
+    say(f"Tiers, in look-up order (size bound: {byte_size(bound)}):")
     table([[tier["tier"], tier["where"], _state(tier)] for tier in tiers])
     for title, field in (("Kernels", "name"), ("Targets", "target"), ("Kinds", "kind")):
         if counts[field]:

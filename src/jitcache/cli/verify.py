@@ -46,15 +46,15 @@ def command(repair: bool, as_json: bool) -> None:
             advance()
     left = sum(not each["removed"] for each in damaged)
     if as_json:
-        print_json(
-            {"checked": len(work), "damaged": damaged, **({"untrusted": untrusted} if checks_signatures else {})}
-        )
+        report = {"checked": len(work), "damaged": damaged}
+        print_json(report | {"untrusted": untrusted} if checks_signatures or untrusted else report)
     else:
         table([[each["key"][:SHORT_KEY], each["where"], each["problem"]] for each in damaged + untrusted])
         outcome = f", {len(damaged) - left} removed." if repair else "." + " --repair removes them." * bool(left)
         say(f"{plural(len(work), 'entry', 'entries')} checked, {len(damaged)} damaged{outcome}")
         if untrusted:
-            say(f"{len(untrusted)} not trusted. `jitcache warmup` with JITCACHE_SIGNING_KEY replaces those it builds.")
+            signing = " with JITCACHE_SIGNING_KEY" * checks_signatures
+            say(f"{len(untrusted)} not trusted. `jitcache warmup`{signing} replaces those it builds.")
     raise SystemExit(1 if left or untrusted else 0)
 
 

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from jitcache.compiler import discovery
@@ -33,6 +34,7 @@ class Headers(NamedTuple):
     directories: tuple[str, ...]
     identity: str
     own_identity: str  # of the compiler's own install alone
+    wheels: tuple[str, ...] = ()  # the .dist-info folders of those that came from wheels
 
 
 class _Install(NamedTuple):
@@ -65,7 +67,13 @@ def _gather(toolchain: Toolchain, others: tuple[_Install, ...]) -> Headers:
     roots = [root for install in installs for root in install.roots]
     folders = [os.path.normpath(os.path.join(root, folder)) for root in roots for folder in _SUBFOLDERS]
     identities = [_packages(each.home, major) or digest_of(each.roots) for each in installs]
-    return Headers(tuple(filter(os.path.isdir, folders)), " + ".join(identities), identities[0])
+    wheels = [
+        os.path.join(os.path.dirname(os.path.dirname(install.home)), name)
+        for install, identity in zip(installs, identities, strict=True)
+        for name in identity.split()
+        if name.endswith(".dist-info")
+    ]
+    return Headers(tuple(filter(os.path.isdir, folders)), " + ".join(identities), identities[0], tuple(wheels))
 
 
 def _install_of(library: str) -> _Install:
@@ -119,12 +127,46 @@ def _packages(home: str, major: int) -> str:
 
 
 def digest_of(roots: tuple[str, ...]) -> str:
-    """The slow way, for an install that names no versions: hash every header."""
+    """Hash every header, with its name."""
     digest = hashlib.sha256()
     for root in roots:
         for folder, _, names in sorted(os.walk(root)):
             for path in filter(os.path.isfile, (os.path.join(folder, name) for name in sorted(names))):
-                digest.update(os.fsencode(os.path.relpath(path, root)) + b"\0")
-                with open(path, "rb") as file:
-                    digest.update(hashlib.file_digest(file, "sha256").digest())
+                digest.update(os.fsencode(path.removeprefix(f"{root}/")) + b"\0" + _hash_file(path))
     return digest.hexdigest()
+
+
+@functools.cache
+def edits(wheels: tuple[str, ...]) -> str | None:
+    """A digest of the headers that differ from what these wheels installed; None if none does."""
+    edited = sorted(each for wheel in wheels for each in _edited_headers(wheel))
+    return hashlib.sha256(repr(edited).encode()).hexdigest() if edited else None
+
+
+def _edited_headers(wheel: str) -> Iterator[tuple[str, str]]:
+    """Compare with the wheel's RECORD. A file of the listed size that is no newer than the RECORD is not read."""
+    try:
+        with open(os.path.join(wheel, "RECORD"), errors="surrogateescape") as file:
+            installed, rows = os.fstat(file.fileno()).st_mtime, [line.rstrip().rsplit(",", 2) for line in file]
+    except (FileNotFoundError, PermissionError):  # distributions may remove it
+        return
+    site = os.path.dirname(wheel)
+    for name, listed, size in (row for row in rows if len(row) == 3 and "/include/" in row[0] and row[1]):
+        try:
+            status = os.stat(path := f"{site}/{name}")
+        except FileNotFoundError:  # a slim image
+            continue
+        if status.st_mtime > installed or str(status.st_size) != size:
+            import base64
+
+            actual = "sha256=" + base64.urlsafe_b64encode(_hash_file(path)).decode().rstrip("=")
+            if actual != listed:
+                yield name, actual
+
+
+def _hash_file(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return hashlib.sha256(file.read()).digest()
+    except PermissionError:  # the compiler cannot read it either
+        return b""

@@ -27,7 +27,8 @@ _CCCL_FIXES = (
 
 class Cutlass(NamedTuple):
     roots: tuple[str, ...]
-    identity: str
+    digest: str  # of every header, since a version says nothing of a patch
+    wheels: tuple[str, ...]  # its .dist-info folder, if it has one
 
 
 def supplied_dir(language: str) -> str:
@@ -35,7 +36,7 @@ def supplied_dir(language: str) -> str:
 
 
 def search_path(unit: Unit, toolchain: Toolchain) -> list[str]:
-    """All the folders that the compiler may read. Each is known to the key by a version."""
+    """All the folders that the compiler may read. The key knows each by a version or a digest."""
     ours = [supplied_dir("c"), includes.standard_dir()]
     toolkit = headers.of(toolchain).directories
     # Without libcu++, `__has_include(<type_traits>)` must stay false. With it, our cub/cub.cuh must beat CUB's.
@@ -61,9 +62,16 @@ def _cutlass_in(package_dirs: tuple[str, ...]) -> Cutlass | None:
     for folder in package_dirs:
         if os.path.isdir(os.path.join(folder, _CUTLASS_ROOTS[0])):
             roots = tuple(os.path.join(folder, root) for root in _CUTLASS_ROOTS)
-            versions = sorted(name for name in os.listdir(folder) if name.startswith("nvidia_cutlass-"))
-            return Cutlass(roots, " ".join(versions) or headers.digest_of(roots))
+            wheels = [os.path.join(folder, name) for name in os.listdir(folder) if name.startswith("nvidia_cutlass-")]
+            return Cutlass(roots, headers.digest_of(roots), tuple(sorted(wheels)))
     return None
+
+
+def look_again(unit: Unit) -> None:
+    """Forget what the installed headers hold, since they may have been edited while this process ran."""
+    headers.edits.cache_clear()
+    if cutlass_for(unit):
+        _cutlass_in.cache_clear()
 
 
 @functools.cache

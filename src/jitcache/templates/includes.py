@@ -2,11 +2,12 @@
 
 import os
 import posixpath
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from jitcache.errors import TemplateError
-from jitcache.templates import scan, search, text
+from jitcache.templates import permissions, scan, search, text
+from jitcache.templates.permissions import Readers
 from jitcache.wording import byte_size
 
 MAX_DEPTH = 64
@@ -29,6 +30,7 @@ class Unit(NamedTuple):
     external: Sequence[str] = ()  # the headers that are left to the search path
     macro_includers: Sequence[str] = ()  # the files that name a header by a macro
     original: str | None = None  # the source as written, where gathering it in another way gives another unit
+    readers: Readers = None  # who may read all of its files
 
     @property
     def files(self) -> dict[str, str]:
@@ -37,7 +39,8 @@ class Unit(NamedTuple):
 
 def gather(source: str, filename: str, path: str | None, include_dirs: Sequence[str]) -> Unit:
     """Read a source's headers. Hashing too much is safe, so only `#ifndef __CUDACC_RTC__` hides an include."""
-    return _Gatherer(include_dirs).gather(source, filename, path)
+    unit = _Gatherer(include_dirs).gather(source, filename, path)
+    return limit_readers(unit, _readers_of(unit.paths.values()))
 
 
 def with_defines(unit: Unit, options: Sequence[str]) -> Unit:
@@ -46,7 +49,18 @@ def with_defines(unit: Unit, options: Sequence[str]) -> Unit:
     if not (defines and unit.macro_includers and unit.original):
         return unit
     gatherer = _Gatherer(unit.include_dirs, defines="".join(f"#define {each}\n" for each in defines))
-    return gatherer.gather(unit.original, unit.filename, unit.paths.get(unit.filename))
+    wider = gatherer.gather(unit.original, unit.filename, unit.paths.get(unit.filename))
+    return limit_readers(wider, [unit.readers, *_readers_of(set(wider.paths.values()) - set(unit.paths.values()))])
+
+
+def limit_readers(unit: Unit, limits: Iterable[Readers]) -> Unit:
+    return unit._replace(readers=permissions.narrowest([unit.readers, *limits]))
+
+
+def _readers_of(paths: Iterable[str]) -> list[Readers]:
+    """jitcache's own sources are public, whatever umask they were installed under."""
+    ours = search.builtin_dir() + "/"
+    return [permissions.readers_of(path) for path in paths if not path.startswith(ours)]
 
 
 def with_host_headers(unit: Unit) -> Unit | None:
@@ -64,6 +78,8 @@ def with_host_headers(unit: Unit) -> Unit | None:
 
 def regather(files: Mapping[str, str]) -> Unit:
     """The unit that had these `files`. They may have been edited, so their includes are checked again."""
+    if sum(map(len, files.values())) > MAX_TOTAL_BYTES + text.MAX_SOURCE_BYTES:
+        raise TemplateError(f"its headers pass the limit of {byte_size(MAX_TOTAL_BYTES)}.")
     for name, source in files.items():
         text.check(source, text.check(name, "a file's name"))
     gatherer = _Gatherer((), held=files, follow_host=any(map(scan.undefines_guard, files.values())))

@@ -15,6 +15,7 @@ from jitcache.cache.remote import backend as backends
 from jitcache.cache.remote.backend import Backend
 from jitcache.cache.remote.uploads import Uploads
 from jitcache.cache.tier import Lock, this_process, warn_of_fault
+from jitcache.templates.permissions import Readers
 
 T = TypeVar("T")
 
@@ -41,7 +42,7 @@ class Remote:
     def get(self, key: Key, use: bool) -> bytes | None:
         return self.ask(lambda: self._backend.get(key, use))
 
-    def put(self, key: Key, data: bytes) -> None:
+    def put(self, key: Key, data: bytes, readers: Readers = None) -> None:
         """Returns at once. `flush` says how it went."""
         self._queued_bytes += len(data)
         self._uploads.submit(key.request, functools.partial(self._upload, key, data))
