@@ -25,7 +25,13 @@ def install(found: Survey) -> None:
         for name in torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"):
             is_replaced = has_kernel(name, "BackendSelect")
             if name.startswith((f"{prefix}::", f"{prefix}_")) and not is_replaced and name not in _LAUNCH_NO_KERNEL:
-                switch.intercept(torch._library.utils.lookup_op(name), _has_data, functools.partial(_refuse, name))
+                switch.intercept(_op(name), _has_data, functools.partial(_refuse, name))
+
+
+def _op(name: str) -> Any:
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
 
 def _has_data(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
