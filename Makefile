@@ -7,13 +7,13 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 CUDA_SOURCES := $(shell find kernels_src src bench examples rehearsal -name '*.cu' -o -name '*.cuh' -o -name '*.[ch]' 2>/dev/null)
 
-.PHONY: demo test lint format bench static gpu gpu-kit rehearsal stacks
+.PHONY: demo test lint format bench static gpu gpu-kit rehearsal stacks versions
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/cold_then_warm.py
 
 # The tests start hundreds of processes, and each worker has one core: keep bytecode, and start no thread pools.
-test: $(VENV)/.dev .downloads/nvrtc-12.8 .downloads/nvrtc-13.0 .downloads/nvrtc-13.5
+test: $(VENV)/.dev $(addprefix .downloads/nvrtc-,12.1 12.8 13.0 13.5)
 	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
@@ -74,10 +74,16 @@ rehearsal-%: gpu-kit .downloads/%/.installed .downloads/toolkit
 .downloads/toolkit: | $(VENV)/.installed
 	$(PIP) --no-deps --target $@ nvidia-cuda-nvrtc==13.0.88 $(foreach each,runtime cccl crt,'nvidia-cuda-$(each)==13.0.*')
 
+# The checks make their own environments, from uv's cache.
+versions: export CUDA_HOME = $(CURDIR)/.downloads/toolkit/nvidia/cu13
+versions: export UV_PYTHON = $(REHEARSAL_PYTHON)
+versions: $(VENV)/.dev .downloads/toolkit $(addprefix .downloads/nvrtc-,12.1 12.4 12.6 12.8 13.0 13.5)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q checks/versions $(ARGS)
+
 stacks: export CUDA_HOME = $(CURDIR)/.downloads/toolkit/nvidia/cu13
 stacks: $(RELEASES:%=.downloads/%/.installed) .downloads/vllm-0.9.2
 stacks: .downloads/stacks/.installed .downloads/nvrtc-12.8 .downloads/toolkit
-	.downloads/stacks/bin/python -m pytest -q checks --ignore checks/engine $(ARGS)
+	.downloads/stacks/bin/python -m pytest -q checks --ignore checks/engine --ignore checks/versions $(ARGS)
 	OMP_NUM_THREADS=1 .downloads/vllm/bin/python -m pytest -q checks/engine $(ARGS)
 	.downloads/stacks/bin/python bench/doctor.py
 
@@ -120,15 +126,15 @@ $(VENV)/.dev: $(VENV)/.installed requirements-dev.txt
 	touch $@
 
 # Other releases of NVRTC, which cannot share an environment with those of requirements-dev.txt.
-.downloads/nvrtc-12.8: | $(VENV)/.installed
-	$(PIP) --no-deps --target $@ nvidia-cuda-nvrtc-cu12==12.8.93 nvidia-cuda-runtime-cu12==12.8.90
-
-.downloads/nvrtc-13.0: | $(VENV)/.installed
-	$(PIP) --no-deps --target $@ nvidia-cuda-nvrtc==13.0.88
-
-.downloads/nvrtc-13.5: | $(VENV)/.installed
-	$(PIP) --no-deps --target $@ nvidia-cuda-nvrtc==13.5.79 nvidia-cuda-runtime==13.5.76 nvidia-cuda-crt==13.5.79 \
-		nvidia-cuda-cccl==13.3.5.0.6
+.downloads/nvrtc-12.1: PINS = nvidia-cuda-nvrtc-cu12==12.1.105 nvidia-cuda-runtime-cu12==12.1.105
+.downloads/nvrtc-12.4: PINS = nvidia-cuda-nvrtc-cu12==12.4.127 nvidia-cuda-runtime-cu12==12.4.127
+.downloads/nvrtc-12.6: PINS = nvidia-cuda-nvrtc-cu12==12.6.77 nvidia-cuda-runtime-cu12==12.6.77
+.downloads/nvrtc-12.8: PINS = nvidia-cuda-nvrtc-cu12==12.8.93 nvidia-cuda-runtime-cu12==12.8.90
+.downloads/nvrtc-13.0: PINS = nvidia-cuda-nvrtc==13.0.88
+.downloads/nvrtc-13.5: PINS = nvidia-cuda-nvrtc==13.5.79 nvidia-cuda-runtime==13.5.76 nvidia-cuda-crt==13.5.79 \
+	nvidia-cuda-cccl==13.3.5.0.6
+.downloads/nvrtc-%: | $(VENV)/.installed
+	$(PIP) --no-deps --target $@ $(PINS)
 
 # The peers live apart: CuPy and cuda.core import optional packages when they find them, which would slow their start.
 .peers/.installed: pyproject.toml $(wildcard src/fastpath/*) bench/requirements.txt

@@ -24,7 +24,7 @@ def variables(tmp_path):
         "HF_HUB_OFFLINE": 1,
         "VLLM_NO_USAGE_STATS": 1,
     }
-    folders["JITCACHE_NVRTC"] = pinned_nvrtc("12.8")  # this torch pins 12.6, which is too old
+    folders["JITCACHE_NVRTC"] = pinned_nvrtc("12.8")  # this torch pins 12.6, which does not know sm_120
     return {"LD_LIBRARY_PATH": standin.build(tmp_path), "PYTHONPATH": ROOT / "bench", **folders}
 
 

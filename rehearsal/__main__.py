@@ -9,16 +9,25 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-WHEELS = Path(sysconfig.get_path("purelib"), "nvidia/cu13")  # a CUDA 13 build of torch installs them
+WHEELS = Path(sysconfig.get_path("purelib"), "nvidia")
+
+
+def torchs_headers() -> Path:
+    """The headers of the CUDA runtime that came with torch. jitcache's own, for CUDA 12, may stand beside them."""
+    for wheel in ("cu13", "cuda_runtime"):
+        if (WHEELS / wheel / "include/cuda_runtime_api.h").exists():
+            return WHEELS / wheel / "include"
+    sys.exit(f"The rehearsal needs a CUDA build of torch, and {sys.executable} has none. Run `make rehearsal`.")
 
 
 def build(folder: Path) -> Path:
     """Each function that forward.c does not define becomes a call into Python."""
-    headers = "".join((WHEELS / "include" / name).read_text() for name in ("cuda.h", "cuda_runtime_api.h"))
+    include = torchs_headers()
+    headers = "".join((include / name).read_text() for name in ("cuda.h", "cuda_runtime_api.h"))
     names = re.findall(r"\bcu(?:da)?[A-Z]\w+", headers)  # the names of types too, which does no harm
     forwarded = folder / "forwarded.c"
     forwarded.write_text('#include "forward.h"\n' + "".join(f"FORWARD({name})\n" for name in sorted(set(names))))
-    includes = [HERE, WHEELS / "include", Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include")]
+    includes = [HERE, include, Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include")]
     library = folder / "libcuda.so.1"
     flags = ["-shared", "-fPIC", f"-Wl,-soname,{library.name}", *(f"-I{each}" for each in includes)]
     subprocess.run(["cc", *flags, HERE / "forward.c", forwarded, "-o", library], check=True)
@@ -28,8 +37,6 @@ def build(folder: Path) -> Path:
 def main() -> None:
     if len(sys.argv) < 2:
         sys.exit("usage: python -m rehearsal COMMAND...")
-    if not (WHEELS / "lib/libcudart.so.13").exists():
-        sys.exit(f"The rehearsal needs a CUDA 13 build of torch, and {sys.executable} has none. Run `make rehearsal`.")
     with tempfile.TemporaryDirectory() as folder:
         variables = {
             "REHEARSAL": "1",  # for the hardware run: take small sizes, and say that no GPU was used

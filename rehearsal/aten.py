@@ -1,6 +1,7 @@
 """Give torch's CUDA operators their CPU kernels, over the same memory. Its own CUDA kernels come without PTX."""
 
 import ctypes
+import inspect
 import warnings
 from collections.abc import Callable
 from types import ModuleType
@@ -27,9 +28,11 @@ def adapt(module: ModuleType) -> None:
         "_scaled_dot_product_efficient_attention": _efficient_attention,
         "_scaled_dot_product_cudnn_attention": _needs_hardware,
     }
+    takes_flag = "allow_override" in inspect.signature(_library.impl).parameters  # an old torch always allows it
+    override = {"allow_override": True} if takes_flag else {}
     with warnings.catch_warnings(action="ignore"):
         for name, kernel in kernels.items():
-            _library.impl(name, outside_graphs(kernel), "CUDA", allow_override=True)
+            _library.impl(name, outside_graphs(kernel), "CUDA", **override)
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from support import FILL, pinned_nvrtc, python
@@ -31,7 +33,7 @@ def test_within_a_major_the_newest_release_is_chosen():
     assert releases[2] > releases[3] == [13, 0]
 
 
-@pytest.mark.parametrize("pinned", ["12.8", "13.0", "13.5", None])
+@pytest.mark.parametrize("pinned", ["12.1", "12.8", "13.0", "13.5", None])
 def test_the_table_of_sms_is_what_each_release_says(pinned):
     jitcache.configure(nvrtc=pinned and pinned_nvrtc(pinned))
     for each in discovery.survey().toolchains:
@@ -40,7 +42,7 @@ def test_the_table_of_sms_is_what_each_release_says(pinned):
         assert toolchain.listed_sms(each.release) <= told
 
 
-@pytest.mark.parametrize("pinned", ["12.8", "13.0"])
+@pytest.mark.parametrize("pinned", ["12.1", "12.8", "13.0"])
 def test_each_release_that_torch_pins_compiles_and_runs(emulator, pinned):
     jitcache.configure(nvrtc=pinned_nvrtc(pinned))
     assert filled() == [7] * 4
@@ -90,6 +92,17 @@ def test_a_family_target_needs_12_9():
     jitcache.configure(nvrtc=pinned_nvrtc("12.8"))
     with pytest.raises(ToolchainError, match=r"nvidia-cuda-nvrtc-cu12>=12\.9"):
         chosen("100f")
+
+
+@pytest.mark.parametrize(("target", "min_sm"), [("120a", 0), ("120", 100)])
+def test_what_torchs_old_nvrtc_cannot_build_gets_a_command_that_leaves_its_pin_alone(target, min_sm):
+    jitcache.configure(nvrtc=pinned_nvrtc("12.1"))
+    command = (
+        "pip install --upgrade --target ~/nvrtc 'nvidia-cuda-nvrtc-cu12>=12.8' nvidia-cuda-runtime-cu12 "
+        "&& export JITCACHE_NVRTC=~/nvrtc"
+    )
+    with pytest.raises(ToolchainError, match=re.escape(command)):
+        choice.choose(Target.parse(target), (12, 8), "it", min_sm)
 
 
 def test_a_specific_target_has_no_fall_back():

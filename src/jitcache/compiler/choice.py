@@ -23,8 +23,11 @@ def loadable(release: Release, ptx_only: bool, driver: Release | None) -> bool:
     return driver is None or (release <= driver if ptx_only else release[0] <= driver[0])
 
 
-def choose(wanted: Target, driver: Release | None, subject: str) -> Choice:
-    """Choose an NVRTC. The driver only rules some out, so a build host and a node with the same installs agree."""
+def choose(wanted: Target, driver: Release | None, subject: str, min_sm: int = 0) -> Choice:
+    """Choose an NVRTC. The driver only rules some out, so a build host and a node with the same installs agree.
+
+    If none knows the target, the code is built for an older SM that runs there, but never for one below `min_sm`.
+    """
     survey = discovery.survey()
     usable = [each for each in survey.toolchains if loadable(each.release, False, driver)]
     for toolchain in usable:
@@ -33,7 +36,7 @@ def choose(wanted: Target, driver: Release | None, subject: str) -> Choice:
         ):
             return Choice(toolchain, wanted)
     if not wanted.suffix:
-        older = [(Target(sm), each) for each in usable for sm in known_sms(each) if sm < wanted.sm]
+        older = [(Target(sm), each) for each in usable for sm in known_sms(each) if min_sm <= sm < wanted.sm]
         older.sort(key=lambda pair: -pair[0].sm)
         for target, toolchain in older:
             if target.runs_on(wanted.sm):
@@ -55,25 +58,34 @@ def known_sms(toolchain: Toolchain) -> frozenset[int]:
     return frozenset(pool.ask(toolchain, ("architectures",), f"asking {toolchain} for its SMs"))
 
 
+def remedy(wanted: Target, driver: Release | None) -> str:
+    """How to get an NVRTC that builds for this very target."""
+    needed = releases.first_release_for(wanted)
+    if needed and not loadable(needed, False, driver):
+        return f"{wanted} needs CUDA {needed[0]}: update the driver to {_FIRST_DRIVER[needed[0]]} or later."
+    if needed:
+        return f"Install one that reaches this GPU: {_install_command(needed)}"
+    newest = _install_command(releases.NEWEST_RELEASE)
+    return f"jitcache knows no NVRTC release with {wanted}. If that is a new GPU, try the newest: {newest}"
+
+
+def _install_command(release: Release) -> str:
+    compiler, headers = PACKAGES[release[0]]
+    if release != releases.OLDEST_RELEASE:
+        compiler = "'{}>={}.{}'".format(compiler, *release)
+    if not any(each.release[0] == release[0] for each in discovery.survey().toolchains):
+        return f"pip install {compiler} {headers}"
+    # torch pins its NVRTC exactly, so a second one of that major goes into a folder of its own.
+    return f"pip install --upgrade --target ~/nvrtc {compiler} {headers} && export JITCACHE_NVRTC=~/nvrtc"
+
+
 def _explain(wanted: Target, driver: Release | None, subject: str, survey: discovery.Survey) -> str:
     lines = [f"no installed compiler can build {subject}."]
     lines += [f"Found {each}, which {_shortfall(each, wanted, driver)}." for each in survey.toolchains]
     lines += [f"Passed over {reason}." for reason in survey.rejected]
     if not survey.toolchains:
         lines += ["Found no NVRTC in:", *(f"  {place}" for place in survey.tried)]
-    needed = releases.first_release_for(wanted)
-    if needed is None:
-        lines.append(f"jitcache knows no NVRTC release with {wanted}. If that is a new GPU, try the newest:")
-        lines.append(f"  pip install --upgrade {PACKAGES[max(PACKAGES)]}")
-    elif loadable(needed, False, driver):
-        package = PACKAGES[needed[0]]
-        if needed != releases.OLDEST_RELEASE:
-            package = "'{}>={}.{}'".format(package, *needed)
-        lines.append(f"Install one that reaches this GPU: pip install {package}")
-        if survey.rejected:
-            lines.append("If torch pins an older one, add `--target DIR` to that, and set JITCACHE_NVRTC=DIR.")
-    else:
-        lines.append(f"{wanted} needs CUDA {needed[0]}: update the driver to {_FIRST_DRIVER[needed[0]]} or later.")
+    lines.append(remedy(wanted, driver))
     if survey.tried and survey.tried[0].endswith("(JITCACHE_NVRTC)"):
         lines.append("JITCACHE_NVRTC is set, so no other install was considered.")
     return "\n  ".join(lines)

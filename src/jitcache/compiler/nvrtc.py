@@ -1,5 +1,6 @@
 """Compile one source with NVRTC."""
 
+import os
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ from jitcache.templates.text import decode, encode
 from jitcache.wording import byte_size, indented, printable
 
 _MACRO = re.compile(r"-D(?!_|NDEBUG\b)([^=]+)(?:=(.*))?")  # the two exceptions are meant for NVRTC's header
+_HAS_INCLUDE = re.compile(r'\b__has_include[ \t]*\([ \t]*["<]([^">\n]+)[">][ \t]*\)')
+_FIRST_WITH_HAS_INCLUDE = (12, 4)
 _MAX_WARNINGS = 10  # for one compile
 
 
@@ -52,10 +55,12 @@ def compile_program(source: Source, choice: Choice, subject: str, prelude: str, 
 def _ask(
     source: Source, choice: Choice, subject: str, prelude: str, declared: Sequence[str], expressions: Sequence[str]
 ) -> Any:
-    (filename, main), *included = inputs.files(source).items()
-    options = _options(source, choice)
-    if source.unit.uses_toolkit or declared:
-        options += [f"--include-path={folder}" for folder in libraries.search_path(source.unit, choice.toolchain)]
+    files = inputs.files(source)
+    folders = libraries.search_path(source.unit, choice.toolchain) if source.unit.uses_toolkit or declared else []
+    if choice.toolchain.release < _FIRST_WITH_HAS_INCLUDE:
+        files = _with_has_include_answered(files, folders)
+    (filename, main), *included = files.items()
+    options = [*_options(source, choice), *(f"--include-path={folder}" for folder in folders)]
     options += [each for each in declared if each == implicit.INT128_OPTION]
     lines = [each for each in declared if each != implicit.INT128_OPTION]
     # Under another name, so that a warning about the prelude is not taken for one about the source.
@@ -69,6 +74,16 @@ def _ask(
         [encode(expression) for expression in expressions],
     )
     return pool.ask(choice.toolchain, request, f"compiling {subject}")
+
+
+def _with_has_include_answered(files: dict[str, str], folders: Sequence[str]) -> dict[str, str]:
+    """To NVRTC 12.1 every `__has_include` is false, so a source would silently take its other branch."""
+
+    def answer(query: re.Match[str]) -> str:
+        header = query[1]
+        return str(int(header in files or any(os.path.isfile(os.path.join(each, header)) for each in folders)))
+
+    return {name: _HAS_INCLUDE.sub(answer, text) for name, text in files.items()}
 
 
 def _options(source: Source, choice: Choice) -> list[str]:

@@ -8,20 +8,26 @@ from typing import NamedTuple
 from jitcache.compiler import elf
 from jitcache.compiler.target import Target
 
-OLDEST_RELEASE = (12, 8)
+Release = tuple[int, int]
 
-# What each release added. A release newer than these is asked, when this table does not have the SM.
-_ADDED_SMS = {
-    (12, 8): (50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90, 100, 101, 120),
+# What each release added. One that is not listed is asked, when the releases before it do not have the SM.
+_ADDED_SMS: dict[Release, tuple[int, ...]] = {
+    (12, 1): (50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90),
+    (12, 4): (),
+    (12, 6): (),
+    (12, 8): (100, 101, 120),
     (12, 9): (103, 121),
     (13, 0): (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121),
     (13, 5): (107,),
 }
 _FIRST_WITH_FAMILIES = (12, 9)
+OLDEST_RELEASE, NEWEST_RELEASE = min(_ADDED_SMS), max(_ADDED_SMS)
 
-PACKAGES = {12: "nvidia-cuda-nvrtc-cu12", 13: "nvidia-cuda-nvrtc"}
-
-Release = tuple[int, int]
+# The wheels of each CUDA major that hold NVRTC and its headers.
+PACKAGES = {
+    12: ("nvidia-cuda-nvrtc-cu12", "nvidia-cuda-runtime-cu12"),
+    13: ("nvidia-cuda-nvrtc", "nvidia-cuda-runtime"),
+}
 
 
 def listed_sms(release: Release) -> frozenset[int]:
