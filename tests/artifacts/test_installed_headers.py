@@ -74,7 +74,7 @@ def test_a_patch_is_a_miss_when_frozen_and_in_a_prebuilt_directory(wheel, cache,
     wheel.run()
     wheel.patch(222)
     jitcache.freeze()
-    with pytest.raises(jitcache.NotWarmedError, match=r"differs in (the CUTLASS|edits to the CUDA toolkit's) headers"):
+    with pytest.raises(jitcache.NotWarmedError, match=r"installed headers \((cutlass|edits to nvidia_cuda_cccl):"):
         wheel.run()
     jitcache.configure(on_miss=None, prebuilt=cache, dir=tmp_path / "node")
     assert wheel.run() == (222, "compiled")
@@ -96,7 +96,7 @@ def test_check_finds_another_cutlass(wheel, write, version):
     cli(*warmup, **variables)
     cli(*warmup, "--check", **variables)
     wheel.install(222, version)
-    assert "CUTLASS headers" in cli(*warmup, "--check", status=1, **variables).stderr
+    assert "installed headers (cutlass" in cli(*warmup, "--check", status=1, **variables).stderr
 
 
 def test_a_frozen_node_may_have_another_nvrtc_and_needs_no_cutlass(wheel, monkeypatch):
@@ -106,6 +106,15 @@ def test_a_frozen_node_may_have_another_nvrtc_and_needs_no_cutlass(wheel, monkey
     wheel.patch(222)
     monkeypatch.setattr(libraries, "cutlass_for", lambda unit: None)
     assert wheel.run() == (111, "shared")
+
+
+@pytest.mark.parametrize("wheel", [CCCL], indirect=True)
+def test_a_frozen_node_with_no_cccl_runs_what_a_patched_one_built(wheel, monkeypatch):
+    wheel.patch(222)
+    wheel.run()
+    jitcache.freeze()
+    monkeypatch.setattr(sys, "path", [each for each in sys.path if not os.path.isdir(f"{each}/nvidia/cuda_cccl")])
+    assert wheel.run() == (222, "shared")
 
 
 def test_an_entry_keyed_by_the_wheels_version_hits_until_a_patch_and_warmup_renews_it(wheel, write, monkeypatch):

@@ -68,9 +68,9 @@ def toolchains(source: Source, chosen: Toolchain) -> Iterator[str]:
     if may_search:
         yield from (digest([compiler, *_library_fields(each, installed)]) for each in identities)
     # The rest are the keys of earlier releases, which knew headers by their versions alone.
-    if installed.get("edits"):
+    if any(map(headers.edits, found.wheels)):
         return
-    if (cutlass := _cutlass(source)) and cutlass.wheels and not headers.edits(cutlass.wheels):
+    if (cutlass := _cutlass(source)) and cutlass.wheels and not any(map(headers.edits, cutlass.wheels)):
         by_version = {"cutlass": " ".join(map(os.path.basename, cutlass.wheels))}
         yield from (digest([compiler, *_library_fields(each, by_version)]) for each in identities)
     if unit.uses_toolkit or has_guard:
@@ -84,8 +84,9 @@ def contents(source: Source, chosen: Toolchain | None) -> Contents:
     found: dict[str, str | None] = {}
     if cutlass := _cutlass(source):
         found["cutlass"] = cutlass.digest
-    if chosen and _may_search(source) and (wheels := headers.of(chosen).wheels):
-        found["edits"] = headers.edits(wheels)
+    for wheel in headers.of(chosen).wheels if chosen and _may_search(source) else ():
+        name = "edits to " + os.path.basename(wheel).partition("-")[0].removesuffix("_cu12")
+        found[name] = (found.get(name) or "") + (headers.edits(wheel) or "") or None  # it may be installed twice
     return found
 
 

@@ -14,7 +14,6 @@ from jitcache.templates import builtin
 from jitcache.templates.template import Source
 
 _COMPARED = 3  # in full, of those that seem nearest
-_LIBRARIES = {"cutlass": "the CUTLASS", "edits": "edits to the CUDA toolkit's"}
 
 
 def explain(store: Store, source: Source, wanted: Target, request: str, installed: keys.Contents) -> str:
@@ -92,6 +91,6 @@ def _differences(entry: Entry, source: Source, wanted: Target, installed: keys.C
         if theirs != ours:
             found[what] = f"the {what} (it has {theirs}, not {ours})"
     for name in keys.differing(entry, installed):
-        found[name] = f"{_LIBRARIES[name]} headers (it is not known to be built from those installed here)"
+        found[name] = f"the installed headers ({name}: it is not known to be built from those that are here)"
     compiler = "the compiler (it is from NVRTC {}.{}, whose code this driver cannot load)"
     return found or {"compiler": compiler.format(*metadata.nvrtc)}

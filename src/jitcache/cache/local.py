@@ -115,7 +115,8 @@ class Local:
 
     def _claim(self) -> None:
         """Keep the database to this user, since its entries cannot each have an owner and a mode."""
-        location.claim(self._root)
+        files.make_directories(self.where)
+        os.makedirs(self._root, 0o700, exist_ok=True)
         is_open = os.stat(self._root).st_mode & 0o077
         for name in ["", *files.listing(self._root)] if is_open else [""]:
             if (owner := os.lstat(path := os.path.join(self._root, name).rstrip("/")).st_uid) != os.geteuid():

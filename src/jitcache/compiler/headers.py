@@ -137,9 +137,9 @@ def digest_of(roots: tuple[str, ...]) -> str:
 
 
 @functools.cache
-def edits(wheels: tuple[str, ...]) -> str | None:
-    """A digest of the headers that differ from what these wheels installed; None if none does."""
-    edited = sorted(each for wheel in wheels for each in _edited_headers(wheel))
+def edits(wheel: str) -> str | None:
+    """A digest of the headers that differ from what a wheel installed; None if none does."""
+    edited = sorted(_edited_headers(wheel))
     return hashlib.sha256(repr(edited).encode()).hexdigest() if edited else None
 
 
