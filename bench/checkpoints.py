@@ -19,14 +19,15 @@ def four_bit(format: str, weights: torch.Tensor, group_size: int, g_idx: torch.T
     grouped = weights[group_of.argsort()].float().unflatten(0, (-1, group_size))
     low, high = grouped.amin(1).clamp(max=0), grouped.amax(1).clamp(min=1e-4)
     scales = ((high - low) / 15).to(weights.dtype)
-    zeros = (-low / scales).round().clamp(1, 15)  # the first GPTQ format cannot store 0
+    zeros = (-low / scales).round().clamp(0, 15)
     levels = (weights / scales[group_of] + zeros[group_of]).round().clamp(0, 15)
     if format == "compressed-tensors":
         tensors = {"weight_packed": pack(levels.T, 1), "weight_scale": scales.T, "weight_zero_point": pack(zeros.T, 0)}
     elif format == "awq":
         tensors = {"qweight": pack(levels, 1, _AWQ_ORDER), "qzeros": pack(zeros, 1, _AWQ_ORDER), "scales": scales}
     else:
-        tensors = {"qweight": pack(levels, 0), "qzeros": pack(zeros - int(format == "gptq"), 1), "scales": scales}
+        tensors = {"qweight": pack(levels, 0), "qzeros": pack(zeros, 1), "scales": scales}
+        tensors["qzeros"] -= 0x11111111 * (format == "gptq")  # from whole words, as GPTQModel does
     if g_idx is not None:
         tensors["weight_g_idx" if format == "compressed-tensors" else "g_idx"] = g_idx
     return tensors, (levels - zeros[group_of]).double() * scales[group_of]

@@ -12,10 +12,10 @@ struct Strides {
 
 struct RepackLayout {
   Strides weights, zeros, scales;
+  i64 zero_offset;  // added to each whole word of zeros; without those, the word itself
   int n, k, words, groups;
   int packed_along_k;   // or else along N, as zeros always are
   int nibble_order;     // along N: hex digit i is the nibble that holds element i
-  int zero_offset;      // added to a stored zero; without those, the zero itself
   int scale_row_shift;  // log2 of the channels that share a scale
   int scale_type;       // float16, bfloat16 or float32
 };
@@ -49,8 +49,9 @@ __global__ void repack_weight(u32* __restrict__ out, float* __restrict__ out_sca
     const float scale = layout.scale_type == 0   ? to_float(static_cast<const f16*>(scales)[at])
                         : layout.scale_type == 1 ? to_float(static_cast<const bf16*>(scales)[at])
                                                  : static_cast<const float*>(scales)[at];
-    const u32 zero = zeros ? nibble(zeros[n / 8 * layout.zeros.n + group * layout.zeros.k], own_nibble) : 0;
-    out_scales[n * layout.groups + own] = layout.words ? with_zero(scale, zero + layout.zero_offset) : scale;
+    const u32 stored = zeros ? zeros[n / 8 * layout.zeros.n + group * layout.zeros.k] : 0;
+    const u32 zero = nibble(stored + layout.zero_offset, own_nibble);
+    out_scales[n * layout.groups + own] = layout.words ? with_zero(scale, zero) : scale;
   });
 }
 

@@ -13,7 +13,7 @@ from jitcache.ops.framework.variants import Variant
 from jitcache.ops.gemm import FP8, SCALE_BLOCK
 from jitcache.runtime.buffers import empty, from_ints, to_ints
 from jitcache.structs import i32, i64
-from jitcache.wording import suggest
+from jitcache.wording import plural, suggest
 
 REPACK = Variant("the only one", "repack_weight", {})
 PACK_FACTOR = 8  # nibbles in a word
@@ -22,6 +22,7 @@ _NAME = "quantized_weight"
 _CHUNK = 32  # nibbles in a 16-byte load, which must all be of one group
 _LARGEST = 1 << 18  # of K and N: beyond it a group's reciprocal is not exact, or the grid is too high
 _IN_ORDER, _AWQ_ORDER = 0x76543210, 0x73625140
+_EACH_NIBBLE = 0x11111111
 
 
 class QuantizedWeight(NamedTuple):
@@ -37,11 +38,12 @@ class QuantizedWeight(NamedTuple):
 class _Format(NamedTuple):
     needed: tuple[str, ...]
     optional: tuple[str, ...] = ()
-    zero_offset: int = 0
+    zero_offset: int = 0  # added to each whole word of zero points
 
 
 _FORMATS = {
-    "gptq": _Format(("qweight", "qzeros", "scales"), ("g_idx",), zero_offset=1),
+    # GPTQModel takes 1 from all of a word's zero points at once, so one that is 0 borrows from its neighbour.
+    "gptq": _Format(("qweight", "qzeros", "scales"), ("g_idx",), zero_offset=_EACH_NIBBLE),
     "gptq_v2": _Format(("qweight", "qzeros", "scales"), ("g_idx",)),
     "awq": _Format(("qweight", "qzeros", "scales")),
     "compressed-tensors": _Format(
@@ -62,13 +64,13 @@ class RepackLayout(NamedTuple):
     weights: Strides
     zeros: Strides
     scales: Strides
+    zero_offset: i64
     n: i32
     k: i32
     words: i32
     groups: i32
     packed_along_k: i32
     nibble_order: i32
-    zero_offset: i32
     scale_row_shift: i32
     scale_type: i32
 
@@ -102,7 +104,7 @@ def _compressed_tensors(planner: Planner, packed: object, zero_point: object, sc
     weights = planner.array("weight_packed", packed, ["int32"], (n, None))
     scales = planner.array("weight_scale", scale, FLOATS, (n, None))
     if zero_point is None:
-        return _Source(weights, None, scales, zero_offset=8)
+        return _Source(weights, None, scales, zero_offset=8 * _EACH_NIBBLE)
     return _Source(
         weights, planner.array("weight_zero_point", zero_point, ["int32"], (n // PACK_FACTOR, scales.shape[1])), scales
     )
@@ -167,11 +169,13 @@ _PLANNED = "qweight qzeros scales weight_packed weight_zero_point weight weight_
 
 
 @operator(Spec(_plan, ["out_scales", "out"], list, {}))
-def quantized_weight(format: str, **tensors: Any) -> QuantizedWeight:
+def quantized_weight(format: str, group_size: int | None = None, **tensors: Any) -> QuantizedWeight:
     """Check a quantised linear layer, and repack it on its device for `ops.quantized_linear`. Do this once, at load.
 
     Args:
         format: "gptq", "gptq_v2", "awq", "compressed-tensors" or "fp8".
+        group_size: of a 4-bit layer, as in its checkpoint's settings; -1 for all of K. The last group may be short.
+            Without it or a g_idx, the groups must be equal, and of a power of two.
         tensors: the layer's tensors, under their names in the checkpoint. docs/operators.md lists them.
     """
     tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
@@ -179,9 +183,12 @@ def quantized_weight(format: str, **tensors: Any) -> QuantizedWeight:
     first = _FORMATS[format].needed[0]
     like, label = tensors[first], f"{_NAME}: {first}"
     k, n, groups = _sizes(format, tensors)
-    group_size, order, group_order = SCALE_BLOCK, None, None
     if format != "fp8":
-        group_size, order, group_order = _grouping(tensors, k, groups)
+        group_size, order, group_order = _grouping(tensors, k, groups, group_size)
+    elif group_size is None:
+        group_size, order, group_order = SCALE_BLOCK, None, None
+    else:
+        raise ArgumentError(f"{_NAME}: fp8 takes no group_size, since the shape of its scales says what they cover.")
     sorted_k = len(order) if order else k
     values = (
         None
@@ -239,15 +246,36 @@ def _sizes(format: str, tensors: dict[str, Any]) -> tuple[int, int, int]:
     return k, n, groups
 
 
-def _grouping(tensors: dict[str, Any], k: int, groups: int) -> tuple[int, list[int] | None, list[int] | None]:
+def _group_size(k: int, groups: int, given: Any) -> int:
+    """That of groups which lie in order along K."""
+    if given is None:
+        size = k // groups
+        if groups > 1 and (k % groups or size.bit_count() != 1):  # 192 may be 96 + 96, or 128 + 64
+            raise ArgumentError(
+                f"{_NAME}: the shapes do not tell the size of {groups} groups along K = {k}. "
+                "Pass group_size=, from the checkpoint's quantisation settings."
+            )
+    else:
+        size = k if given == -1 else min(int(given), k)
+        if ceil_div(k, size) != groups:
+            raise ArgumentError(
+                f"{_NAME}: group_size={given} makes {plural(ceil_div(k, size), 'group')} along K = {k}, "
+                f"but the scales are for {groups}."
+            )
+    if groups > 1 and size % _CHUNK:
+        raise ArgumentError(f"{_NAME}: {groups} groups along K = {k} do not each have a multiple of {_CHUNK}.")
+    return size
+
+
+def _grouping(
+    tensors: dict[str, Any], k: int, groups: int, given: Any
+) -> tuple[int, list[int] | None, list[int] | None]:
     """The group size, and, for act-order, the old k of each new one and the old group of each new one."""
+    if given is not None and not (hasattr(given, "__index__") and (given > 0 or given == -1)):
+        raise ArgumentError(f"{_NAME}: group_size must be a positive integer, or -1 for all of K; not {given!r}.")
     name = "g_idx" if "g_idx" in tensors else "weight_g_idx"
-    size = k // groups
-    regular = groups == 1 or (k % groups == 0 and size % _CHUNK == 0)
     if name not in tensors:
-        if not regular:
-            raise ArgumentError(f"{_NAME}: {groups} groups along K = {k} do not each have a multiple of {_CHUNK}.")
-        return size, None, None
+        return _group_size(k, groups, given), None, None
 
     group_of = to_ints(tensors[name], f"{_NAME}: {name}")
     if len(group_of) != k or not 0 <= min(group_of) <= max(group_of) < groups:
@@ -255,7 +283,11 @@ def _grouping(tensors: dict[str, Any], k: int, groups: int) -> tuple[int, list[i
     members: list[list[int]] = [[] for _ in range(groups)]
     for index, group in enumerate(group_of):
         members[group].append(index)
-    if regular and all(len(each) == size for each in members):
+    size = len(members[0])
+    is_regular = (
+        size and size % _CHUNK == 0 and all(len(each) == size for each in members[:-1]) and len(members[-1]) <= size
+    )
+    if groups == 1 or is_regular:
         order = [index for each in members for index in each]
         return size, None if order == list(range(k)) else order, None
     # A tensor-parallel shard has a different share of each group. Pad each to whole chunks, and make those the groups.
