@@ -11,17 +11,6 @@ constexpr int kChunk = 8;  // the 16-bit elements in 16 bytes
 constexpr int kSpanLanes = 8;
 constexpr int kSpan = kSpanLanes * kChunk;
 
-// Hides where an integer came from, so that the compiler neither rederives it nor keeps what it has derived from it.
-template <typename Integer>
-__device__ Integer opaque(Integer value) {
-  if constexpr (sizeof(Integer) == 8) {
-    asm volatile("" : "+l"(value));
-  } else {
-    asm volatile("" : "+r"(value));
-  }
-  return value;
-}
-
 // The first column of this lane's chunk.
 __device__ inline int chunk_column(int span) { return span * kSpan + threadIdx.x % kSpanLanes * kChunk; }
 

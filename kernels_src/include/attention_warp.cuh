@@ -99,7 +99,12 @@ class WarpAttention {
     };
     if (layout_.softcap > 0) {
       const float inward = 2 * kLog2E * layout_.scale / layout_.softcap, cap = kLog2E * layout_.softcap;
-      each_score([&](float& score, int, int) { score = cap - __fdividef(2 * cap, fast_exp2(score * inward) + 1); });
+      each_score([&](float& score, int, int) {
+        // cap * tanh(x / 2 * ln 2). Near 0 the closed form cancels, and a large cap would magnify that.
+        const float x = score * inward, half = x * (kLn2 / 2);
+        score =
+            fabsf(x) < 0.1f ? cap * half * (1 - half * half * (1.0f / 3)) : cap - __fdividef(2 * cap, fast_exp2(x) + 1);
+      });
     } else {
       // Fused with the subtraction of the maximum, a large score would leave its rounding error in the exponent.
       each_score([&](float& score, int, int) { score = __fmul_rn(score, kLog2E * layout_.scale); });

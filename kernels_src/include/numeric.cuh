@@ -56,6 +56,22 @@ __device__ inline bf16 from_float<bf16>(float value) {
   return result;
 }
 
+// Hides where an integer came from, so that the compiler neither rederives it nor keeps what it has derived from it.
+template <typename Integer>
+__device__ Integer opaque(Integer value) {
+  if constexpr (sizeof(Integer) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
+}
+
+template <typename T>
+__device__ const T* opaque(const T* global) {
+  return static_cast<const T*>(__cvta_global_to_generic(opaque(__cvta_generic_to_global(global))));
+}
+
 template <bool Condition, typename Yes, typename No>
 struct Conditional {
   using type = Yes;

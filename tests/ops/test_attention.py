@@ -114,6 +114,17 @@ def test_any_shapes_strides_and_options(device, data, dtype, size, kv_heads, gro
     batch.check(**options)
 
 
+@on(61, 80)
+@pytest.mark.parametrize("softcap", [30.0, 1e9])
+def test_a_large_soft_cap_costs_no_precision(device, softcap):
+    Batch(device, [(5, 40)], 2, 1, 64).check(softcap=softcap)
+
+
+@on(61, 80)
+def test_more_splits_than_the_merge_has_lanes_and_a_head_that_leaves_some_idle(device):
+    Batch(device, [(1, 700), (1, 3)], 2, 1, 40).check()
+
+
 @on(*SMS)
 @pytest.mark.parametrize("size", [128, 64], ids=["Qwen3-4B", "Llama-3.2-1B"])
 def test_real_models_shapes_in_a_mixed_batch_and_in_decode(device, size):

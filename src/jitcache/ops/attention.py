@@ -18,12 +18,13 @@ _NAME = "flash_attn_varlen_func"
 _HEAD_SIZES = range(8, 257, 8)
 _MMA_M = constant("include/mma.cuh", "kMmaM")
 _PAGE_UNIT = constant("include/attention_scheduler.cuh", "kPageUnit")
+_MERGE_LANES = constant("attention_merge.cu", "kMergeLanes")
 _UNBOUNDED = 1 << 30
 _ENDLESS_PAGE = (1 << 31) - 1
 
 # Decoding splits its keys until there are so many blocks, or a split has so few keys. Short splits, whose results are
-# more traffic, go only as far as a block for each SM of the largest GPU. Long ones go on until its SMs are full.
-_SHORT_SPLITS, _LONG_SPLITS = (256, 32), (1024, 256)
+# more traffic, go only as far as a warp for each scheduler of an H100. Long ones go on until its SMs are full.
+_SHORT_SPLITS, _LONG_SPLITS = (512, 32), (1024, 256)
 _MOST_SPLITS = 64
 _MOST_UNSPLIT_KEYS = 256  # so few are not worth the launch that merges
 
@@ -77,7 +78,14 @@ def _candidates(dtype: str, head_size: int) -> list[Candidates]:
     aligned, decode = ("aligned",), ("aligned", "decode")
     tensor_cores = F16_MMA if dtype == "float16" else MMA
     attention = [
-        tiled(MMA, 1, short, decode, f"16 rows by {long} keys"),
+        tiled(
+            MMA,
+            1,
+            long if size == 64 else short,
+            decode,
+            f"16 rows by {long} keys",
+            f"tensor cores, 16 x {short}, decode",
+        ),
         Variant(
             "CUDA cores, decode",
             "attention_decode",
@@ -201,7 +209,7 @@ def _plan(
     arguments = (*results, q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_k, block_table, alibi_slopes, layout)
     planned = [Launch.of(variant, (tiles * kv_heads, splits), warps * WARP, arguments)]
     if partial_out:
-        shape = rows.spread(tokens * heads, rows.packs(out, vectorized))
+        shape = rows.spread(tokens * heads, max(rows.packs(out, vectorized) * _MERGE_LANES, WARP))
         planned.append(Launch.of(planner.select(merges, aligned=vectorized), *shape, (*results, cu_seqlens_q, layout)))
     return planned
 
