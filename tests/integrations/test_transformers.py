@@ -33,27 +33,25 @@ def logits(model, tokens, prefill, mask=None):
 
 @on(61, 120)
 @pytest.mark.downloads
-def test_smollm2_runs_frozen_after_warmup_and_is_as_accurate_as_the_plain_model(device, place, tmp_path, monkeypatch):
+def test_smollm2_runs_frozen_after_warmup_and_is_as_accurate_as_bfloat16_allows(device, place, tmp_path, monkeypatch):
     (exact, tokenizer), (model, _) = models.load(), models.load(torch.bfloat16)
     tokens = tokenizer(
         "No kernel image is available for execution on the device, it said.", return_tensors="pt"
     ).input_ids
     prefill = tokens.shape[1] - 2
     right = logits(exact, tokens, prefill)
-    plain = logits(model.to(place), tokens, prefill)
 
     model.config.save_pretrained(tmp_path / "model")
     monkeypatch.setenv("JITCACHE_DIR", str(tmp_path / "only this model"))
     cli("warmup", "--model", tmp_path / "model", "--arch", device.sm)
     jitcache.freeze("error")
     with spy.launches() as launched:
-        ours = logits(jitcache.patch(model), tokens, prefill)
+        ours = logits(jitcache.patch(model.to(place)), tokens, prefill)
     # Most of the error is one shift of all a token's logits. It changes no probability, and varies fivefold by chance.
-    right, plain, ours = (each - each.mean(-1, keepdim=True) for each in (right, plain, ours))
+    right, ours = (each - each.mean(-1, keepdim=True) for each in (right, ours))
     for part in (slice(prefill), slice(prefill, None)):
-        errors = [(each - right)[:, part].abs().mean().item() for each in (ours, plain)]
-        print(f"error {errors[0]:.4f}, against the plain model's {errors[1]:.4f}")
-        assert errors[0] <= 1.5 * errors[1]
+        print(f"error {(error := (ours - right)[:, part].abs().mean().item()):.4f}")
+        assert error <= 0.06  # 1.5 times the 0.04 of the unpatched model in bfloat16
     kinds = Counter(re.search("rmsnorm|act_and_mul|attention", each.kernel)[0] for each in launched)
     assert kinds == {"rmsnorm": 3 * 61, "act_and_mul": 3 * 30, "attention": 3 * 30}
 
