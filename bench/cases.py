@@ -23,6 +23,7 @@ class Case(NamedTuple):
     peers: Mapping[str, Callable[[], object]]
     least_bytes: int = 0  # for the kernels that memory bounds
     overwritten: Sequence[torch.Tensor] = ()  # inputs that must be put back before each run
+    also_right: Sequence[torch.Tensor] = ()  # what other variants give
 
 
 def normal(*shape: int) -> torch.Tensor:
@@ -161,6 +162,7 @@ def experts(tokens: int, count: int, width: int, middle: int) -> Case:
         references.experts(x, w1, w2, shares, ids, **scales),
         {"_scaled_mm loop": loop},
         len(groups) * (w1[0].nbytes + w2[0].nbytes),
+        also_right=[references.experts(x, w1, w2, shares, ids, **scales, fp8_inputs=(True, True))],
     )
 
 

@@ -38,7 +38,8 @@ class Bench:
             tensor.copy_(original)
 
     def check(self, label: str, result: torch.Tensor) -> None:
-        if not (error := references.relative_error(result, self.case.expected)) < 0.005:
+        error = min(references.relative_error(result, each) for each in (self.case.expected, *self.case.also_right))
+        if not error < 0.005:
             raise AssertionError(f"{self.case.name} is wrong with {label}: its relative error is {error:.3g}.")
         result.fill_(torch.nan)  # the next variant may be given the same memory
         self.restore()

@@ -67,24 +67,27 @@ def experts(
     expert_map=None,
     gate_first=True,
     round_middle=True,
+    fp8_inputs=(False, False),
 ):
-    """It quantises as the kernel does. With `round_middle` it also rounds between the products, as that does."""
+    """`fp8_inputs` says which products round their input to FP8. `round_middle` rounds between them to x's dtype."""
     out, ids = (
         torch.zeros(x.shape, dtype=torch.float64, device=x.device),
         ids if expert_map is None else expert_map[ids],
     )
 
-    def product(values, weights, weight_scale, input_scale, expert):
+    def product(values, weights, weight_scale, input_scale, is_rounded, expert):
         if weight_scale is None:
             return values.double() @ weights[expert].double().T
-        values = quantise(values, input_scale, block_shape and 128)
+        values = quantise(values, input_scale, block_shape and 128) if is_rounded else values.double()
         return values @ dequantise(weights[expert], weight_scale[expert], bool(block_shape)).T
 
     for expert in range(len(w1)):
         tokens, choices = torch.where(ids == expert)
-        gate, up = product(x[tokens], w1, w1_scale, a1_scale, expert).chunk(2, -1)[:: 1 if gate_first else -1]
+        gate, up = product(x[tokens], w1, w1_scale, a1_scale, fp8_inputs[0], expert).chunk(2, -1)[
+            :: 1 if gate_first else -1
+        ]
         middle = torch.nn.functional.silu(gate) * up
-        result = product(middle.to(x.dtype) if round_middle else middle, w2, w2_scale, a2_scale, expert)
+        result = product(middle.to(x.dtype) if round_middle else middle, w2, w2_scale, a2_scale, fp8_inputs[1], expert)
         out.index_add_(0, tokens, result * shares[tokens, choices, None])
     return out
 

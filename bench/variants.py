@@ -9,7 +9,7 @@ import jitcache
 from jitcache.ops.framework import plan
 from jitcache.ops.framework.variants import Variant, select
 
-PREFERENCES = {"decode", "few", "many"}  # traits that make a variant faster, as opposed to right
+PREFERENCES = {"decode", "few", "several", "many"}  # traits that make a variant faster, as opposed to right
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@
 // [params]
 // T = ["jitcache::f16", "jitcache::bf16"]
 // Fp8 = [true, false]
-// Native = [false, true]  # multiply FP8 as it is; otherwise `quantize` has widened the input to float16
+// Native = [false, true]  # the input is FP8 too, from quantize.cu
 // BlockM = 64
 // BlockN = 64
 // Warps = 4
@@ -31,6 +31,7 @@ struct GemmLayout {
   int gate_row, up_row;  // where each half of the weights starts
   int scale_row_shift;   // log2 of the weight rows that share a scale
   int is_blockwise;      // the scales change along K
+  int band;              // as in TileIndex
 };
 
 struct RowTile {
@@ -61,20 +62,21 @@ __device__ RowTile find_row_tile(const int* starts, int experts, int tile) {
 
 // `out` is dense, with a row for each pair.
 template <typename T, bool Fp8, bool Native, typename Config, typename W = typename Conditional<Fp8, e4m3, T>::type,
-          typename In = typename Conditional<Fp8 && !Native, f16, W>::type>
+          typename In = typename Conditional<Native, e4m3, T>::type>
 __global__ void __launch_bounds__(Config::kThreads, Config::kMinBlocks)
     grouped_gemm(void* __restrict__ out, const In* __restrict__ input, const W* __restrict__ weights,
                  const float* __restrict__ input_scales, const float* __restrict__ weight_scales,
                  const int* __restrict__ groups, GemmLayout layout) {
-  const RowTile tile = find_row_tile<Config::kBlockM>(groups, layout.experts, blockIdx.z * gridDim.x + blockIdx.x);
+  const TileIndex own(layout.band);
+  const RowTile tile = find_row_tile<Config::kBlockM>(groups, layout.experts, own.row);
   if (tile.count == 0) return;
   const int* pairs = groups + layout.experts + 1 + tile.first;
-  const int first_column = blockIdx.y * Config::kBlockN;
+  const int first_column = own.column * Config::kBlockN;
   const int scales_per_input = layout.is_blockwise ? (layout.k + kPromotionK - 1) / kPromotionK : 1;
 
   const auto input_row = [&](int row) {
     const i64 index = static_cast<u32>(pairs[min(row, tile.count - 1)]) / layout.pairs_per_input;
-    return GemmRow<In>{input + index * layout.input_stride, Fp8 ? input_scales + index * scales_per_input : nullptr};
+    return GemmRow<In>{input + index * layout.input_stride, Native ? input_scales + index * scales_per_input : nullptr};
   };
   const auto weight_row = [&](int column) {
     const int half = column % 2 ? layout.up_row : layout.gate_row;
@@ -95,7 +97,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kMinBlocks)
     }
   };
   const KRange range = {0, layout.k, layout.is_blockwise ? u32{(1ull << 32) / kPromotionK} : 0};
-  block_product<In, W, Fp8, Config>(range, input_row, weight_row, store);
+  block_product<In, W, Config>(range, tile.count, input_row, weight_row, store);
 }
 
 }  // namespace jitcache

@@ -13,12 +13,10 @@
 
 namespace jitcache {
 
-// A warp does one group. `out` and `scales` are dense. If `widened`, the e4m3 values are stored as float16, for a GEMM that
-// cannot multiply FP8 and would convert them again for each tile of columns.
+// A warp does one group. `out` and `scales` are dense.
 template <typename T, bool Vectorized>
-__global__ void quantize(void* __restrict__ out, float* __restrict__ scales, const T* __restrict__ input,
-                         const float* __restrict__ fixed, i64 rows, i64 stride, int width, int group_width,
-                         bool widened) {
+__global__ void quantize(e4m3* __restrict__ out, float* __restrict__ scales, const T* __restrict__ input,
+                         const float* __restrict__ fixed, i64 rows, i64 stride, int width, int group_width) {
   constexpr int N = kPackSize<T, Vectorized>;
   constexpr float kLeastLargest = 1e-10f;  // so that a row of zeros has a scale to divide by
   const int groups = (width + group_width - 1) / group_width;
@@ -40,12 +38,7 @@ __global__ void quantize(void* __restrict__ out, float* __restrict__ scales, con
   if (threadIdx.x == 0) scales[own_row()] = scale;
   for (int index = threadIdx.x; index < packs; index += kWarp) {
     const auto x = Pack<T, N>::load(input, index);
-    const auto rounded = Pack<e4m3, N>::of([&](int i) { return x[i] / scale; });
-    if (widened) {
-      Pack<f16, N>::of([&](int i) { return rounded[i]; }).store(static_cast<f16*>(out) + row * width + start, index);
-    } else {
-      rounded.store(static_cast<e4m3*>(out) + row * width + start, index);
-    }
+    Pack<e4m3, N>::of([&](int i) { return x[i] / scale; }).store(out + row * width + start, index);
   }
 }
 

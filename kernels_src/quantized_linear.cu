@@ -1,6 +1,6 @@
 // out = input W + bias, for 4-bit or FP8 weights.
 //
-// With `partials`, K is split over blockIdx.z, each block leaves its sums there, and split_k_sum.cu finishes.
+// With `partials`, K is split over blockIdx.y, each block leaves its sums there, and split_k_sum.cu finishes.
 //
 // /// kernel
 // entry = "jitcache::quantized_linear<T, Fp8, jitcache::GemmConfig<BlockM, BlockN, Warps, Stages, TensorCores, Vectorized>>"
@@ -25,6 +25,7 @@ struct LinearLayout {
   int n, k, k_per_split;
   int groups;
   int group_reciprocal;  // as in KRange
+  int band;              // as in TileIndex
 };
 
 // `rows` locates the input and `out`. `scales` is (n, groups), and `partials` (splits, rows, n), both dense.
@@ -33,8 +34,9 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kMinBlocks)
     quantized_linear(T* __restrict__ out, float* __restrict__ partials, const T* __restrict__ input,
                      const W* __restrict__ weights, const float* __restrict__ scales, const T* __restrict__ bias,
                      Rows<2> rows, LinearLayout layout) {
-  const int split = partials ? blockIdx.z : 0, first_column = blockIdx.y * Config::kBlockN;
-  const i64 first_row = i64{(blockIdx.z - split) * gridDim.x + blockIdx.x} * Config::kBlockM;
+  const TileIndex tile(layout.band);
+  const int split = blockIdx.y, first_column = tile.column * Config::kBlockN;
+  const i64 first_row = i64{tile.row} * Config::kBlockM;
   if (first_row >= rows.count) return;
   const int count = min(rows.count - first_row, i64{Config::kBlockM});
 
@@ -60,7 +62,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kMinBlocks)
   };
   const int first = split * layout.k_per_split;
   const KRange range = {first, min(first + layout.k_per_split, layout.k), static_cast<u32>(layout.group_reciprocal)};
-  block_product<T, W, false, Config>(range, input_row, weight_row, store);
+  block_product<T, W, Config>(range, count, input_row, weight_row, store);
 }
 
 }  // namespace jitcache

@@ -25,6 +25,10 @@ __device__ void cp_async_zfill(T* to, const T* from, int count) {
   }
 }
 
+__device__ inline void prefetch_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global)));
+}
+
 // After this, every copy that any thread of the block has started can be read.
 __device__ inline void cp_async_wait_all() {
 #if __CUDA_ARCH__ >= 800

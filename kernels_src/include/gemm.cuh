@@ -1,10 +1,11 @@
 // One block's tile of C = A B^T, for the experts and for quantized_linear. Both operands run along K.
 //
-// A kernel says where its rows are, and what becomes of the sums:
+// A kernel says how many of the tile's input rows are real, where its rows are, and what becomes of the sums:
 //   input_row(row) and weight_row(column) give a GemmRow, a readable one also for the tile's padding;
 //   store(row, column, left, right) takes the sums of an even column and the next.
 #pragma once
 
+#include "gemm_mixed.cuh"
 #include "gemm_warp.cuh"
 #include "gemv.cuh"
 
@@ -14,18 +15,21 @@ namespace jitcache {
 template <int BlockM, int BlockN, int Warps, int Stages, bool TensorCores, bool Vectorized>
 struct GemmConfig {
   static constexpr int kBlockM = BlockM, kBlockN = BlockN, kWarps = Warps, kThreads = Warps * kWarp, kStages = Stages;
-  // A GEMV hides latency only behind other warps. Blackwell's code would spill in a quarter of the registers.
-  static constexpr int kMinBlocks = BlockM > 1 ? 1 : __CUDA_ARCH__ >= 1000 ? 3 : 4;
+  // With few tokens, only other warps hide the latency of the weights. Blackwell's GEMV would spill in a quarter of the registers.
+  static constexpr int kGemvBlocks = __CUDA_ARCH__ >= 1000 ? 3 : 4;
+  static constexpr int kMinBlocks = BlockM == 1 ? kGemvBlocks : Stages > 1 && BlockM <= kMmaM ? 20 / Warps : 1;
   static constexpr bool kTensorCores = TensorCores, kVectorized = Vectorized;
 };
 
-// FP8's sums move to float32 totals after this much of K: it is a block scale's width, and Ada's FP8 `mma` keeps only 13
-// bits of its accumulator.
-constexpr int kPromotionK = 128;
+// A block's place among the tiles. `band` row tiles run side by side, and so share their weights in L2.
+struct TileIndex {
+  u32 row, column;
 
-template <typename In, typename W, bool ScaledInput, typename Config, typename InputRow, typename WeightRow,
-          typename Store>
-__device__ void block_gemm(KRange range, InputRow input_row, WeightRow weight_row, Store store) {
+  __device__ explicit TileIndex(u32 band) : row(blockIdx.z * band + blockIdx.x % band), column(blockIdx.x / band) {}
+};
+
+template <typename In, typename W, typename Config, typename InputRow, typename WeightRow, typename Store>
+__device__ void block_gemm(KRange range, int count, InputRow input_row, WeightRow weight_row, Store store) {
   using E = typename Conditional<Config::kTensorCores, In, float>::type;
   constexpr int kBlockM = Config::kBlockM, kBlockN = Config::kBlockN, kBlockK = kBlockKBytes / sizeof(E);
   constexpr int kWarpsM = kBlockM > kMmaM ? 2 : 1, kWarpsN = Config::kWarps / kWarpsM;
@@ -34,8 +38,9 @@ __device__ void block_gemm(KRange range, InputRow input_row, WeightRow weight_ro
   using Warp = WarpGemm<E, kBlockM / kWarpsM, kBlockN / kWarpsN>;
 
   extern __shared__ uint4 shared[];
-  TileLoader<In, E, kBlockM, Config> inputs(reinterpret_cast<char*>(shared), range, input_row);
-  TileLoader<W, E, kBlockN, Config> weights(reinterpret_cast<char*>(shared) + inputs.kSharedBytes, range, weight_row);
+  TileLoader<In, E, kBlockM, Config> inputs(reinterpret_cast<char*>(shared), range, count, input_row);
+  TileLoader<W, E, kBlockN, Config> weights(reinterpret_cast<char*>(shared) + inputs.kSharedBytes, range, kBlockN,
+                                            weight_row);
   const int steps = (range.end - range.first + kBlockK - 1) / kBlockK;
   const auto start = [&](int step) {
     if (step < steps) inputs.start(step), weights.start(step);
@@ -79,7 +84,7 @@ __device__ void block_gemm(KRange range, InputRow input_row, WeightRow weight_ro
 #pragma unroll
         for (int j = 0; j < 2; ++j) {
           totals.sums[m][n].at[half][j] +=
-              warp.sums[m][n].at[half][j] * (ScaledInput ? of_rows[row] : 1) * of_columns[column + j];
+              warp.sums[m][n].at[half][j] * (kSame<In, e4m3> ? of_rows[row] : 1) * of_columns[column + j];
           warp.sums[m][n].at[half][j] = 0;
         }
       });
@@ -93,12 +98,14 @@ __device__ void block_gemm(KRange range, InputRow input_row, WeightRow weight_ro
   });
 }
 
-template <typename In, typename W, bool ScaledInput, typename Config, typename... Arguments>
-__device__ void block_product(Arguments... arguments) {
-  if constexpr (Config::kBlockM < kMmaM) {
-    block_gemv<In, W, Config>(arguments...);
+template <typename In, typename W, typename Config, typename... Arguments>
+__device__ void block_product(KRange range, int count, Arguments... arguments) {
+  if constexpr (Config::kStages > 1 && !kSame<In, W>) {
+    block_mixed_gemm<In, W, Config>(range, count, arguments...);
+  } else if constexpr (Config::kBlockM < kMmaM) {
+    block_gemv<In, W, Config>(range, arguments...);
   } else {
-    block_gemm<In, W, ScaledInput, Config>(arguments...);
+    block_gemm<In, W, Config>(range, count, arguments...);
   }
 }
 

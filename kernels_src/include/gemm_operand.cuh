@@ -7,6 +7,10 @@
 
 namespace jitcache {
 
+// FP8's sums move to float32 totals after this much of K: it is a block scale's width, and Ada's FP8 `mma` keeps only 13
+// bits of its accumulator.
+constexpr int kPromotionK = 128;
+
 template <typename G>
 constexpr int kChunkSize = kSame<G, u4x8> ? 32 : kVectorBytes / sizeof(G);
 

@@ -46,13 +46,12 @@ __device__ void block_gemv(KRange range, InputRow input_row, WeightRow weight_ro
     }
 #pragma unroll
     for (int m = 0; kScaled && m < M; ++m) {
-      const float own = inputs[m].scales ? __ldg(inputs[m].scales + group) : 1;
 #pragma unroll
       for (int n = 0; n < N; ++n) {
         if constexpr (kSame<W, u4x8>) {  // the zero comes off once for the whole chunk
           sums[m][n] += (partial[m][n] - biased_zero_of(scales[n]) * input_sums[m]) * scale_of(scales[n]);
         } else {
-          sums[m][n] += partial[m][n] * own * scales[n];
+          sums[m][n] += partial[m][n] * scales[n];
         }
       }
     }

@@ -12,8 +12,8 @@ struct u4x8 {
   __device__ static constexpr int shift_of(int element) { return element / 2 * 4 + element % 2 * 16; }
 };
 
-// A group's scale and zero travel as one float: the zero, from 0 to 16, takes the place of the scale's last bits.
-constexpr u32 kZeroBits = 31;
+// A group's scale and zero travel as one float: the zero, from 0 to 15, takes the place of the scale's last bits.
+constexpr u32 kZeroBits = 15;
 
 __device__ inline float with_zero(float scale, u32 zero) {
   return __uint_as_float((__float_as_uint(scale) & ~kZeroBits) | zero);
@@ -41,10 +41,14 @@ __device__ inline float biased(u4x8 word, int element, float biased_zero) {
 // Elements 2 * pair and the next, dequantised to T with one rounding.
 template <typename T>
 __device__ u32 dequantize_pair(u4x8 word, int pair, float scale_and_zero) {
-  constexpr u32 kUnitUlp = (kSame<T, f16> ? 0x6400 : 0x4300) * kBothHalves;  // 1024 and 128
   constexpr u32 kOne = (kSame<T, f16> ? 0x3c00 : 0x3f80) * kBothHalves;
-  const u32 both = as_mantissa(word.bits >> 4 * pair, 15 * kBothHalves, kUnitUlp);
-  const u32 difference = fma_x2<T>(both, kOne, kBothSigns + kUnitUlp + zero_of(scale_and_zero) * kBothHalves);
+  // A nibble reads as it is under the exponent of 1024 in float16, or of 128 in bfloat16. float16 has room to leave
+  // every other one four bits up, under the exponent of 64, which saves its shift.
+  const int place = kSame<T, f16> ? pair % 2 * 4 : 0;
+  const u32 exponent = (place ? 0x5400 : kSame<T, f16> ? 0x6400 : 0x4300) * kBothHalves;
+  const u32 both = as_mantissa(word.bits >> (4 * pair - place), 15 * kBothHalves << place, exponent);
+  const u32 zero = exponent + zero_of(scale_and_zero) * (kBothHalves << place);
+  const u32 difference = fma_x2<T>(both, kOne, kBothSigns + zero);
   return fma_x2<T>(difference, from_float<T>(scale_of(scale_and_zero)).bits * kBothHalves, kBothSigns);
 }
 

@@ -49,8 +49,18 @@ __device__ uint4 ldmatrix_x4(const void* row) {
   }
 JITCACHE_MMA(f16, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32")
 JITCACHE_MMA(bf16, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")
-#if __CUDA_ARCH__ >= 890
+#if __CUDA_ARCH__ >= 890 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1204
 JITCACHE_MMA(e4m3, "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32")
+#else
+// Compilers before CUDA 12.4 lack that instruction. Which variants a GPU can choose must not depend on the compiler, so
+// the same product is made of two in float16, which holds every e4m3 value.
+__device__ inline void mma_sync(e4m3, Fragment& c, uint4 a, u32 b0, u32 b1) {
+#pragma unroll
+  for (int upper = 0; upper < 2; ++upper) {
+    const auto wide = [&](u32 word) { return widen<f16>(word, upper); };
+    mma_sync(f16{}, c, {wide(a.x), wide(a.y), wide(a.z), wide(a.w)}, wide(b0), wide(b1));
+  }
+}
 #endif
 
 #elif __CUDA_ARCH__ >= 750

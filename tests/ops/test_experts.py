@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import references
 import torch
@@ -41,16 +43,18 @@ def placed(device, arguments, keywords):
     }
 
 
-def assert_right(out, arguments, keywords):
-    assert references.relative_error(out.cpu(), references.experts(*arguments, **keywords)) < 0.005
-    # Rounding between the products moves some values by a whole step of e4m3, and one token cannot average that out.
-    unrounded = references.experts(*arguments, **keywords, round_middle=False)
-    assert references.relative_error(out.cpu(), unrounded) < (0.025 if len(out) > 3 else 2**-3)
+def assert_right(device, out, arguments, keywords):
+    """Only FP8 tensor cores round their input to FP8. They take rows of whole vectors, and more than one token."""
+    rounded = [device.sm in (89, 120) and len(out) > 1 and each.shape[2] % 16 == 0 for each in arguments[1:3]]
+    expected = functools.partial(references.experts, *arguments, **keywords, fp8_inputs=rounded)
+    assert references.relative_error(out.cpu(), expected()) < 0.005
+    # Rounding between the products moves some values by a whole step of e4m3, and few tokens cannot average that out.
+    assert references.relative_error(out.cpu(), expected(round_middle=False)) < (0.025 if len(out) > 3 else 2**-3)
 
 
 def check(device, arguments, keywords):
     there, options = placed(device, arguments, keywords)
-    assert_right(out := fused_experts(*there, **options), arguments, keywords)
+    assert_right(device, out := fused_experts(*there, **options), arguments, keywords)
     return out
 
 
@@ -86,8 +90,17 @@ def test_all_tokens_on_one_expert_and_the_others_empty(device, scales):
 @on(*SMS)
 @pytest.mark.parametrize("scales", [None, "block"])
 def test_every_tile(device, scales):
-    for tokens in (1, 3, 12, 200):
+    for tokens in (1, 3, 12, 30, 200):
         check(device, *layer(tokens, 2, 144, 16, top_k=1, dtype=torch.float16, scales=scales))
+
+
+@on(61, 70, 75, 80)
+@pytest.mark.parametrize("tokens", [1, 12])
+def test_without_fp8_tensor_cores_the_inputs_keep_their_precision_and_range(device, tokens):
+    """With this input scale, rounding to FP8 would saturate nearly every value."""
+    arguments, keywords = layer(tokens, 2, 64, 32)
+    arguments[0] *= 1e5  # past float16's range
+    check(device, arguments, keywords | {"a1_scale": torch.tensor(0.01)})
 
 
 @on(80)
@@ -125,6 +138,8 @@ def test_an_id_that_names_no_expert_adds_nothing(device):
     arguments, keywords = layer(3, 2, 32, 16)
     arguments[4] = torch.tensor([[0, 2], [-1, 1], [99, -5]])
     assert not check(device, arguments, keywords)[2].any()
+    arguments[4][2] = torch.tensor([2**32, 1 - 2**32])  # their low words do name experts
+    assert not check(device, arguments, keywords)[2].any()
 
 
 @on(61, 90)
@@ -137,7 +152,7 @@ def test_a_graph_is_replayed_with_other_routing(device):
     arguments[4][:19, 0] = 3
     there[3].copy_(arguments[3]), there[4].copy_(arguments[4])
     replay()
-    assert_right(out, arguments, keywords)
+    assert_right(device, out, arguments, keywords)
 
 
 def test_the_result_does_not_depend_on_the_order_of_blocks(emulator, lasting_cache):

@@ -25,8 +25,8 @@ def layer(kind, k, n, dtype=torch.float16, group_size=32, act_order=False):
     return kind, *checkpoints.four_bit(kind, weights, group_size, g_idx)
 
 
-def load(device, format, tensors):
-    return jitcache.quantized_weight(format, **{name: device.put(tensor) for name, tensor in tensors.items()})
+def load(device, format, tensors, group_size=None):
+    return jitcache.quantized_weight(format, group_size, **{name: device.put(each) for name, each in tensors.items()})
 
 
 def assert_right(out, expected):
@@ -43,7 +43,7 @@ def check(device, x, format, tensors, matrix):
 def test_every_tile(device, kind, monkeypatch):
     """One token, a handful, few, some, and many; N and the tokens leave the last tile part full."""
     monkeypatch.setattr(linear, "_LARGE_TOKENS", 100)
-    for tokens, k, n in [(1, 4352, 24), (3, 384, 24), (13, 1152, 8), (70, 192, 72), (120, 192, 120)]:
+    for tokens, k, n in [(1, 4352, 24), (3, 384, 24), (13, 1152, 8), (27, 1216, 136), (70, 192, 72), (120, 192, 120)]:
         check(device, normal(tokens, k, dtype=torch.float16), *layer(kind, k, n, group_size=64))
 
 
@@ -57,7 +57,8 @@ def test_any_format_sizes_and_strides(device, data, dtype, kind):
     leading, offset = data.draw(st.sampled_from([(), (2, 7)])), data.draw(st.sampled_from([0, 1, 8]))
     x, bias = normal(*leading, k + offset, dtype=dtype), normal(n, dtype=dtype)
     out = device.put(torch.zeros(*leading, n + offset, dtype=dtype))
-    quantized_linear(device.put(x)[..., offset:], load(device, format, tensors), device.put(bias), out[..., offset:])
+    weight = load(device, format, tensors, group_size if kind in FOUR_BIT else None)
+    quantized_linear(device.put(x)[..., offset:], weight, device.put(bias), out[..., offset:])
     assert_right(out[..., offset:], x[..., offset:].double() @ matrix + bias)
     assert not out[..., :offset].any()
 
@@ -79,6 +80,28 @@ def test_every_e4m3_weight_is_exact_and_nan_stays_nan(device):
     for dtype, tokens in [(torch.float16, 1), (torch.float16, 16), (torch.bfloat16, 16)]:
         out = quantized_linear(device.put(torch.ones(tokens, 32, dtype=dtype)), loaded)
         torch.testing.assert_close(out[-1].cpu().float(), weight.float().sum(1), rtol=0, atol=0, equal_nan=True)
+
+
+@on(61, 80)
+def test_a_gptq_zero_point_of_0_borrows_from_its_neighbours(device):
+    """GPTQModel stores the zero points 0, 0, 5, 15, 1, 8, 8, 0 as this word."""
+    zeros, levels = torch.tensor([0, 0, 5, 15, 1, 8, 8, 0]), torch.arange(32 * 8).view(32, 8) % 13
+    qzeros = torch.tensor([[0xF770E3EF - 2**32]], dtype=torch.int32)
+    tensors = {"qweight": checkpoints.pack(levels, 0), "qzeros": qzeros, "scales": torch.ones(1, 8)}
+    out = quantized_linear(device.put(torch.eye(32, dtype=torch.float16)), load(device, "gptq", tensors))
+    assert torch.equal(out.cpu(), (levels - zeros).half())
+
+
+@on(61, 80)
+@pytest.mark.parametrize(("k", "group_size"), [(192, 128), (896, 256), (136, 128)])
+def test_a_short_last_group_is_read_as_stated_and_never_guessed(device, k, group_size):
+    _, tensors, matrix = layer("gptq", -(-k // group_size) * group_size, 16, group_size=group_size)
+    tensors["qweight"], g_idx = tensors["qweight"][: k // 8], torch.arange(k, dtype=torch.int32) // group_size
+    for weight in (load(device, "gptq", tensors, group_size), load(device, "gptq", tensors | {"g_idx": g_idx})):
+        for x in (normal(tokens, k, dtype=torch.float16) for tokens in (1, 9)):
+            assert_right(quantized_linear(device.put(x), weight), x.double() @ matrix[:k])
+    with pytest.raises(ArgumentError, match="Pass group_size="):
+        load(device, "gptq", tensors)
 
 
 @on(61, 80)
@@ -135,6 +158,11 @@ def test_a_graph_replays_act_order_and_split_k_with_other_input(device):
         ("gptq", {"format": "awq"}, "groups along K = 8|qweight must have the shape"),
         ("gptq", {"qzeros": torch.zeros(2, 4).int()}, "these are not 16 channels of 4 bits"),
         ("gptq", {"scales": torch.ones(4, 16)}, "4 groups along K = 64 do not each have a multiple of 32"),
+        ("gptq", {"group_size": 64}, "group_size=64 makes 1 group along K = 64, but the scales are for 2"),
+        ("gptq", {"group_size": 2**32 + 32}, "makes 1 group"),
+        ("gptq", {"group_size": 0}, "group_size must be a positive integer, or -1"),
+        ("gptq", {"group_size": 32.0}, "group_size must be a positive integer, or -1"),
+        ("block", {"group_size": 128}, "fp8 takes no group_size"),
         ("gptq", {"g_idx": torch.full((64,), 2).int()}, "g_idx must have 64 numbers from 0 to 1"),
         ("gptq", {"g_idx": torch.zeros(64).long()}, "g_idx must be a contiguous int32"),
         ("compressed-tensors", {"weight_shape": torch.tensor([16, 32])}, "is not 4-bit"),

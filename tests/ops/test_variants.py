@@ -19,7 +19,7 @@ from jitcache.ops.framework.variants import Variant, select
 from jitcache.runtime import devices, launcher
 
 KNOWN_SMS = sorted(sm for sm in toolchain.listed_sms((12, 9)) | toolchain.listed_sms((13, 5)) if sm >= 60)
-MAIN_SMS = (61, 70, 75, 80, 89, 90, 100, 120)  # each of the others compiles the same source as one of these
+MAIN_SMS = (60, 61, 70, 75, 80, 89, 90, 100, 120)  # each of the others compiles the same source as one of these
 DTYPE = torch.bfloat16
 
 
@@ -55,6 +55,10 @@ def sweep(sm):
         tensors = {"weight_packed": blank(19456, 320, dtype=torch.int32), "weight_scale": blank(19456, 20)}
         weight = jitcache.quantized_weight("compressed-tensors", **tensors)  # Qwen3-4B's gate and up
         yield "quantized_linear", (blank(tokens, 2560, offset=offset), weight), {}
+    # The largest documented layer, in each tile.
+    tensors = {"weight": blank(262_144, 1024, dtype=torch.float8_e4m3fn), "weight_scale": torch.ones(())}
+    for tokens in (1, 2, 9, 17, 64, 1024) if sm in MAIN_SMS else ():
+        yield "quantized_linear", (blank(tokens, 1024), jitcache.quantized_weight("fp8", **tensors)), {}
 
 
 @pytest.mark.parametrize("sm", KNOWN_SMS)
@@ -74,6 +78,9 @@ def test_each_choice_compiles_fits_and_is_warmed(sm, monkeypatch, lasting_cache)
     warmed = {job.kernel for job in warmup.plan(warmup.selections([], {"dtype": DTYPE}), [device.destination])}
     chosen = {launch.kernel for launch in planned}
     assert chosen <= warmed
+    if sm == 60:  # it has fast float16 arithmetic and sm_61 has not, so their GEMV and decode are different code
+        assert any(launch.kernel.source.name == "attention_decode" for launch in planned)
+        assert any("GemmConfig<1," in launch.kernel.source.entry.replace(" ", "") for launch in planned)
     with device.entered() as context:
         for launch in planned:
             function = launch.kernel.load(context, 0)
@@ -103,7 +110,7 @@ def test_on_an_l4_the_hopper_variant_is_passed_over_with_its_reason_and_refused_
     assert verdicts("L4").items() > {("Hopper's deep pipeline", "needs sm_90"), ("FP8 tensor cores", None)}
     assert verdicts("H100")["Hopper's deep pipeline"] is None
     assert re.search("passed over +grouped_gemm +Hopper's deep pipeline", cli("list", "--arch", "L4").stdout)
-    assert len(jitcache.warmup("fused_experts", arch="H100", variant="hopper", dtype=DTYPE, fp8=True)) == 1
+    assert len(jitcache.warmup("fused_experts", arch="H100", variant="hopper", dtype=DTYPE, fp8=True)) == 2
     with pytest.raises(
         jitcache.UnsupportedDeviceError, match=r"Hopper's deep pipeline.*needs sm_90, so it cannot run on sm_89"
     ):

@@ -34,6 +34,7 @@ class GemmLayout(NamedTuple):
     up_row: i32
     scale_row_shift: i32
     is_blockwise: i32
+    band: i32
 
 
 class Routing(NamedTuple):
@@ -51,7 +52,7 @@ class Routing(NamedTuple):
 
 def _candidates(dtype: str, fp8: bool) -> list[Candidates]:
     params: dict[str, Value] = {"T": dtype, "Fp8": fp8, "Native": False}
-    product = Gemm("grouped_gemm", params, "float16" if fp8 else dtype, 8 if fp8 else 16)
+    product = Gemm("grouped_gemm", params, dtype, 8 if fp8 else 16)
     grouping, summing = [Variant("the only one", "experts_group", {})], by_alignment("experts_sum", T=dtype)
     quantising = [by_alignment("quantize", T=dtype)] if fp8 else []
     return [product.candidates(deep_pipeline=True, native_fp8=fp8), grouping, summing, *quantising]
@@ -63,7 +64,7 @@ class _Gemm(NamedTuple):
     weights: Operand
     weight_scale: Operand | None
     input_scale: Operand | None
-    quantised: Operand | None  # the input in e4m3, with room to widen it, and its scales
+    quantised: Operand | None  # room for the input in e4m3, and for its scales
     scales: Operand | None
     out: Operand
 
@@ -84,14 +85,18 @@ def _weight_scale_layout(planner: Planner, gemm: _Gemm, blockwise: bool) -> tupl
     return scale.strides[0], scale.strides[1], 0
 
 
-def _quantise(planner: Planner, candidates: Candidates, gemm: _Gemm, blockwise: bool, widened: bool) -> Launch:
-    input, fixed, name = gemm.input, gemm.input_scale, f"a{gemm.number}_scale"
-    if fixed is not None:
+def _check_input_scale(planner: Planner, gemm: _Gemm) -> None:
+    if (fixed := gemm.input_scale) is not None:
+        name = f"a{gemm.number}_scale"
         planner.require(isinstance(fixed, Operand) and fixed.size == 1, name, "must be an array of one element")
         planner.array(name, fixed.view((1,), (1,)), ["float32"])
+
+
+def _quantise(planner: Planner, candidates: Candidates, gemm: _Gemm, blockwise: bool) -> Launch:
+    input = gemm.input
     count, width = input.shape
     group, warps = SCALE_BLOCK if blockwise else width, rows.THREADS // WARP
-    arguments = (gemm.quantised, gemm.scales, input, fixed, count, input.strides[0], width, group, widened)
+    arguments = (gemm.quantised, gemm.scales, input, gemm.input_scale, count, input.strides[0], width, group)
     blocks = ceil_div(count * ceil_div(width, group), warps)
     return Launch.of(planner.select(candidates, aligned=rows.aligned(input)), blocks, (WARP, warps), arguments)
 
@@ -101,10 +106,11 @@ def _select(planner: Planner, candidates: Candidates, gemm: _Gemm, tokens: int) 
     share = gemm.out.shape[0] / gemm.weights.shape[0]
     return planner.select(
         candidates,
-        aligned=rows.aligned(gemm.quantised or gemm.input, gemm.weights),
+        aligned=rows.aligned(gemm.input, gemm.weights),
         one=tokens == 1,
         handful=tokens <= 4 or share <= 2,
         few=tokens <= SMALL.block_m or share <= SMALL.block_m / 2,
+        several=tokens <= 32 or share <= 16,
         many=share >= LARGE.block_m * 3 / 4,
     )
 
@@ -112,9 +118,13 @@ def _select(planner: Planner, candidates: Candidates, gemm: _Gemm, tokens: int) 
 def _grouped_gemm(
     planner: Planner, variant: Variant, gemm: _Gemm, groups: Operand, gate_first: bool, blockwise: bool
 ) -> Launch:
-    input, weights, gated = gemm.quantised or gemm.input, gemm.weights, gemm.number == 1
+    input = gemm.quantised if gemm.quantised and variant.params["Native"] else gemm.input
+    weights, gated = gemm.weights, gemm.number == 1
     (pairs, n), (experts, columns, k) = gemm.out.shape, weights.shape
     scale_layout = _weight_scale_layout(planner, gemm, blockwise) if gemm.quantised else (0, 0, 0)
+    # The most row tiles that any routing needs: each active expert may leave one part full.
+    row_tiles = min(pairs // tile_of(variant)[0] + experts, pairs)
+    blocks, band = grid(variant, row_tiles, columns)
     layout = GemmLayout(
         input_stride=input.strides[0],
         expert_stride=weights.strides[0],
@@ -130,11 +140,9 @@ def _grouped_gemm(
         up_row=n if gated and gate_first else 0,
         scale_row_shift=scale_layout[2],
         is_blockwise=blockwise,
+        band=band,
     )
-    # The most row tiles that any routing needs: each active expert may leave one part full.
-    row_tiles = min(pairs // tile_of(variant)[0] + experts, pairs)
     arguments = (gemm.out, input, weights, gemm.scales, gemm.weight_scale, groups, structs.pack(layout))
-    blocks = grid(variant, row_tiles, columns)
     return Launch.of(variant, blocks, threads(variant, blocks, k * weights.itemsize), arguments)
 
 
@@ -201,8 +209,10 @@ def _plan(
         _Gemm(1, hidden_states, w1, w1_scale, a1_scale, input_fp8, input_scales, middle),
         _Gemm(2, middle, w2, w2_scale, a2_scale, middle_fp8, middle_scales, results),
     ):
+        _check_input_scale(planner, gemm)
         variant = _select(planner, product, gemm, tokens)
-        planned += [_quantise(planner, each, gemm, blockwise, not variant.params["Native"]) for each in quantising]
+        if variant.params["Native"]:  # any other variant would lose precision by it, and gain no speed
+            planned.append(_quantise(planner, quantising[0], gemm, blockwise))
         planned.append(_grouped_gemm(planner, variant, gemm, groups, gate_first, blockwise))
     vectorized = rows.aligned(out)
     arguments = (out, results, topk_weights, topk_ids, expert_map, routing, out.strides[0], width)
@@ -265,7 +275,7 @@ def fused_experts(
             workspaces += [None, None]
         else:
             scales = (count, ceil_div(k, SCALE_BLOCK) if block_shape else 1)
-            workspaces += [workspace(like, label, (count, k), "float16"), workspace(like, label, scales, "float32")]
+            workspaces += [workspace(like, label, (count, k), "uint8"), workspace(like, label, scales, "float32")]
     scales_given = (w1_scale, w2_scale, a1_scale, a2_scale)
     fused_experts.run(
         like, w1, w2, topk_weights, topk_ids, *scales_given, expert_map, bool(block_shape), gate_first, out, *workspaces

@@ -4,18 +4,23 @@ import math
 from typing import NamedTuple
 
 from jitcache.compiler.capabilities import F16_MMA, FP8_MMA, HOPPER, MMA, Feature
+from jitcache.driver_api import MAX_GRID
 from jitcache.ops.framework.rows import VECTOR_BYTES, WARP, ceil_div
 from jitcache.ops.framework.variants import Variant
 from jitcache.templates.builtin import constant
 from jitcache.templates.parameters import Value
 
 FP8 = "float8_e4m3fn"
-SCALE_BLOCK = constant("include/gemm.cuh", "kPromotionK")  # of FP8's block scales, both ways
+SCALE_BLOCK = constant("include/gemm_operand.cuh", "kPromotionK")  # of FP8's block scales, both ways
 
 _BLOCK_K_BYTES = constant("include/gemm_loader.cuh", "kBlockKBytes")
+_MIXED_K = constant("include/gemm_mixed.cuh", "kMixedK")
 _BAND = 8  # row tiles that run side by side, and so share their weights in L2
-_CUDA_CORE_BITS = 32
 _GEMV_WARPS = 2048  # about as many as the largest GPUs hold at once
+
+# K is split until a GPU of about 130 SMs is full: of the small tiles with cp.async, an SM holds over twice the warps.
+_SPLIT_WARPS, _LIGHT_SPLIT_WARPS = 1056, 2560
+MOST_PARTIAL_SUMS = _SPLIT_WARPS * 64 * 32  # no warp has more than 64 x 32
 
 
 class Tile(NamedTuple):
@@ -32,12 +37,19 @@ LARGE = Tile(128, 128, 8, 2, ("aligned", "many"))
 _GEMV_1 = Tile(1, 8, 4, 1, ("aligned", "one"))
 _GEMV_4 = Tile(4, 4, 4, 1, ("aligned", "few", "handful"))
 _DEEP = SMALL._replace(stages=9)  # two blocks fill an H100's shared memory; one would not fit in an L4's
+_MIXED = (  # for quantised weights and 16-bit inputs, as timed on Hopper
+    Tile(8, 64, 4, 3, ("aligned", "few", "handful")),
+    Tile(16, 64, 4, 3, ("aligned", "few")),
+    Tile(32, 128, 4, 3, ("aligned", "several")),
+    Tile(64, 128, 4, 2, ("aligned",)),
+)
+_MIXED_DEEP = Tile(16, 128, 8, 4, ("aligned", "few")), Tile(32, 256, 8, 4, ("aligned", "several"))
 _UNALIGNED = Tile(32, 64, 4, 1, ())
 
 
 class Gemm(NamedTuple):
     """One template at one pair of types. Its variants ask for the traits `aligned`, and, by the number of tokens that
-    share a matrix of weights, `one`, `handful`, `few` or `many`."""
+    share a matrix of weights, `one`, `handful`, `few`, `several` or `many`."""
 
     template: str
     params: dict[str, Value]
@@ -45,13 +57,16 @@ class Gemm(NamedTuple):
     weight_bits: int
 
     def candidates(self, deep_pipeline: bool = False, native_fp8: bool = False) -> list[Variant]:
-        tiles = SMALL, LARGE, MEDIUM
+        tiles, is_mixed = (SMALL, LARGE, MEDIUM), self.weight_bits < 16
         found = [self._variant("GEMV", _GEMV_1)]
         if deep_pipeline:
-            found.append(self._variant("Hopper's deep pipeline", _DEEP, HOPPER))
+            deep = _MIXED_DEEP if is_mixed else [_DEEP]
+            found += [self._variant("Hopper's deep pipeline", tile, HOPPER) for tile in deep]
         if native_fp8:
             found += [self._variant("FP8 tensor cores", tile, FP8_MMA) for tile in tiles]
-        found += [self._variant("16-bit tensor cores", tile, MMA) for tile in tiles]
+        found += [self._variant("16-bit tensor cores", tile, MMA) for tile in (_MIXED if is_mixed else tiles)]
+        if is_mixed:
+            found[-1] = found[-1]._replace(aliases=("16-bit tensor cores, 128 tokens",))
         if self.input_dtype == "float16":
             found += [self._variant("tensor cores without cp.async", tile, F16_MMA) for tile in tiles]
         found.append(self._variant("GEMV", _GEMV_4))
@@ -69,33 +84,41 @@ class Gemm(NamedTuple):
             "TensorCores": engine is not None,
             "Vectorized": "aligned" in tile.when,
         }
-        input_bits, tile_bits = 16, 16 if engine else _CUDA_CORE_BITS
+        input_bits = 16
         if engine is FP8_MMA:
-            params["Native"], input_bits, tile_bits = True, 8, 8
-        operands = (
-            () if tile.block_m < SMALL.block_m else ((tile.block_m, input_bits), (tile.block_n, self.weight_bits))
-        )
-        shared_bytes = sum(_loader_bytes(count, bits, tile_bits, stages) for count, bits in operands)
+            params["Native"], input_bits = True, 8
+        if stages > 1 and input_bits != self.weight_bits:  # gemm_mixed.cuh
+            shared_bytes = stages * tile.block_m * _MIXED_K * input_bits // 8
+        elif _is_gemv(params):
+            shared_bytes = 0
+        else:  # TileLoader::kSharedBytes, for both operands
+            shared_bytes = stages * (tile.block_m + tile.block_n) * (_BLOCK_K_BYTES + VECTOR_BYTES)
         label = f"{label}, {tile.block_m} token{'s' * (tile.block_m > 1)}"
         return Variant(label, self.template, params, tile.when, (engine,) if engine else (), shared_bytes)
 
 
-def _loader_bytes(rows: int, bits: int, tile_bits: int, stages: int) -> int:
-    """TileLoader::kSharedBytes."""
-    tile = rows * (_BLOCK_K_BYTES + VECTOR_BYTES)
-    if stages == 1 or bits == tile_bits:
-        return stages * tile
-    return 2 * tile + (stages - 1) * rows * _BLOCK_K_BYTES * bits // tile_bits
+def _is_gemv(params: dict[str, Value]) -> bool:
+    return int(params["BlockM"]) < SMALL.block_m and not params["TensorCores"]
 
 
 def tile_of(variant: Variant) -> tuple[int, int]:
     return int(variant.params["BlockM"]), int(variant.params["BlockN"])
 
 
-def grid(variant: Variant, row_tiles: int, columns: int) -> tuple[int, int, int]:
-    """A block's row tile is blockIdx.z * gridDim.x + blockIdx.x. The last band may have some too many."""
-    bands = ceil_div(row_tiles, _BAND)
-    return ceil_div(row_tiles, bands), ceil_div(columns, tile_of(variant)[1]), bands
+def grid(variant: Variant, row_tiles: int, columns: int) -> tuple[tuple[int, int, int], int]:
+    """The grid for `TileIndex`, and its band. The last band may have some row tiles too many."""
+    bands = min(ceil_div(row_tiles, _BAND), MAX_GRID[2])
+    band = ceil_div(row_tiles, bands)
+    return (band * ceil_div(columns, tile_of(variant)[1]), 1, bands), band
+
+
+def splits(variant: Variant, blocks: int) -> int:
+    """How many times a GPU holds a grid of so many blocks, and so into how many parts K is worth splitting."""
+    if _is_gemv(variant.params):
+        return 1
+    is_light = int(variant.params["Stages"]) > 1 and tile_of(variant)[0] <= SMALL.block_m
+    warps = blocks * int(variant.params["Warps"])
+    return (_LIGHT_SPLIT_WARPS if is_light else _SPLIT_WARPS) // warps
 
 
 def threads(variant: Variant, blocks: tuple[int, int, int], row_bytes: int) -> int:
@@ -104,7 +127,7 @@ def threads(variant: Variant, blocks: tuple[int, int, int], row_bytes: int) -> i
     Each warp pays for its addresses and its final sums, so there are no more than it takes to fill a GPU.
     """
     warps = int(variant.params["Warps"])
-    if tile_of(variant)[0] < SMALL.block_m:
+    if _is_gemv(variant.params):
         loads = ceil_div(row_bytes, WARP * VECTOR_BYTES)
         turns = ceil_div(loads, min(warps, ceil_div(_GEMV_WARPS, math.prod(blocks))))
         warps = ceil_div(loads, turns)

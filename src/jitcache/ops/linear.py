@@ -17,10 +17,7 @@ from jitcache.structs import i32, i64
 
 _NAME = "quantized_linear"
 
-# A workspace is sized before the device is known, so these suit any GPU of up to about 130 SMs.
-_SPLIT_BLOCKS = 256  # K is split until there are this many blocks,
-_LEAST_SPLIT_K = 512  # as long as each has this much of it,
-_SPLIT_TOKENS = gemm.MEDIUM.block_m  # where the tokens make one tile
+_LEAST_SPLIT_K = 512  # of K, for each block
 _LARGE_BLOCKS = 96  # the large tile is used if it gives this many blocks,
 _LARGE_TOKENS = 512  # or for this many tokens
 
@@ -34,6 +31,7 @@ class LinearLayout(NamedTuple):
     k_per_split: i32
     groups: i32
     group_reciprocal: i32
+    band: i32
 
 
 def _candidates(dtype: str, fp8: bool) -> list[Candidates]:
@@ -43,16 +41,11 @@ def _candidates(dtype: str, fp8: bool) -> list[Candidates]:
     return [product, summing, [REPACK], *gathering]  # so that to warm this operator is to warm `quantized_weight`
 
 
-def _k_per_split(n: int, k: int) -> int:
-    splits = max(min(ceil_div(_SPLIT_BLOCKS, ceil_div(n, gemm.SMALL.block_n)), k // _LEAST_SPLIT_K), 1)
-    return ceil_div(k, splits * gemm.SCALE_BLOCK) * gemm.SCALE_BLOCK
-
-
 def _select(planner: Planner, candidates: Candidates, tokens: int, n: int, aligned: bool) -> Variant:
     large_blocks = ceil_div(tokens, gemm.LARGE.block_m) * ceil_div(n, gemm.LARGE.block_n)
     many = tokens >= _LARGE_TOKENS or (tokens > gemm.MEDIUM.block_m and large_blocks >= _LARGE_BLOCKS)
-    few = tokens <= gemm.SMALL.block_m
-    return planner.select(candidates, aligned=aligned, one=tokens == 1, handful=tokens <= 8, few=few, many=many)
+    sizes = {"one": tokens == 1, "handful": tokens <= 8, "few": tokens <= 16, "several": tokens <= 32, "many": many}
+    return planner.select(candidates, aligned=aligned, **sizes)
 
 
 def _plan(
@@ -86,18 +79,20 @@ def _plan(
     k = input.shape[-1]
     variant = _select(planner, product, tokens, n, rows.aligned(input, weight))
     block_m = gemm.tile_of(variant)[0]
-    grid, k_per_split = gemm.grid(variant, ceil_div(tokens, block_m), n), k
-    if partials and tokens <= _SPLIT_TOKENS and block_m >= gemm.SMALL.block_m:
-        grid, k_per_split = (*grid[:2], partials.shape[0]), _k_per_split(n, k)
-    else:
-        partials = None
-    layout = LinearLayout(weight.strides[0], n, k, k_per_split, groups, ceil_div(1 << 32, group_size) * (groups > 1))
+    grid, band = gemm.grid(variant, ceil_div(tokens, block_m), n)
+    room = partials.size // (tokens * n) if partials else 1
+    splits = max(min(gemm.splits(variant, math.prod(grid)), room), 1)
+    k_per_split = ceil_div(k, splits * gemm.SCALE_BLOCK) * gemm.SCALE_BLOCK
+    splits = ceil_div(k, k_per_split)
+    grid, partials = (grid[0], splits, grid[2]), partials if splits > 1 else None
+    reciprocal = ceil_div(1 << 32, group_size) * (groups > 1)
+    layout = LinearLayout(weight.strides[0], n, k, k_per_split, groups, reciprocal, band)
     operands = (out, partials, input, weight, scales, bias)
     block = gemm.threads(variant, grid, weight.shape[1] * weight.itemsize)
     located = rows.describe(planner, "input", input, out)
     planned.append(Launch.of(variant, grid, block, (*operands, located, structs.pack(layout))))
     if partials:
-        to_sum = (out, partials, bias, rows.describe(planner, "out", out), n, partials.shape[0])
+        to_sum = (out, partials, bias, rows.describe(planner, "out", out), n, splits)
         planned.append(Launch.of(planner.select(summing), *rows.spread(tokens, n), to_sum))
     return planned
 
@@ -123,8 +118,9 @@ def quantized_linear(input: Any, weight: QuantizedWeight, bias: Any = None, out:
     k = weight.width if weight.order is None else weight.order.shape[0]
     out = empty(input, label, (*leading, n)) if out is None else out
     gathered = None if weight.order is None else workspace(input, label, (*leading, k))
-    partials, splits = None, ceil_div(k, _k_per_split(n, k))
-    if splits > 1:  # whatever the number of tokens: a branch on it would make torch.compile specialise
-        partials = workspace(input, label, (splits, min(math.prod(leading), _SPLIT_TOKENS), n), "float32")
+    partials, most_splits = None, k // _LEAST_SPLIT_K
+    if most_splits > 1:  # whatever the number of tokens: a branch on it would make torch.compile specialise
+        size = min(most_splits * math.prod(leading) * n, gemm.MOST_PARTIAL_SUMS)
+        partials = workspace(input, label, (size,), "float32")
     quantized_linear.run(input, *weight, bias, out, gathered, partials)
     return out

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jitcache.compiler.capabilities import FP8_MMA
 from jitcache.emulator.values import Values
 from jitcache.ops.framework.operator import AnyOperator
 from jitcache.ops.weights import quantized_weight
@@ -100,7 +101,9 @@ def _fused_experts(operator: AnyOperator, lab: Lab) -> None:
         sizes = {} if dtype == lab.dtype else {"w1_scale": 3, "w2_scale": 3, "a1_scale": 1, "a2_scale": 1}
         scales = {name: lab.upload(np.ones(size), "float32") for name, size in sizes.items()}
         gate, up = np.split(np.einsum("mk,mtnk->mtn", lab.download(input), first[ids]), 2, axis=-1)
-        middle = lab.rounded(lab.rounded(gate / (1 + np.exp(-gate)) * up, lab.dtype), dtype)
+        middle = lab.rounded(gate / (1 + np.exp(-gate)) * up, lab.dtype)
+        if FP8_MMA in lab.device.caps.features:
+            middle = lab.rounded(middle, dtype)
         expected = np.einsum("mtn,mtkn,mt->mk", middle, second[ids], shares)
         lab.expect(operator(input, w1, w2, *routing, **scales), expected, slack=0.1)
 
