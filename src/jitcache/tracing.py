@@ -8,20 +8,17 @@ from typing import Any, TypeVar, cast
 F = TypeVar("F", bound=Callable[..., object])
 
 
-MAKE_FX, JIT_TRACE = "make_fx", "torch.jit.trace"
-
-
 def active_tracer() -> str | None:
     """The tracer that is recording this thread's torch ops. Unlike Dynamo, these two run a function on real tensors."""
     if (torch := sys.modules.get("torch")) is None:
         return None
     internals = torch._C
     if internals._is_tracing():
-        return JIT_TRACE
+        return "torch.jit.trace"
     if internals._len_torch_dispatch_stack() or internals._len_torch_function_stack():
         proxy = internals._TorchDispatchModeKey.PROXY
         if internals._get_dispatch_mode(proxy) or torch._ops._get_dispatch_mode_pre_dispatch(proxy):
-            return MAKE_FX
+            return "make_fx"
     return None
 
 

@@ -76,6 +76,7 @@ def test_the_compiler_tells_what_fills_a_struct(standard):
             "k",
             ["int32", "float32", ""],
         ),
+        ("struct P { float a; }; __global__ void j(uchar4* a) {} __global__ void k(P* a) {}", "k", [""]),
         ("template <class T> __global__ void k(T* a, const T* b) {}", "k<float4>", ["float32", "float32"]),
         ("struct alignas(16) Wide { double a; }; __global__ void k(Wide* a, uint4* b) {}", "k", ["", "uint32"]),
         ("#include <cuComplex.h>\n__global__ void k(cuDoubleComplex* a, cuComplex b) {}", "k", ["float64", "float32"]),

@@ -6,6 +6,7 @@ from support.launchers import python_launches
 from support.numerics import normal
 from support.samples import SAMPLES
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
 
 import jitcache
 
@@ -61,26 +62,33 @@ def test_each_operator_compiles_whole_and_matches_eager(device, name):
 
 
 TRACERS = {
-    "make_fx": lambda function, x: make_fx(function)(x),
-    "make_fx before dispatch": lambda function, x: make_fx(function, pre_dispatch=True)(x),
-    "torch.jit.trace": lambda function, x: torch.jit.trace(function, x),
+    "make_fx": lambda function, *tensors: make_fx(function)(*tensors),
+    "make_fx before dispatch": lambda function, *tensors: make_fx(function, pre_dispatch=True)(*tensors),
+    "torch.jit.trace": lambda function, *tensors: torch.jit.trace(function, tensors, check_trace=False),
 }
 
 
 @on(89)
 @pytest.mark.parametrize("name", jitcache.ops.__all__)
 @pytest.mark.filterwarnings("ignore")  # torch.jit.trace has many of its own
-def test_each_operator_is_in_make_fxs_graph_and_is_refused_under_jit_trace(device, name):
-    arguments, keywords = SAMPLES[name](device)
+def test_each_operator_is_in_a_tracers_graph(device, name):
+    def sample(factor):
+        (first, *others), keywords = SAMPLES[name](device)
+        tensors = [device.put(first * factor), *(each for each in others if torch.is_tensor(each))]
+        return tensors, others, keywords
 
-    def call(first):
-        return jitcache.get(name)(first, *arguments[1:], **keywords)
+    _, others, keywords = sample(1)
 
-    call(arguments[0])  # so that C knows the plan
-    for tracer in ("make_fx", "make_fx before dispatch"):
-        assert "torch.ops.jitcache." in TRACERS[tracer](call, arguments[0]).code
-    with pytest.raises(jitcache.LaunchError, match=r"torch\.jit\.trace cannot see"):
-        torch.jit.trace(call, arguments[0])
+    def call(first, *tensors):
+        given = iter(tensors)
+        result = jitcache.get(name)(
+            first, *(next(given) if torch.is_tensor(each) else each for each in others), **keywords
+        )
+        return tuple(each for each in tree_leaves([result, first, tensors]) if torch.is_tensor(each))
+
+    expected = call(*sample(2)[0])  # C now knows the plan
+    for trace in TRACERS.values():
+        torch.testing.assert_close(trace(call, *sample(1)[0])(*sample(2)[0]), expected, rtol=0, atol=0)
 
 
 @on(89)

@@ -91,8 +91,7 @@ class Artifact:
         metadata = metadata_of(self)
         parameters = [Parameter(*row) for row in metadata.signature]
         elements = metadata.elements or [
-            _declared_element(each, metadata.symbol, self._entry) if each.kind == "struct" else ""
-            for each in parameters
+            _declared_element(each, metadata, self._entry) if each.kind == "struct" else "" for each in parameters
         ]
         return Signature(each._replace(element=element) for each, element in zip(parameters, elements, strict=True))
 
@@ -171,14 +170,15 @@ def _describe_kernel(artifact: Artifact) -> dict[str, Any]:
     return {"signature": list(map(str, artifact.signature)), **{name: resources.get(name) for name in RESOURCES}}
 
 
-def _declared_element(parameter: Parameter, symbol: str, entry: Entry) -> str:
+def _declared_element(parameter: Parameter, metadata: Metadata, entry: Entry) -> str:
     """For an entry that stores no elements, recognise CUDA's own vector types by their names.
 
     The symbol spells out a type that the source hides behind a typedef or a template's parameter.
     """
     if not parameter.pointer:  # nothing tells a complex type from other structs of its size
         return {8: "float32", 16: "float64"}.get(parameter.size, "")
-    declaration = rf"__global__[^;{{]*?(\w+)(?:\s+const)?\s*\*[\w\s]*\b{parameter.name}\s*[,)]"
+    symbol, kernel = metadata.symbol, metadata.entry.partition("<")[0].rpartition("::")[2].strip()
+    declaration = rf"\b{re.escape(kernel)}\s*\([^;{{]*?(\w+)(?:\s+const)?\s*\*[\w\s]*\b{parameter.name}\s*[,)]"
     declared = set(re.findall(declaration, "\n".join(sources(entry).values())))
     if not any(dtypes.vector(name) or f"{len(name)}{name}" in symbol for name in declared):
         declared = {match[2][: int(match[1])] for match in re.finditer(r"(?=(\d+)(\w+))", symbol)}

@@ -11,7 +11,6 @@ from torch._library.infer_schema import infer_schema  # public only from torch 2
 from jitcache import tracing
 from jitcache.errors import ArgumentError, JitCacheError
 from jitcache.runtime.arrays import mark_written
-from jitcache.runtime.launch_errors import refuse_tracer
 
 _ACCEPTED: dict[str, tuple[str, Any]] = {
     "Tensor": ("a torch tensor", Tensor),
@@ -102,8 +101,6 @@ def needs_dispatcher(arguments: Iterable[object]) -> bool:
 
 def dispatch(name: str, given: Sequence[object]) -> None:
     """Call a built-in operator's op. torch refuses a wrong type with a dump of the schema, so say it plainly."""
-    if tracing.active_tracer() == tracing.JIT_TRACE:  # it cannot record an op that only writes into its arguments
-        refuse_tracer(name)
     op = getattr(torch.ops.jitcache, name).default
     try:
         op(*given)
