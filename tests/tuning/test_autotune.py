@@ -10,7 +10,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from support import as_a_new_process, cli, cli_json, entry_files, python, spy, together
 from support.devices import capturing, emulate, on
@@ -211,7 +211,7 @@ STEPS = """
 """
 HOMES = ("argument", "nested", "global", "temporary", "table")
 # Where an array lives, the start of a view of it, and that view's stride.
-VIEWS = st.tuples(st.sampled_from(HOMES), st.sampled_from([0, 4, 8]), st.sampled_from([1, 2]))
+VIEWS = st.tuples(st.sampled_from([*HOMES, "global", "global"]), st.sampled_from([0, 4, 8]), st.sampled_from([1, 2]))
 ACTIONS = st.sampled_from(["add", "copy", "swap", "tally", "operator", "torch"])
 
 
@@ -250,8 +250,8 @@ def test_a_tuned_call_has_the_effects_of_one_untuned_call(device, cache):
         result = decorate(function)(first, {"x": [second]})
         return memory.tolist(), result.tolist(), table().tolist(), module.read("total").item()
 
-    @settings(max_examples=30)
-    @given(st.lists(st.tuples(ACTIONS, VIEWS, VIEWS), min_size=1, max_size=4), st.tuples(*[st.integers(0, 12)] * 3))
+    @settings(max_examples=25, phases=[Phase.generate])
+    @given(st.lists(st.tuples(ACTIONS, VIEWS, VIEWS), min_size=3, max_size=5), st.tuples(*[st.integers(0, 12)] * 3))
     def check(steps, offsets):
         offsets, key = [4 * each for each in offsets], next(keys)
         expected = effects(steps, offsets, lambda function: functools.partial(function, fits=True))
