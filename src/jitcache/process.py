@@ -44,6 +44,7 @@ class State:
         self.counter_lock = RLock()
         self.counters: dict[str, int] = {}
         self.stores: dict[object, Store] = {}  # at most one, by the settings that it was made from
+        self.lock_files: dict[object, int] = {}  # the descriptor of each that is open
         self.host: Host | None = None
         self.watched: dict[int, Watcher] = {}  # by thread
         self.idle_workers: dict[Toolchain, list[Worker]] = {}
@@ -58,6 +59,8 @@ class State:
         for workers in self.idle_workers.values():
             for worker in workers:
                 worker.disown()
+        for descriptor in self.lock_files.values():  # or the lock would outlive a killed parent
+            os.close(descriptor)
         if self.host:
             self.host.close()
         self._start_afresh()

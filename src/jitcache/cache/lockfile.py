@@ -1,10 +1,16 @@
-"""A lock on one key of a directory. The kernel frees it at once if its holder dies."""
+"""A lock on one key of a directory. The kernel frees it at once if its holder dies.
+
+It is a plain flock. The releases of filelock that servers pin keep the lock alive in a forked child, empty the file at
+each attempt, and take a refused lock for a held one.
+"""
 
 import contextlib
+import fcntl
 import os
 
 from jitcache.cache import files
 from jitcache.cache.tier import this_process
+from jitcache.process import state
 
 _FIELD_BYTES = 200
 _HOLDER, _PROGRESS = 0, _FIELD_BYTES  # offsets in the file
@@ -12,20 +18,18 @@ _HOLDER, _PROGRESS = 0, _FIELD_BYTES  # offsets in the file
 
 class LockFile:
     def __init__(self, path: str) -> None:
-        import filelock
-
         self.path = path
-        self._held = filelock.Timeout  # not any TimeoutError, which may be the caller's alarm
-        # A soft lock would outlive a killed holder; where flock is missing, no lock is better.
-        self._lock = filelock.FileLock(path, fallback_to_soft=False)
 
     def try_acquire(self) -> bool:
         files.make_directories(os.path.dirname(self.path))
         try:
-            os.close(files.open_no_follow(self.path, os.O_CREAT))  # filelock would leave its mode to the umask
-            self._lock.acquire(blocking=False)
-        except (self._held, FileNotFoundError):  # held, or someone has just emptied the cache
-            return False
+            descriptor = state.lock_files[self] = files.open_no_follow(self.path, os.O_RDWR | os.O_CREAT)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BaseException as error:
+            self._close()
+            if isinstance(error, BlockingIOError | FileNotFoundError):  # held, or someone has just emptied the cache
+                return False
+            raise
         files.join_group(self.path)
         self._write(_HOLDER, this_process())
         return True
@@ -33,8 +37,9 @@ class LockFile:
     def release(self) -> None:
         # Unlinking lets two ranks hold "the" lock for a moment. By then the entry is there for both to
         # find, and it keeps lock files from piling up.
-        files.remove(self.path)
-        self._lock.release()
+        if self in state.lock_files:  # not in a child that was forked while it was held
+            files.remove(self.path)
+            self._close()
 
     def holder(self) -> str:
         return self._read(_HOLDER) or "another process"
@@ -44,6 +49,10 @@ class LockFile:
 
     def progress(self) -> str:
         return self._read(_PROGRESS)
+
+    def _close(self) -> None:
+        if (descriptor := state.lock_files.pop(self, None)) is not None:
+            os.close(descriptor)
 
     # The file is opened each time, since NFS shows another node's write only between a close and an open.
     def _write(self, offset: int, text: str) -> None:
