@@ -1,4 +1,5 @@
 import copy
+import os
 import re
 from collections import Counter
 
@@ -7,6 +8,7 @@ import torch
 import transformers
 from support import cli, models, python, spy
 from support.devices import on
+from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingIOs
 
 import jitcache
 
@@ -139,7 +141,16 @@ def batching(place):
 
 
 @on(80)
-def test_continuous_batching_gives_the_plain_models_tokens(device, place):
+def test_continuous_batching_gives_the_plain_models_tokens(device, place, monkeypatch):
+    reset = ContinuousBatchingIOs._reset_static_tensors
+
+    def reset_late(self, full_reset=False):
+        """As on a GPU that is busy."""
+        if full_reset and self.device.type == "cuda" and not os.environ.get("REHEARSAL"):
+            torch.cuda._sleep(300_000_000)
+        reset(self, full_reset)
+
+    monkeypatch.setattr(ContinuousBatchingIOs, "_reset_static_tensors", reset_late)
     model = tiny("qwen3", use_sliding_window=True, sliding_window=4, max_window_layers=1).to(place)
     prompts = [TOKENS[0].tolist(), TOKENS[1, :3].tolist(), TOKENS[2, :6].tolist()]
     config = transformers.GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1, pad_token_id=0)

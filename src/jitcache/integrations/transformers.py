@@ -235,6 +235,15 @@ def _switch_to_batching(manager: Any, model: Any, *arguments: Any, **keywords: A
         return
     model.config._attn_implementation = _BATCHING_NAME  # set_attn_implementation would try to import flash-attn
     manager._original_attn_impl = NAME  # which the manager restores when it stops
+    manager._create_batch_processor = types.MethodType(_create_batch_processor, manager)
+
+
+def _create_batch_processor(manager: Any) -> Any:
+    """Wait until its buffers are zeroed. Transformers 5.17 fills them from another stream, and may lose that race."""
+    processor = type(manager)._create_batch_processor(manager)
+    if manager.model.device.type == "cuda":
+        torch.cuda.synchronize(manager.model.device)
+    return processor
 
 
 # A release without this method keeps its own ways, and the rest of the patch still works.
