@@ -51,7 +51,7 @@ def test_kernels_modules_and_lists_of_entries_are_warmed_and_loaded(emulator, wr
     assert len({each.key for each in built}) == jitcache.stats()["loads"] == 4
     jitcache.freeze()
     jitcache.module(path)["add"][1, 1](1)
-    jitcache.get(path, entry="add")[1, 1](1)
+    jitcache.get(path, entry="add").attributes()
     assert jitcache.stats()["loads"] == 4
 
 

@@ -117,12 +117,24 @@ def test_any_shapes_strides_and_options(device, data, dtype, size, kv_heads, gro
 @on(61, 80)
 @pytest.mark.parametrize("softcap", [30.0, 1e9])
 def test_a_large_soft_cap_costs_no_precision(device, softcap):
-    Batch(device, [(5, 40)], 2, 1, 64).check(softcap=softcap)
+    batch = Batch(device, [(5, 40)], 2, 1, 64)
+    batch.run(softcap=softcap)
+    batch.check(softcap=softcap)
 
 
 @on(61, 80)
 def test_more_splits_than_the_merge_has_lanes_and_a_head_that_leaves_some_idle(device):
-    Batch(device, [(1, 700), (1, 3)], 2, 1, 40).check()
+    batch = Batch(device, [(1, 700), (1, 3)], 2, 1, 40)
+    batch.run()
+    batch.check()
+
+
+@on(80)
+def test_a_size_that_its_kernel_cannot_hold_is_refused(device):
+    batch = Batch(device, [(1, 3)], 2, 1, 64, page=16)
+    batch.k = batch.v = batch.k[:, :1].expand(-1, 2**32 + 16, -1, -1)
+    with pytest.raises(ArgumentError, match="too large for the 32 bits"):
+        batch.run()
 
 
 @on(*SMS)

@@ -47,7 +47,7 @@ def test_numpy_scalars_and_16_bit_floats_stay_in_c(device):
     for turn in range(3):
         kernel[np.int64(1), 1](out, np.int16(turn), np.True_, np.float32(0.5), np.float16(2), 4.0)
         assert out.item() == 7.5 + turn
-        assert rmsnorm(out, weight, np.float32(0)).item() == 1
+        assert rmsnorm(out, weight, np.float32(0)).item() == pytest.approx(1, abs=1e-6)  # rsqrt is approximate
     assert python_launches() == 2
 
 

@@ -115,7 +115,7 @@ def _quantized_linear(operator: AnyOperator, lab: Lab) -> None:
     (scale, s), (weight, w) = lab.normal(n, 8), lab.normal(n, k, dtype="float8_e4m3fn")
     packed = {"weight_packed": lab.upload(words, "int32"), "weight_g_idx": lab.upload(group_of, "int32")}
     for loaded, matrix in (
-        (quantized_weight("compressed-tensors", weight_scale=scale, **packed), (levels - 8) * s[:, group_of]),
+        (quantized_weight("compressed-tensors", None, weight_scale=scale, **packed), (levels - 8) * s[:, group_of]),
         (quantized_weight("fp8", weight=weight, weight_scale=lab.upload(np.array([4]), "float32")), 4 * w),
     ):
         for tokens in (1, 9):  # a GEMV, and a GEMM that is split along K

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import struct
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
@@ -86,7 +87,10 @@ class Operator(Generic[P, R]):
     def plan(self, caps: DeviceCaps, *operands: object) -> Plan:
         """Check the operands and work out the launches. This needs no device."""
         planner = Planner(self.name, caps, self.candidates)
-        launches = self._spec.plan(planner, *operands)
+        try:
+            launches = self._spec.plan(planner, *operands)
+        except struct.error:
+            raise ArgumentError(f"{self.name}: a dimension is too large for the 32 bits that hold it.") from None
         return Plan(launches, planner.settings)
 
     def run(self, *given: object) -> None:
