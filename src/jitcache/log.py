@@ -44,7 +44,12 @@ def to_stderr(line: str) -> None:
 
 
 def _emit(level: int, message: str) -> None:
-    import logging
+    try:
+        import logging
+    except OSError as error:  # the message may be about having no file descriptors left
+        reraise_callers_timeout(error)
+        to_stderr(f"jitcache: {printable(message)}")
+        return
 
     logger = logging.getLogger("jitcache")
     if chosen := settings.current().log:
