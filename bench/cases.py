@@ -5,9 +5,8 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import checkpoints
-import references
 import torch
+from support import checkpoints, references
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 

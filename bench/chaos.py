@@ -22,7 +22,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import servers
+from support import fill, servers
 
 import jitcache
 from jitcache.cache import memory
@@ -65,13 +65,6 @@ def small_disk(folder: Path) -> Iterator[Path]:
         yield folder
     finally:
         subprocess.run(["umount", "--lazy", folder], check=True)
-
-
-def fill(disk: Path) -> Path:
-    with contextlib.suppress(OSError), (disk / "filler").open("ab", buffering=0) as file:
-        while True:
-            file.write(bytes(4096))
-    return disk / "filler"
 
 
 class Node:

@@ -19,10 +19,10 @@ from pathlib import Path
 
 import harness
 import numpy as np
-import standin
 import torch
 import triton
 import triton.language as tl
+from support import standin
 from torch.nn import functional
 
 import jitcache
@@ -101,10 +101,10 @@ class Paths:
         launch = self.launches[name]
         launch()
         torch.cuda.synchronize()  # a full queue would make this the GPU's time
-        before, started = counters.python_launches(), time.perf_counter()
+        before, started = counters.value("python_launches"), time.perf_counter()
         for _ in itertools.repeat(None, count):
             launch()
-        elapsed, in_python = time.perf_counter() - started, counters.python_launches() - before
+        elapsed, in_python = time.perf_counter() - started, counters.value("python_launches") - before
         assert in_python == (count if name == NEW_SHAPE else 0), f"{name}: {in_python} launches in Python"
         return 1e6 * elapsed / count
 

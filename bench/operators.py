@@ -12,10 +12,10 @@ from collections.abc import Callable
 
 import cases
 import harness
-import references
 import torch
 import variants
 from cases import Case
+from support import references
 
 from jitcache import counters
 
@@ -54,9 +54,9 @@ class Bench:
             with way:
                 self.check(label, self.case.ours())
                 if timed:
-                    slow_launches = counters.python_launches()
+                    slow_launches = counters.value("python_launches")
                     timers[label], result = self.timer(self.case.ours)
-                    assert counters.python_launches() == slow_launches, "the C launcher declined"
+                    assert counters.value("python_launches") == slow_launches, "the C launcher declined"
                     timers[label]()
                     self.check(f"{label}, replayed", result)
         return timers

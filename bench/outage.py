@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import harness
-import servers
+from support import servers
 
 import jitcache
 

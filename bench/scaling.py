@@ -14,13 +14,12 @@ import harness
 import jitcache
 from jitcache import cli
 from jitcache.aot import replay, warmup
-from jitcache.artifacts import recording
+from jitcache.artifacts import recording, stores
 from jitcache.artifacts.artifact import entry_of, validate
 from jitcache.cache.directory import Directory
 from jitcache.cache.entry import Entry
 from jitcache.cache.key import Key
 from jitcache.cache.store import Query, Store
-from jitcache.process import state
 from jitcache.settings import Settings
 
 SIZES = (100, 10_000)
@@ -78,7 +77,7 @@ class Recorded:
 
     def time_recording(self) -> float:
         self.manifest.unlink(missing_ok=True)
-        state.recorded.clear()
+        recording.recorded.clear()
         started = time.process_time()
         for kernel in self.kernels:
             recording.note_source(str(self.manifest), kernel.source)
@@ -92,7 +91,7 @@ class Recorded:
 
     def time_check(self, arch: str, outcome: str) -> float:
         jitcache.configure(dir=self.cache)
-        state.stores.clear()
+        stores.state.stores.clear()
         started = time.process_time()
         with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.suppress(SystemExit):
             cli.main(["warmup", "--manifest", str(self.manifest), "--arch", arch, "--check", "--json"])

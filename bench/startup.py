@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 import harness
-import standin
+from support import standin
 
 from jitcache.compiler import discovery
 

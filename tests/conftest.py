@@ -3,18 +3,16 @@ import os
 
 import hypothesis
 import pytest
-import servers
-import standin
 
 import jitcache
 from jitcache import settings
+from jitcache.artifacts import stores
 from jitcache.emulator import machine
-from jitcache.process import state
-from jitcache.runtime import fastpath
+from jitcache.runtime import devices, fastpath
 
 pytest.register_assert_rewrite("support")
 
-from support import as_a_new_process, launchers  # noqa: E402
+from support import as_a_new_process, launchers, servers, standin  # noqa: E402
 from support import devices as test_devices  # noqa: E402
 from support.system import Users, need  # noqa: E402
 
@@ -67,12 +65,11 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))  # where the node-local tier goes
     jitcache.configure(**dict.fromkeys(settings.Settings._fields))
     as_a_new_process()
-    state.prebuilt.clear()
+    stores.added_prebuilt.clear()
     settings._parse_variable.cache_clear()
     machine.reset()
-    if state.host:
-        state.host.close()
-    state.host = None
+    fastpath.end_session()
+    devices.state.reset()
     return tmp_path / "cache"
 
 
@@ -111,7 +108,7 @@ def write(tmp_path):
 def standin_driver(tmp_path_factory):
     """The variables under which a new process finds the stand-in for libcuda, and can `import standin`."""
     folder = standin.build(tmp_path_factory.mktemp("standin"))
-    return {"LD_LIBRARY_PATH": folder, "PYTHONPATH": standin.HERE}
+    return {"LD_LIBRARY_PATH": folder, "PYTHONPATH": standin.HERE.parent}
 
 
 @pytest.fixture(scope="session")

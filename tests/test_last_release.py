@@ -12,8 +12,7 @@ import tarfile
 
 import numpy as np
 import pytest
-import servers
-from support import FILL, ROOT, cli, cli_json, entry_files
+from support import FILL, ROOT, cli, cli_json, entry_files, servers
 
 import jitcache
 from jitcache.aot import selecting, warmup

@@ -16,8 +16,8 @@ def test_only_the_choice_of_platform_knows_of_the_emulator():
     assert knowing == ["platform.py"]
 
 
-def test_there_is_one_fork_handler():
-    assert [path.name for path in SOURCES if "register_at_fork" in path.read_text()] == ["process.py"]
+def test_the_lowest_layer_names_nothing_above_it():
+    assert "jitcache" not in (PACKAGE / "process.py").read_text()
 
 
 def test_no_package_uses_anothers_underscored_names():

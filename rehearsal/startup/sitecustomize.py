@@ -9,7 +9,7 @@ import sys
 
 sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))))
 
-ADAPTERS = {"torch": "rehearsal.aten", "cupy_backends.cuda.api.runtime": "bench.static_runtime"}
+ADAPTERS = {"torch": "rehearsal.aten", "cupy_backends.cuda.api.runtime": "tests.support.static_runtime"}
 
 
 class AfterImport:

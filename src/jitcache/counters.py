@@ -1,6 +1,6 @@
 """This process's named counters, as `jitcache.stats()` reports them."""
 
-from jitcache.process import state
+from jitcache.process import PerProcess
 
 NAMES = (
     "compiles",
@@ -16,21 +16,30 @@ NAMES = (
     "lock_waits",
     "lock_timeouts",
     "loads",
+    "python_launches",
     "tunings",
 )
 
 
+class _State(PerProcess):
+    def reset(self) -> None:
+        super().reset()
+        self.counters: dict[str, int] = {}
+
+
+state = _State()
+
+
 def add(name: str, amount: int = 1) -> None:
-    with state.counter_lock:
+    with state.lock:
         state.counters[name] = state.counters.get(name, 0) + amount
 
 
 def snapshot() -> dict[str, int]:
     """Return this process's counters, by name."""
-    with state.counter_lock:
+    with state.lock:
         return {name: state.counters.get(name, 0) for name in NAMES}
 
 
-def python_launches() -> int:
-    """The launches that C could not repeat. `stats()` leaves it out, since programs expect that to stand still."""
-    return state.counters.get("python_launches", 0)
+def value(name: str) -> int:
+    return state.counters.get(name, 0)

@@ -4,10 +4,13 @@ import os
 import sys
 
 from jitcache import settings
-from jitcache.process import reraise_callers_timeout, state
+from jitcache.process import reraise_callers_timeout
 from jitcache.wording import printable
 
 _INFO, _WARNING = 20, 30
+
+warned: set[object] = set()  # the topics of warnings that are given once
+_own_level: int | None = None  # the program's level for our logger, while a setting overrides it
 
 
 def info(message: str) -> None:
@@ -20,8 +23,8 @@ def warning(message: str) -> None:
 
 
 def warn_once(topic: object, message: str) -> None:
-    if topic not in state.warned:
-        state.warned.add(topic)
+    if topic not in warned:
+        warned.add(topic)
         warning(message)
 
 
@@ -51,13 +54,14 @@ def _emit(level: int, message: str) -> None:
         to_stderr(f"jitcache: {printable(message)}")
         return
 
+    global _own_level
     logger = logging.getLogger("jitcache")
     if chosen := settings.current().log:
-        state.logger_level = logger.level if state.logger_level is None else state.logger_level
+        _own_level = logger.level if _own_level is None else _own_level
         logger.setLevel(chosen.upper())
-    elif state.logger_level is not None:
-        logger.setLevel(state.logger_level)
-        state.logger_level = None
+    elif _own_level is not None:
+        logger.setLevel(_own_level)
+        _own_level = None
     if logger.hasHandlers():
         try:
             logger.log(level, "%s", printable(message))

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jitcache.errors import ArgumentError
-from jitcache.process import state
 from jitcache.tracing import untraced
 from jitcache.wording import suggest
+
+listeners: list[Callable[[], None]] = []  # each is called after the settings have changed
 
 
 class Settings(NamedTuple):
@@ -223,8 +224,8 @@ def configure(**values: object) -> None:
     _overrides.update(parsed)
     if "trusted_keys" in values:
         _export(variable("trusted_keys"), ":".join(parsed.get("trusted_keys", ())))
-    if state.host:
-        state.host.reconfigure()
+    for listener in listeners:
+        listener()
 
 
 def freeze(mode: str = "error") -> None:

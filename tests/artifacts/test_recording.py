@@ -7,7 +7,6 @@ from support import python, together
 import jitcache
 from jitcache.aot import replay, warmup
 from jitcache.artifacts import manifest, recording
-from jitcache.process import state
 from jitcache.templates import text
 
 START = 'version = 1\n[[kernel]]\noperator = "first"  # café\n'
@@ -123,8 +122,8 @@ def test_recording_adds_to_a_manifest_however_it_was_saved(write, caplog, conten
     write("include/a.h", b"// caf\xe9\n")
     source = jitcache.get(template, include_dirs=[path.parent / "include"]).source
     for _ in range(2):
-        state.recorded.clear()
-        state.recorders.clear()
+        recording.recorded.clear()
+        recording.state.recorders.clear()
         recording.note_source(str(path), source)
     assert caplog.text == ""
     assert path.read_bytes().startswith(saved)

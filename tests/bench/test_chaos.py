@@ -1,5 +1,5 @@
 import chaos
-import servers
+from support import servers
 from support.system import need, tmpfs
 
 

@@ -3,9 +3,19 @@ import os
 import stat
 
 import pytest
-import servers
-from chaos import fill
-from support import FILL, cli, cli_json, entry_files, files_under, finish, numbered, origins, start_python
+from support import (
+    FILL,
+    cli,
+    cli_json,
+    entry_files,
+    files_under,
+    fill,
+    finish,
+    numbered,
+    origins,
+    servers,
+    start_python,
+)
 from support.system import need, tmpfs
 
 import jitcache

@@ -2,8 +2,8 @@ import contextlib
 import subprocess
 
 import pytest
-from servers import PASSWORD, Redis, Server, free_port
 from support import cli, cli_json, origins, wait_until
+from support.servers import PASSWORD, Redis, Server, free_port
 from support.system import need
 
 import jitcache

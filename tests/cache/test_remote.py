@@ -5,7 +5,6 @@ import subprocess
 import time
 
 import pytest
-from servers import PASSWORD, free_port
 from support import (
     SIX_VARIANTS,
     cli,
@@ -21,6 +20,7 @@ from support import (
     wait_until,
 )
 from support.impostors import drip, gate, impostor
+from support.servers import PASSWORD, free_port
 
 import jitcache
 from jitcache.cache import circuit_breaker

@@ -1,6 +1,6 @@
 import pytest
-from servers import PASSWORD
 from support import cli_json, numbered, origins, python
+from support.servers import PASSWORD
 
 import jitcache
 from jitcache.cache.key import Key

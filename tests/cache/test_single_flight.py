@@ -8,7 +8,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from servers import free_port
 from support import (
     SIX_VARIANTS,
     as_a_new_process,
@@ -25,13 +24,14 @@ from support import (
     together,
     wait_until,
 )
+from support.servers import free_port
 from support.system import as_a_node_sees
 
 import jitcache
 from jitcache.artifacts import stores
+from jitcache.artifacts.stores import state
 from jitcache.cache.key import Key
 from jitcache.cache.remote import backend
-from jitcache.process import state
 
 # It holds the lock of numbered(1), and stays in its compile until it is told to go on.
 HOLDER = """

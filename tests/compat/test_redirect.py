@@ -57,7 +57,7 @@ def test_install_reaches_earlier_imports_spawned_workers_and_compiled_code_and_s
         if __name__ == "__main__":
             import multiprocessing
             jitcache.compat.install()
-            untouched = jitcache.process.state.host is None
+            untouched = __import__("jitcache.runtime.devices").runtime.devices.state.host is None
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 compiled = torch.compile(lambda x, w: flashinfer.rmsnorm(x, w), fullgraph=True, backend="eager")
                 print(json.dumps([untouched, ask(0, compiled), ask(0, imported_earlier), pool.apply(ask)]))

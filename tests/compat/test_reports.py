@@ -1,9 +1,8 @@
 """Four public failures: a cubin for other GPUs fails, and the stack's own call then gives the right numbers."""
 
 import pytest
-import references
 import torch
-from support import numbered
+from support import numbered, references
 from support.devices import SMS, emulate, on
 from support.numerics import FLOATS, assert_close, exact, normal
 from support.samples import SAMPLES

@@ -6,8 +6,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-import servers
-from support import ROOT, cli, cli_json, entry_files, files_under, finish, last_json, start_python
+from support import ROOT, cli, cli_json, entry_files, files_under, finish, last_json, servers, start_python
 
 from jitcache.artifacts.triton_groups import Group, validate
 from jitcache.cache.entry import DamagedError

@@ -12,7 +12,7 @@ from support import FILL, numbered, python, start_python, wait_until
 import jitcache
 from jitcache import CompileError, process
 from jitcache.compiler import pool
-from jitcache.process import state
+from jitcache.compiler.pool import state
 
 ENDLESS = """
 template <int N, class T> struct A { static const int v = A<N - 1, T*>::v + A<N - 1, T const*>::v; };
@@ -152,7 +152,7 @@ def test_an_error_from_the_callers_signal_handler_passes_through_a_compile(error
 def test_no_step_of_handing_a_job_to_a_worker_swallows_the_callers_timeout():
     """A signal's handler can run after any C call, so raise after each in turn, up to the one that sends the job."""
     code = """
-        from jitcache.process import state
+        from jitcache.compiler.pool import state
 
         def alarm(frame, event, function):
             if event == "c_return" and state.compiling:

@@ -2,10 +2,10 @@ import itertools
 import math
 
 import pytest
-import references
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import references
 from support.devices import SMS, emulate, on
 from support.numerics import HALVES, exact, normal
 from support.samples import SAMPLES, ints

@@ -1,10 +1,10 @@
 """The activations, rotary embedding and the cache write."""
 
 import pytest
-import references
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import references
 from support.devices import SMS, on
 from support.numerics import FLOATS, HALVES, assert_close, assert_within_an_ulp, exact, normal
 from support.samples import SAMPLES

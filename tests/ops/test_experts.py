@@ -1,11 +1,10 @@
 import functools
 
 import pytest
-import references
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ROOT
+from support import ROOT, references
 from support.devices import on
 from support.numerics import HALVES, normal
 

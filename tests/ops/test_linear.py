@@ -1,8 +1,8 @@
-import checkpoints
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import checkpoints
 from support.devices import on
 from support.numerics import HALVES, normal
 

@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
-import references
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import cli
+from support import cli, references
 from support.devices import SMS, on
 from support.numerics import FLOATS, assert_close, assert_within_an_ulp, exact, normal
 from support.views import Views, leading_shapes

@@ -15,7 +15,7 @@ from jitcache.compiler.capabilities import MMA, DeviceCaps
 from jitcache.ops import attention, experts, kv_cache, linear, norm, rotary, weights
 from jitcache.ops.framework.operator import Operator
 from jitcache.ops.framework.plan import Operand, Planner
-from jitcache.process import state
+from jitcache.runtime.devices import state
 
 
 def operand(position, dtype, *shape):

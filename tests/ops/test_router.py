@@ -1,6 +1,6 @@
 import pytest
-import references
 import torch
+from support import references
 from support.devices import SMS, on
 from support.numerics import FLOATS, assert_close, assert_within_an_ulp, exact, normal
 from support.samples import SAMPLES

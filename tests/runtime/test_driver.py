@@ -11,7 +11,7 @@ from jitcache.driver_api import Error
 from jitcache.runtime import platform
 
 PRELUDE = f"""
-import standin
+from support import standin
 state, kernel = standin.state(), jitcache.from_source({FILL!r})
 
 class Array:

@@ -53,13 +53,13 @@ def test_numpy_scalars_and_16_bit_floats_stay_in_c(device):
 
 def test_a_launch_with_no_array_stays_in_c(standin_driver):
     code = f"""
-        import standin
+        from support import standin
         kernel, seen = jitcache.from_source({FILL!r}), []
         standin.state().expect(8)
         for target in (jitcache.pointer(0x7000), jitcache.pointer(0x8000), None):
             kernel[1, 8](target, 1)
             seen.append(int.from_bytes(standin.state().delivered()[0], "little"))
-        print([seen, jitcache.counters.python_launches()])
+        print([seen, jitcache.counters.value("python_launches")])
     """
     assert python(code, **standin_driver) == [[0x7000, 0x8000, 0], 1]
 
@@ -132,7 +132,8 @@ def test_a_remembered_plan_does_not_let_a_wrong_call_through(device):
 
 
 STANDIN = f"""
-import standin, torch
+import torch
+from support import standin
 standin.use_host_memory()
 kernel, out, x = jitcache.from_source({FILL!r}), torch.zeros(8, dtype=torch.int32), torch.zeros(4, 64)
 """
@@ -147,7 +148,7 @@ def test_a_million_launches_leave_memory_flat(standin_driver):
             return int(open("/proc/self/statm").read().split()[1]) * 4096, sys.getrefcount(out), sys.getrefcount(x)
         weight = x[0].clone()
         before, after = resident_after(500_000), resident_after(500_000)
-        print(json.dumps([standin.state().launches, jitcache.counters.python_launches(), [b - a for a, b in zip(before, after)]]))
+        print(json.dumps([standin.state().launches, jitcache.counters.value("python_launches"), [b - a for a, b in zip(before, after)]]))
     """
     launches, in_python, (grown, *references) = python(STANDIN + textwrap.dedent(code), **standin_driver)
     assert launches == 2_000_000

@@ -1,5 +1,6 @@
-"""What several test files share."""
+"""What several test files share, and the benchmarks too, through the link bench/support."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -9,10 +10,9 @@ import threading
 import time
 from pathlib import Path
 
-import pytest
-
 import jitcache
-from jitcache.process import state
+from jitcache import counters, log
+from jitcache.artifacts import stores
 
 ROOT = Path(__file__).parents[2]
 CARRIED = ROOT / ".downloads/kit"  # by `make gpu-kit`
@@ -43,7 +43,7 @@ def finish_uploads():
 def as_a_new_process():
     """Forget the memory tier, the counters and which warnings were given."""
     finish_uploads()
-    for each in (state.stores, state.counters, state.warned):
+    for each in (stores.state.stores, counters.state.counters, log.warned):
         each.clear()
 
 
@@ -107,8 +107,18 @@ def wait_until(condition, seconds=30):
 def pinned_nvrtc(release):
     folder = ROOT / ".downloads" / f"nvrtc-{release}"
     if not folder.exists():
+        import pytest  # the benchmarks use this package too, and run without it
+
         pytest.skip(f"`make test` downloads NVRTC {release}")
     return folder
+
+
+def fill(disk):
+    """Leave no room on a file system, and return the file that takes it all."""
+    with contextlib.suppress(OSError), (disk / "filler").open("ab", buffering=0) as file:
+        while True:
+            file.write(bytes(4096))
+    return disk / "filler"
 
 
 def files_under(folder):

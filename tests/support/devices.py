@@ -9,14 +9,13 @@ import sys
 import tempfile
 
 import pytest
-import standin
 import torch
 
 import jitcache
 from jitcache.artifacts.artifact import Artifact
 from jitcache.emulator import machine
 from jitcache.runtime import devices
-from support import CARRIED
+from support import CARRIED, standin
 
 SMS = (60, 61, 75, 80, 89, 90, 120)
 STANDIN = "stand-in"

@@ -32,7 +32,7 @@ def leave_launching_to_c(monkeypatch):
 
 
 def python_launches():
-    return counters.python_launches()
+    return counters.value("python_launches")
 
 
 @contextlib.contextmanager

@@ -1,9 +1,9 @@
 """For each operator, the arguments and keywords of one small call."""
 
-import checkpoints
 import torch
 
 import jitcache
+from support import checkpoints
 from support.numerics import normal
 
 

@@ -12,7 +12,7 @@ from jitcache.artifacts.artifact import Artifact, kernels_of
 from jitcache.artifacts.fetch import Destination, fetch
 from jitcache.compiler.target import parse_list
 from jitcache.errors import JitCacheError
-from jitcache.process import Batch, default_workers, state
+from jitcache.process import Batch, batches, default_workers
 from jitcache.runtime import devices
 from jitcache.runtime.devices import Device
 from jitcache.runtime.kernel import Kernel
@@ -104,7 +104,7 @@ def _in_parallel(jobs: Sequence[Job], attempt: Callable[[Job], _Outcome], worker
     finished: queue.SimpleQueue[_Outcome | BaseException] = queue.SimpleQueue()
 
     def serve() -> None:
-        state.batches[threading.get_ident()] = batch
+        batches[threading.get_ident()] = batch
         try:
             while not batch.cancelled:
                 try:
@@ -115,7 +115,7 @@ def _in_parallel(jobs: Sequence[Job], attempt: Callable[[Job], _Outcome], worker
         except BaseException as error:
             finished.put(error)
         finally:
-            del state.batches[threading.get_ident()]
+            del batches[threading.get_ident()]
 
     def next_finished() -> _Outcome | BaseException:
         while True:  # Ctrl-C may be delivered to another thread, and then does not end this one's wait

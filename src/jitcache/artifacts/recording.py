@@ -14,7 +14,7 @@ from jitcache.artifacts.manifest import Table
 from jitcache.cache import files
 from jitcache.cache.key import digest
 from jitcache.errors import ArgumentError, JitCacheError
-from jitcache.process import reraise_callers_timeout, state
+from jitcache.process import PerProcess, reraise_callers_timeout
 from jitcache.templates import permissions, text
 from jitcache.templates.includes import Unit
 from jitcache.templates.permissions import Readers
@@ -23,6 +23,16 @@ from jitcache.templates.template import Source
 _LOCK_SECONDS = 10
 _ENDING_BYTES = 4096
 _UTF16 = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+
+
+class _State(PerProcess):
+    def reset(self) -> None:
+        super().reset()
+        self.recorders: dict[str, Recorder] = {}  # by the manifest's path
+
+
+state = _State()
+recorded: set[tuple[str, str]] = set()  # each manifest's path with each table that was noted for it
 
 
 def note_operator(path: str, name: str, settings: Mapping[str, object]) -> None:
@@ -54,12 +64,12 @@ def note_source(path: str, source: Source) -> None:
 
 def _note(path: str, table: Table, unit: Unit | None = None) -> None:
     addition = manifest.format_kernel(table)
-    if (path, addition) in state.recorded:
+    if (path, addition) in recorded:
         return
-    with state.recording_lock:
+    with state.lock:
         recorder = state.recorders.setdefault(path, Recorder(path))
         recorder.pending.append((addition, unit))
-        state.recorded.add((path, addition))
+        recorded.add((path, addition))
         try:
             recorder.flush()
         except (OSError, JitCacheError) as error:
@@ -71,7 +81,7 @@ def _note(path: str, table: Table, unit: Unit | None = None) -> None:
 def _flush_pending() -> None:
     for recorder in list(state.recorders.values()):
         if recorder.pending:
-            with contextlib.suppress(OSError, JitCacheError), state.recording_lock:
+            with contextlib.suppress(OSError, JitCacheError), state.lock:
                 recorder.flush()
 
 

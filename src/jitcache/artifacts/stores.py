@@ -11,7 +11,7 @@ from jitcache.cache.directory import Directory
 from jitcache.cache.store import Store
 from jitcache.cache.tier import Tier
 from jitcache.errors import ArgumentError, JitCacheError, TemplateError
-from jitcache.process import state
+from jitcache.process import PerProcess
 from jitcache.templates import search, text
 
 if TYPE_CHECKING:
@@ -20,12 +20,22 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+class _State(PerProcess):
+    def reset(self) -> None:
+        super().reset()
+        self.stores: dict[object, Store] = {}  # at most one, by the settings that it was made from
+
+
+state = _State()
+added_prebuilt: list[str] = []
+
+
 def current() -> Store:
     for message in settings.unknown_variables():
         log.warn_once(message, message)
     chosen = settings.current()
     home = chosen.dir or location.home_directory()
-    places = home, chosen.local_dir, chosen.prebuilt, tuple(state.prebuilt), chosen.remote
+    places = home, chosen.local_dir, chosen.prebuilt, tuple(added_prebuilt), chosen.remote
     identity = places, chosen.max_size, chosen.signing_key, chosen.trusted_keys
     with state.lock:
         if identity not in state.stores:
@@ -42,8 +52,8 @@ def add_prebuilt(directory: str | os.PathLike[str]) -> None:
     """
     if not isinstance(directory, str | os.PathLike):
         raise ArgumentError(f"add_prebuilt takes one directory, not {directory!r}.")
-    if (folder := search.locate(directory)) not in state.prebuilt:
-        state.prebuilt.append(folder)
+    if (folder := search.locate(directory)) not in added_prebuilt:
+        added_prebuilt.append(folder)
 
 
 def shared() -> Directory:
@@ -82,7 +92,7 @@ def _read_key(setting: str, path: str, parse: Callable[[str], T]) -> T:
 
 
 def _tiers(chosen: settings.Settings, directory: str | None) -> list[Tier]:
-    prebuilt = list(dict.fromkeys([*chosen.prebuilt, *state.prebuilt]))
+    prebuilt = list(dict.fromkeys([*chosen.prebuilt, *added_prebuilt]))
     for folder in prebuilt:
         if not any(map(os.path.isdir, Directory(folder).roots.values())):
             who = "JITCACHE_PREBUILT" if folder in chosen.prebuilt else "add_prebuilt"

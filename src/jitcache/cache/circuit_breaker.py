@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from jitcache import log
-from jitcache.process import reraise_callers_timeout, state
+from jitcache.process import reraise_callers_timeout
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ class CircuitBreaker:
             raise OSError(reason) from None
         if self._has_recovered:
             self._has_recovered = False
-            state.warned.discard(("fault", self._where))  # the next outage is news again
+            log.warned.discard(("fault", self._where))  # the next outage is news again
         return result
 
     def _open(self, reason: str) -> None:

@@ -10,10 +10,23 @@ import os
 
 from jitcache.cache import files
 from jitcache.cache.tier import this_process
-from jitcache.process import state
+from jitcache.process import PerProcess
 
 _FIELD_BYTES = 200
 _HOLDER, _PROGRESS = 0, _FIELD_BYTES  # offsets in the file
+
+
+class _OpenLocks(PerProcess):
+    def reset(self) -> None:
+        self.descriptors: dict[object, int] = {}
+
+    def after_fork(self) -> None:
+        for descriptor in self.descriptors.values():  # or a lock would outlive a killed parent
+            os.close(descriptor)
+        self.reset()
+
+
+_open = _OpenLocks()
 
 
 class LockFile:
@@ -23,7 +36,7 @@ class LockFile:
     def try_acquire(self) -> bool:
         files.make_directories(os.path.dirname(self.path))
         try:
-            descriptor = state.lock_files[self] = files.open_no_follow(self.path, os.O_RDWR | os.O_CREAT)
+            descriptor = _open.descriptors[self] = files.open_no_follow(self.path, os.O_RDWR | os.O_CREAT)
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BaseException as error:
             self._close()
@@ -37,7 +50,7 @@ class LockFile:
     def release(self) -> None:
         # Unlinking lets two ranks hold "the" lock for a moment. By then the entry is there for both to
         # find, and it keeps lock files from piling up.
-        if self in state.lock_files:  # not in a child that was forked while it was held
+        if self in _open.descriptors:  # not in a child that was forked while it was held
             files.remove(self.path)
             self._close()
 
@@ -51,7 +64,7 @@ class LockFile:
         return self._read(_PROGRESS)
 
     def _close(self) -> None:
-        if (descriptor := state.lock_files.pop(self, None)) is not None:
+        if (descriptor := _open.descriptors.pop(self, None)) is not None:
             os.close(descriptor)
 
     # The file is opened each time, since NFS shows another node's write only between a close and an open.

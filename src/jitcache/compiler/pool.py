@@ -17,7 +17,7 @@ from typing import Any
 from jitcache import settings
 from jitcache.compiler.toolchain import Toolchain
 from jitcache.errors import CompileError, ToolchainError
-from jitcache.process import current_batch, default_workers, raise_if_cancelled, reraise_callers_timeout, state
+from jitcache.process import PerProcess, current_batch, default_workers, raise_if_cancelled, reraise_callers_timeout
 from jitcache.wording import byte_size
 
 MEMORY_LIMIT = 8 << 30
@@ -26,6 +26,22 @@ _GREETING = b"jitcache"  # as in worker.py, which is never imported here
 _START_SECONDS = 60
 _POLL_SECONDS = 0.1
 _SCRIPT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "worker.py")
+
+
+class _Pool(PerProcess):
+    def reset(self) -> None:
+        self.idle_workers: dict[Toolchain, list[Worker]] = {}
+        self.compiling: set[object] = set()  # a token for each busy worker
+        self.changed = threading.Condition()
+
+    def after_fork(self) -> None:
+        for workers in self.idle_workers.values():
+            for worker in workers:
+                worker.disown()
+        self.reset()
+
+
+state = _Pool()
 
 
 class _TimedOutError(Exception):
@@ -186,7 +202,7 @@ def _ask(toolchain: Toolchain, request: tuple[Any, ...], doing: str) -> Any:
 def prepare(toolchain: Toolchain) -> None:
     """Have a worker loading NVRTC while the caller takes its lock."""
     raise_if_cancelled()
-    with _pool_changed():
+    with state.changed:
         idle = state.idle_workers.setdefault(toolchain, [])
         if not idle and len(state.compiling) < _limit():
             idle.append(Worker(toolchain))
@@ -200,7 +216,7 @@ def _limit() -> int:
 
 @contextlib.contextmanager
 def _slot() -> Iterator[None]:
-    changed, token = _pool_changed(), object()
+    changed, token = state.changed, object()
     try:
         with changed:
             while len(state.compiling) >= _limit():
@@ -212,12 +228,6 @@ def _slot() -> Iterator[None]:
         state.compiling.discard(token)
         with changed:
             changed.notify()
-
-
-def _pool_changed() -> threading.Condition:
-    with state.lock:
-        state.pool_changed = state.pool_changed or threading.Condition()
-        return state.pool_changed
 
 
 def _take(toolchain: Toolchain) -> Worker:

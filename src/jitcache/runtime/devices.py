@@ -13,7 +13,7 @@ from jitcache.compiler.capabilities import DeviceCaps
 from jitcache.compiler.target import Target
 from jitcache.driver_api import DeviceAttribute
 from jitcache.errors import ArgumentError, NoDeviceError
-from jitcache.process import state
+from jitcache.process import PerProcess
 from jitcache.runtime import fastpath
 from jitcache.runtime.arguments import struct_bytes
 from jitcache.runtime.arrays import Array, Pointer
@@ -165,6 +165,24 @@ def _words_of_structs(values: Sequence[object]) -> Iterator[int]:
     for data in map(struct_bytes, values):
         if data and len(data) % 8 == 0:
             yield from memoryview(data).cast("Q")
+
+
+class _State(PerProcess):
+    def reset(self) -> None:
+        super().reset()
+        self.host: Host | None = None
+
+    def after_fork(self) -> None:
+        fastpath.end_session()  # the parent's driver handles are void
+        self.reset()
+
+    def reconfigure(self) -> None:
+        if self.host:
+            self.host.reconfigure()
+
+
+state = _State()
+settings.listeners.append(state.reconfigure)
 
 
 def host() -> Host:

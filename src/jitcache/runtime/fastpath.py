@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitcache import dtypes, structs, tracing
 from jitcache.compiler.signature import Parameter
-from jitcache.process import state
-from jitcache.runtime import arguments, streams, tensor_maps
+from jitcache.runtime import arguments, streams, tensor_maps, watching
 from jitcache.runtime.arrays import Array, Pointer
 from jitcache.runtime.config import LaunchConfig
 from jitcache.runtime.function import Function
@@ -132,7 +131,7 @@ def end_session() -> None:
 def _can_launch(function: Function) -> bool:
     """Whether C can launch this function. If so, C's session is started, unless it is running."""
     host = function.device.host
-    if host.settings.sync or state.watched or function.context is not function.device.primary:
+    if host.settings.sync or watching.watchers or function.context is not function.device.primary:
         return False
     if len(function.signature) > _fastpath.MAX_ARGUMENTS or function.packer.size > _fastpath.MAX_BYTES:
         return False

@@ -9,7 +9,6 @@ from jitcache import counters
 from jitcache.artifacts.artifact import metadata_of
 from jitcache.driver_api import FunctionAttribute
 from jitcache.errors import ArgumentError
-from jitcache.process import state
 from jitcache.runtime import arrays, devices, fastpath, streams, variable_users, watching
 from jitcache.runtime.arrays import Array
 from jitcache.runtime.config import LaunchConfig
@@ -58,7 +57,7 @@ def launch(kernel: Kernel, configuration: Any, arguments: Sequence[object]) -> N
             watcher(watching.Launched((), queue.stream, []))
     if watcher:
         kernel.record(host.settings.record)  # only now, since a candidate that does not compile would spoil a manifest
-    if fastpath.available and not state.watched:
+    if fastpath.available and not watching.watchers:
         if limits:
             fastpath.approve(function, configuration[4] if len(configuration) == 5 else None, config, limits)
         fastpath.register_kernel(kernel, function, values)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from jitcache import settings
 from jitcache.driver_api import PROTOTYPES
 from jitcache.errors import NoDeviceError
-from jitcache.process import state
 
 if TYPE_CHECKING:
     from jitcache.artifacts.artifact import Artifact
@@ -37,6 +36,7 @@ Placer = Callable[["Function | None", Sequence[object]], tuple[int, int] | None]
 class Platform:
     """NVIDIA's driver, on real GPUs. Any other platform overrides what it does differently."""
 
+    _started_in: int | None = None  # the process that started CUDA, which a forked child must know
     uses_host_memory = False  # whether CPU arrays can be device memory
     host_memory_advice = "Move it to the GPU"
 
@@ -48,7 +48,7 @@ class Platform:
 
     def load_driver(self) -> dict[str, Any]:
         """A C function pointer for each name in `driver_api.PROTOTYPES`."""
-        if state.cuda_started_in not in (None, os.getpid()):
+        if Platform._started_in not in (None, os.getpid()):
             raise NoDeviceError(FORKED)
         try:
             library = ctypes.CDLL(self._library)
@@ -81,7 +81,7 @@ class Platform:
 
     def on_start(self) -> None:
         """The driver has been initialised, and has a device."""
-        state.cuda_started_in = os.getpid()
+        Platform._started_in = os.getpid()
 
     def on_load(self, artifact: "Artifact") -> None:
         """The artifact is about to be given to the driver."""

@@ -1,11 +1,10 @@
 """See which kernels a function launches. Meanwhile every launch goes through Python."""
 
 import contextlib
+import os
 from _thread import get_ident
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
-
-from jitcache.process import state
 
 if TYPE_CHECKING:
     from jitcache.runtime.arrays import Array
@@ -23,9 +22,13 @@ class Launched(NamedTuple):
 Watcher = Callable[[Launched], None]
 
 
+watchers: dict[int, Watcher] = {}  # by thread
+os.register_at_fork(after_in_child=watchers.clear)
+
+
 def current() -> Watcher | None:
     """What is to be told of this thread's launches, if anything."""
-    return state.watched.get(get_ident()) if state.watched else None
+    return watchers.get(get_ident()) if watchers else None
 
 
 @contextlib.contextmanager
@@ -41,8 +44,9 @@ def by(watcher: Watcher | None) -> Iterator[None]:
 
 def _switch(watcher: Watcher | None) -> None:
     if watcher is None:
-        state.watched.pop(get_ident(), None)
+        watchers.pop(get_ident(), None)
         return
-    state.watched[get_ident()] = watcher
-    if state.host:
-        state.host.close()
+    watchers[get_ident()] = watcher
+    from jitcache.runtime import fastpath  # which imports this module
+
+    fastpath.end_session()

@@ -8,9 +8,9 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
+from jitcache import counters
 from jitcache.artifacts.tunings import Problem
 from jitcache.errors import ArgumentError
-from jitcache.process import state
 from jitcache.runtime import arrays, devices, streams
 from jitcache.runtime.devices import Device
 from jitcache.tracing import outside_graphs
@@ -116,9 +116,9 @@ class _Tuned:
             winner = self._winners.get(identity)
         if winner is None and (winner := self._winners.get(_with_zeros(identity, arguments, keywords))) is None:
             return self._search(identity, key, device, arguments, keywords)
-        loads = state.counters.get("loads")
+        loads = counters.value("loads")
         result = self._function(*arguments, **keywords, **winner)
-        if state.counters.get("loads") != loads:  # a kernel may have been edited
+        if counters.value("loads") != loads:  # a kernel may have been edited
             self._winners.pop(identity, None)
             self._winners.pop(_with_zeros(identity, arguments, keywords), None)
         return result

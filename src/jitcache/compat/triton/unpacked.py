@@ -13,16 +13,18 @@ import shutil
 import sys
 
 from jitcache.cache import files, location
-from jitcache.process import state
+from jitcache.process import PerProcess
 
 _roots: dict[int, str] = {}  # by process id, since a forked child needs its own
 _locks: list[int] = []  # a child inherits these, and so keeps its parent's files for as long as it lives
 _numbers = itertools.count()
 
+_state = PerProcess()
+
 
 def new_folder() -> str:
     name = str(next(_numbers))
-    with state.lock:
+    with _state.lock:
         if root := _roots.get(os.getpid()):
             with contextlib.suppress(FileNotFoundError):  # someone has emptied the temporary directory
                 os.mkdir(folder := f"{root}/{name}")

@@ -8,11 +8,8 @@ import sysconfig
 from pathlib import Path
 from typing import Any
 
-import static_runtime
-
-from jitcache.process import state as process
-from jitcache.runtime import platform
-from jitcache.runtime.devices import Host
+from jitcache.runtime import devices, platform
+from support import static_runtime
 
 HERE = Path(__file__).parent
 # CUDA 13's, from this environment's wheels, or else from a toolkit.
@@ -57,7 +54,7 @@ class HostMemory(platform.Platform):
 
 
 def use_host_memory(library: str = platform.LIBRARY) -> None:
-    process.host = Host(HostMemory(library))
+    devices.state.host = devices.Host(HostMemory(library))
 
 
 def build(folder: Path, name: str = "libcuda.so.1") -> Path:
