@@ -15,7 +15,8 @@ import pytest
 from support import FILL, ROOT, cli, cli_json, entry_files, servers
 
 import jitcache
-from jitcache.aot import selecting, warmup
+from jitcache.aot import replay, warmup
+from jitcache.artifacts.manifest import HEADER, format_kernel
 
 RELEASE = "dda678f"
 TEMPLATE = """\
@@ -97,7 +98,7 @@ def test_every_function_argument_flag_and_setting_is_still_there(release):
     assert sorted(set(released) - set(json.loads(today))) == []
 
 
-def test_every_json_field_and_variant_label_is_still_there(release, write):
+def test_every_json_field_is_still_there_and_a_manifest_with_any_released_label_builds(release, write):
     path = write("twice.cu", TEMPLATE)
     commands = [
         ("warmup", path, "--arch", "89"),
@@ -112,9 +113,9 @@ def test_every_json_field_and_variant_label_is_still_there(release, write):
         assert fields(old) <= fields(new), command
     for row in old["choices"]:
         if not (row["passed_over"] or "").startswith("needs"):
-            settings = row["settings"] | {"variant": row["variant"]}
-            selection = selecting.of_operator(jitcache.get(row["operator"]), settings)
-            assert warmup.plan([selection], warmup.destinations(row["target"])), row
+            table = {"operator": row["operator"], "variant": row["variant"], **row["settings"]}
+            stored = write("m.toml", HEADER + format_kernel(table))
+            assert warmup.plan(replay.selections(stored), warmup.destinations(row["target"])), row
 
 
 def test_users_kernels_hit_from_each_place_that_the_release_stored_them(

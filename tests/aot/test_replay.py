@@ -198,3 +198,14 @@ def test_kernels_of_one_template_share_one_reading_of_it(write, templates, subje
     jobs = warmup.plan(replay.selections(path), warmup.destinations(89))
     assert len(jobs) == 5
     assert len({id(job.kernel.source.unit) for job in jobs}) == 1
+
+
+def test_an_unknown_label_builds_every_variant_in_a_manifest_and_is_refused_when_typed(write, caplog):
+    table = 'version = 1\n[[kernel]]\noperator = "silu_and_mul"\ndtype = "float16"\n'
+    every = requests(write("every.toml", table))
+    assert len(requests(write("known.toml", table + 'variant = "single elements"'))) == 1 < len(every)
+    assert caplog.text == ""
+    assert requests(write("unknown.toml", table + 'variant = "7 rows"')) == every
+    assert "no variant '7 rows'" in caplog.text
+    with pytest.raises(jitcache.ArgumentError, match=r"no variant '7 rows'\. It has: 16-byte accesses"):
+        jitcache.warmup("silu_and_mul", variant="7 rows", arch=89)

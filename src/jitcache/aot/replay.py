@@ -46,7 +46,12 @@ def _selection(table: Table, templates: _Templates, home: str) -> Selection:
     if (name := table.pop("operator", None)) is not None:
         if name not in ops.__all__:
             raise ArgumentError(f"there is no operator {name!r}.{suggest(name, ops.__all__)}")
-        return selecting.of_operator(getattr(ops, name), table)
+        try:
+            return selecting.of_operator(getattr(ops, name), table)
+        except selecting.UnknownVariantError:  # labels name tiles, which change between releases
+            label = table.pop("variant")
+            log.warning(f"{name} has no variant {label!r} in this release, so all of its variants are built.")
+            return selecting.of_operator(getattr(ops, name), table)
     table.setdefault("entries", None)  # a recorded kernel is built alone, whatever else its file could be
     folders = [os.path.join(home, os.path.expanduser(folder)) for folder in table.pop("include_dirs", [])]
     if "source" in table:

@@ -26,6 +26,10 @@ _Resolved = AnyOperator | Template | Kernel
 _VARIABLE = re.compile(r"\b__(?:device|constant|managed)__\b[^;{(]*[;=\[]")
 
 
+class UnknownVariantError(ArgumentError):
+    """No variant of an operator has the label that was asked for."""
+
+
 def selections(names: Sequence[Subject], settings: Mapping[str, Any]) -> list[Selection]:
     """What to build for each name. With several names, a setting goes to those that have it."""
     listed = [each for name in names for each in (name if isinstance(name, list | tuple) else [name])]
@@ -117,7 +121,7 @@ def _asked_for(operator: AnyOperator, per_kernel: Sequence[Candidates], given: o
     if found := [each for each in variants if each.answers_to(text)]:
         return found
     labels = "; ".join(dict.fromkeys(each.label for each in variants))
-    raise ArgumentError(f"{operator.name} has no variant {text!r}. It has: {labels}.")
+    raise UnknownVariantError(f"{operator.name} has no variant {text!r}. It has: {labels}.")
 
 
 def of_template(template: Template, settings: Mapping[str, Any]) -> Selection:

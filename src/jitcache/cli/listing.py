@@ -52,7 +52,6 @@ def _choices(gpu: str) -> list[dict[str, Any]]:
             "settings": settings,
             "kernel": variant.template,
             "variant": variant.label,
-            "aliases": list(variant.aliases),
             "when": list(variant.when),
             "passed_over": why_never_selected(variant, candidates, DeviceCaps.of(sm, gpu)),
         }
