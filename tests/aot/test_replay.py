@@ -59,7 +59,7 @@ def test_all_ranks_record_to_one_readable_file_that_warms_another_gpu(tmp_path, 
     together(4, SERVER, JITCACHE_RECORD=path, JITCACHE_EMULATE="sm_89", JITCACHE_PATH=templates)
     kernels = tomllib.loads(path.read_text())["kernel"]
     assert len(kernels) == 4
-    assert {"operator": "rmsnorm", "dtype": "float32"} in kernels
+    assert {"operator": "rmsnorm", "dtype": "float32", "float32_weight": False} in kernels
     assert files_under(path.parent) == [path]
 
     command = ("warmup", "--manifest", path, "--arch", "RTX 5090")

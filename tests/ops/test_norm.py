@@ -101,7 +101,7 @@ def test_a_float32_weight_is_warmed_when_asked_for_and_when_recorded(emulator, t
     assert len(jitcache.warmup("rmsnorm", dtype=x.dtype, float32_weight=True, arch=90)) == 4
     jitcache.configure(on_miss="error", record=tmp_path / "manifest.toml")
     rmsnorm(x, x[0])
-    assert "float32_weight" not in (tmp_path / "manifest.toml").read_text()
+    assert "float32_weight = false" in (tmp_path / "manifest.toml").read_text()
     with pytest.raises(jitcache.NotWarmedError):
         rmsnorm(x, weight)
     cli("warmup", "--manifest", tmp_path / "manifest.toml", "--arch", "sm_89")

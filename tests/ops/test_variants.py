@@ -117,8 +117,8 @@ def test_on_an_l4_the_hopper_variant_is_passed_over_with_its_reason_and_refused_
         jitcache.warmup("fused_experts", arch="L4", variant="hopper")
 
 
-TENSOR_CORES = Variant("tensor cores", "rmsnorm", {"Vectorized": True}, needs=(F16_MMA,), aliases=("32 rows",))
-CUDA_CORES = Variant("CUDA cores", "rmsnorm", {"Vectorized": False}, aliases=("32 rows", "16 rows"))
+TENSOR_CORES = Variant("tensor cores", "rmsnorm", {"Vectorized": True}, needs=(F16_MMA,))
+CUDA_CORES = Variant("CUDA cores", "rmsnorm", {"Vectorized": False})
 
 
 def built(arch, **settings):
@@ -135,6 +135,6 @@ def test_a_turing_gpu_without_tensor_cores_selects_cuda_cores_and_a_warmup_serve
     assert built("70") == [TENSOR_CORES]
 
 
-def test_a_released_label_builds_those_of_its_successors_that_can_run():
-    assert built("80", variant="32 Rows") == [TENSOR_CORES, CUDA_CORES]
-    assert built("61", variant="32 rows") == built("80", variant="16rows") == [CUDA_CORES]
+def test_part_of_a_label_builds_those_of_its_variants_that_can_run():
+    assert built("80", variant="Cores") == [TENSOR_CORES, CUDA_CORES]
+    assert built("61", variant="cores") == built("80", variant="cudacores") == [CUDA_CORES]

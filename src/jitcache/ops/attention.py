@@ -66,38 +66,25 @@ def _candidates(dtype: str, head_size: int) -> list[Candidates]:
     large = size > 128
     long, short, simt_m = (32, 16, 8) if large else (64, 32, 16)
 
-    def tiled(needs: Feature | None, warps: int, block_n: int, when: tuple[str, ...], *released: str) -> Variant:
+    def tiled(needs: Feature | None, warps: int, block_n: int, when: tuple[str, ...]) -> Variant:
         """On the tensor cores that it needs, or with None on CUDA cores."""
         warp_m, vectorized = _MMA_M if needs else simt_m, "aligned" in when
         tile = {"Warps": warps, "WarpM": warp_m, "BlockN": block_n}
         params: dict[str, Any] = {"T": dtype, "D": size, "TensorCores": bool(needs), **tile, "Vectorized": vectorized}
         label = f"{'tensor' if needs else 'CUDA'} cores, {warps * warp_m} x {block_n}"
         label += ", decode" if "decode" in when else "" if vectorized else ", single elements"
-        return Variant(label, "attention", params, when, (needs,) if needs else (), aliases=released)
+        return Variant(label, "attention", params, when, (needs,) if needs else ())
 
     aligned, decode = ("aligned",), ("aligned", "decode")
     tensor_cores = F16_MMA if dtype == "float16" else MMA
     attention = [
-        tiled(
-            MMA,
-            1,
-            long if size == 64 else short,
-            decode,
-            f"16 rows by {long} keys",
-            f"tensor cores, 16 x {short}, decode",
-        ),
-        Variant(
-            "CUDA cores, decode",
-            "attention_decode",
-            {"T": dtype, "D": size, "WarpM": simt_m},
-            decode,
-            aliases=(f"16 rows by {short} keys",),
-        ),
-        tiled(MMA, 4, long, aligned, f"64 rows by {long} keys"),
-        tiled(tensor_cores, 4, short, aligned, f"64 rows by {short} keys", "32 rows by 16 keys"),
-        tiled(None, 4, 16, aligned, f"64 rows by {short} keys", "32 rows by 16 keys"),
-        tiled(MMA, 4, 16, (), "32 rows by 16 keys, single elements"),
-        tiled(None, 4, 16, (), "32 rows by 16 keys, single elements"),
+        tiled(MMA, 1, long if size == 64 else short, decode),
+        Variant("CUDA cores, decode", "attention_decode", {"T": dtype, "D": size, "WarpM": simt_m}, decode),
+        tiled(MMA, 4, long, aligned),
+        tiled(tensor_cores, 4, short, aligned),
+        tiled(None, 4, 16, aligned),
+        tiled(MMA, 4, 16, ()),
+        tiled(None, 4, 16, ()),
     ]
     return [attention, by_alignment("attention_merge", T=dtype)]
 

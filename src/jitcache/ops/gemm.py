@@ -65,13 +65,10 @@ class Gemm(NamedTuple):
         if native_fp8:
             found += [self._variant("FP8 tensor cores", tile, FP8_MMA) for tile in tiles]
         found += [self._variant("16-bit tensor cores", tile, MMA) for tile in (_MIXED if is_mixed else tiles)]
-        if is_mixed:
-            found[-1] = found[-1]._replace(aliases=("16-bit tensor cores, 128 tokens",))
         if self.input_dtype == "float16":
             found += [self._variant("tensor cores without cp.async", tile, F16_MMA) for tile in tiles]
         found.append(self._variant("GEMV", _GEMV_4))
         found += [self._variant("CUDA cores", tile) for tile in tiles]
-        found[-1] = found[-1]._replace(aliases=("CUDA cores, 32 tokens",))
         return [*found, self._variant("single elements", _UNALIGNED)]
 
     def _variant(self, label: str, tile: Tile, engine: Feature | None = None) -> Variant:

@@ -19,7 +19,7 @@ _RMS_AXES = {"dtype": Axis(FLOATS), "float32_weight": Axis((False, True), usual=
 _AFFINE_AXES = {"dtype": Axis(FLOATS), "float32_weight": Axis((False, True))}
 
 
-def _rms_candidates(template: str, dtype: str, float32_weight: bool = False) -> list[Candidates]:
+def _rms_candidates(template: str, dtype: str, float32_weight: bool) -> list[Candidates]:
     """A call takes the first. The usual weight is always listed too, so that warming both takes one setting."""
     weights = [True, False] if float32_weight and dtype != "float32" else [False]
     return [by_alignment(template, T=dtype, Float32Weight=each) for each in weights]
@@ -50,10 +50,8 @@ def _launch(
     return [Launch.of(planner.select(candidates, aligned=vectorized), grid, block, arguments)]
 
 
-def _rms_settings(input: Operand, weight: Operand | None) -> dict[str, object]:
-    """The settings to record. float32_weight is left out if false, so that older releases can read the manifest."""
-    is_wider = weight is not None and weight.dtype != input.dtype
-    return {"dtype": input.dtype, "float32_weight": True} if is_wider else {"dtype": input.dtype}
+def _candidates_for(planner: Planner, input: Operand, weight: Operand | None) -> Candidates:
+    return planner.candidates(dtype=input.dtype, float32_weight=weight is not None and weight.dtype != input.dtype)[0]
 
 
 def _checked_shift(planner: Planner, input: Operand, weight: Operand | None, shift: float) -> float:
@@ -73,7 +71,7 @@ def _plan_rms(
     eps = planner.number("eps", eps, least=0)
     if input.size == 0:
         return []
-    candidates = planner.candidates(**_rms_settings(input, weight))[0]
+    candidates = _candidates_for(planner, input, weight)
     return _launch(planner, candidates, (out, input, weight), (input, out), eps, shift)
 
 
@@ -86,7 +84,7 @@ def _plan_fused(
     eps = planner.number("eps", eps, least=0)
     if input.size == 0:
         return []
-    candidates = planner.candidates(**_rms_settings(input, weight))[0]
+    candidates = _candidates_for(planner, input, weight)
     return _launch(planner, candidates, (input, residual, weight), (input, residual), eps, shift)
 
 
@@ -105,7 +103,7 @@ def _plan_layer(
     eps = planner.number("eps", eps, least=0)
     if input.size == 0:
         return []
-    (candidates,) = planner.candidates(dtype=input.dtype, float32_weight=weight.dtype != input.dtype)
+    candidates = _candidates_for(planner, input, weight)
     return _launch(planner, candidates, (out, input, weight, bias), (input, out), eps)
 
 
@@ -128,7 +126,7 @@ def _plan_residual(
     eps = planner.number("eps", eps, least=0)
     if input.size == 0:
         return []
-    (candidates,) = planner.candidates(dtype=input.dtype, float32_weight=weight.dtype != input.dtype)
+    candidates = _candidates_for(planner, input, weight)
     arrays = (out, total, input, residual, weight, bias)
     return _launch(planner, candidates, arrays, (input, residual or input), means, scales, eps, bool(is_rms))
 

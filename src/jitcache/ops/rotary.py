@@ -25,7 +25,7 @@ class RotaryLayout(NamedTuple):
 _AXES = {"dtype": Axis(FLOATS), "is_neox": Axis((True, False)), "float32_cache": Axis((False, True), usual=(False,))}
 
 
-def _candidates(dtype: str, is_neox: bool, float32_cache: bool = False) -> list[Candidates]:
+def _candidates(dtype: str, is_neox: bool, float32_cache: bool) -> list[Candidates]:
     """A call takes the first. The usual cache is always listed too, so that warming both takes one setting."""
     caches = [True, False] if float32_cache and dtype != "float32" else [False]
     return [by_alignment("rotary_embedding", T=dtype, Neox=is_neox, Float32Cache=each) for each in caches]
@@ -70,8 +70,8 @@ def _plan(
         return []
     half = query.view((pairs,), (1,))  # of what turns in a head
     vectorized = rows.aligned(query, key, cache, half)
-    wider = {"float32_cache": True} if cache.dtype != dtype else {}  # older releases cannot read it in a manifest
-    variant = planner.select(planner.candidates(dtype=dtype, is_neox=bool(is_neox), **wider)[0], aligned=vectorized)
+    candidates = planner.candidates(dtype=dtype, is_neox=bool(is_neox), float32_cache=cache.dtype != dtype)[0]
+    variant = planner.select(candidates, aligned=vectorized)
     rank, other = len(positions.shape), key or query
     starts = [each.view((*positions.shape, 1), (*each.strides[:rank], 1)) for each in (positions, query, other)]
     layout = RotaryLayout(

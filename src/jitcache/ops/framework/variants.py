@@ -17,12 +17,10 @@ class Variant(NamedTuple):
     when: tuple[str, ...] = ()  # the traits that the arguments must have
     needs: tuple[Feature, ...] = ()
     shared_bytes: int = 0  # dynamic
-    aliases: tuple[str, ...] = ()  # the released labels of the variants that it replaces, which must keep working
 
     def answers_to(self, text: str) -> bool:
-        """Whether its label or an alias holds this text, in any case and with any spaces."""
-        part, *labels = (each.lower().replace(" ", "") for each in (text, self.label, *self.aliases))
-        return any(part in label for label in labels)
+        """Whether its label holds this text, in any case and with any spaces."""
+        return text.lower().replace(" ", "") in self.label.lower().replace(" ", "")
 
     def unsupported_reason(self, caps: DeviceCaps) -> str | None:
         for feature in self.needs:
