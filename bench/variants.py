@@ -7,9 +7,10 @@ from unittest import mock
 
 import jitcache
 from jitcache.ops.framework import plan
-from jitcache.ops.framework.variants import Variant, select
+from jitcache.ops.framework.variants import Trait, Variant, select
 
-PREFERENCES = {"decode", "few", "several", "many"}  # traits that make a variant faster, as opposed to right
+# The traits that make a variant faster, as opposed to right.
+PREFERENCES = {Trait.DECODE, Trait.UP_TO_16_TOKENS, Trait.UP_TO_32_TOKENS, Trait.MANY_TOKENS}
 
 
 @contextlib.contextmanager

@@ -41,7 +41,7 @@ def check(device, x, format, tensors, matrix):
 @on(*SMS[1:])
 @pytest.mark.parametrize("kind", ["gptq", "block"])
 def test_every_tile(device, kind, monkeypatch):
-    """One token, a handful, few, some, and many; N and the tokens leave the last tile part full."""
+    """A number of tokens for each tile; N and the tokens leave the last tile part full."""
     monkeypatch.setattr(linear, "_LARGE_TOKENS", 100)
     for tokens, k, n in [(1, 4352, 24), (3, 384, 24), (13, 1152, 8), (27, 1216, 136), (70, 192, 72), (120, 192, 120)]:
         check(device, normal(tokens, k, dtype=torch.float16), *layer(kind, k, n, group_size=64))

@@ -103,7 +103,7 @@ def test_on_an_l4_the_hopper_variant_is_passed_over_with_its_reason_and_refused_
         rows = [
             row
             for row in cli_json("list", "--arch", gpu)["choices"]
-            if row["settings"].get("fp8") and "few" in row["when"]
+            if row["settings"].get("fp8") and "up to 16 tokens" in row["when"]
         ]
         return {row["variant"].partition(",")[0]: row["passed_over"] for row in rows}
 

@@ -9,7 +9,7 @@ from jitcache.ops.framework import rows
 from jitcache.ops.framework.operator import HALVES, Axis, Spec, operator
 from jitcache.ops.framework.plan import Launch, Operand, Planner, shape_of
 from jitcache.ops.framework.rows import WARP, ceil_div
-from jitcache.ops.framework.variants import Candidates, Variant, by_alignment
+from jitcache.ops.framework.variants import Candidates, Trait, Variant, by_alignment
 from jitcache.runtime.buffers import empty, workspace
 from jitcache.structs import f32, i32, i64
 from jitcache.templates.builtin import constant
@@ -66,16 +66,16 @@ def _candidates(dtype: str, head_size: int) -> list[Candidates]:
     large = size > 128
     long, short, simt_m = (32, 16, 8) if large else (64, 32, 16)
 
-    def tiled(needs: Feature | None, warps: int, block_n: int, when: tuple[str, ...]) -> Variant:
+    def tiled(needs: Feature | None, warps: int, block_n: int, when: tuple[Trait, ...]) -> Variant:
         """On the tensor cores that it needs, or with None on CUDA cores."""
-        warp_m, vectorized = _MMA_M if needs else simt_m, "aligned" in when
+        warp_m, vectorized = _MMA_M if needs else simt_m, Trait.ALIGNED in when
         tile = {"Warps": warps, "WarpM": warp_m, "BlockN": block_n}
         params: dict[str, Any] = {"T": dtype, "D": size, "TensorCores": bool(needs), **tile, "Vectorized": vectorized}
         label = f"{'tensor' if needs else 'CUDA'} cores, {warps * warp_m} x {block_n}"
-        label += ", decode" if "decode" in when else "" if vectorized else ", single elements"
+        label += ", decode" if Trait.DECODE in when else "" if vectorized else ", single elements"
         return Variant(label, "attention", params, when, (needs,) if needs else ())
 
-    aligned, decode = ("aligned",), ("aligned", "decode")
+    aligned, decode = (Trait.ALIGNED,), (Trait.ALIGNED, Trait.DECODE)
     tensor_cores = F16_MMA if dtype == "float16" else MMA
     attention = [
         tiled(MMA, 1, long if size == 64 else short, decode),
@@ -165,7 +165,7 @@ def _plan(
     kv_heads, vectorized = k.shape[-2], rows.aligned(q, k, v, out)
     group, splits = heads // kv_heads, partial_out.shape[0] if partial_out else 1
     candidates, merges = planner.candidates(dtype=q.dtype, head_size=head_size)
-    variant = planner.select(candidates, aligned=vectorized, decode=longest * group <= _MMA_M)
+    variant = planner.select(candidates, {Trait.DECODE: longest * group <= _MMA_M}, aligned=vectorized)
     warps = int(variant.params.get("Warps", 1))
     block_m = warps * int(variant.params["WarpM"])
     longest_tiles = ceil_div(longest * group, block_m)

@@ -8,8 +8,8 @@ from jitcache.ops.framework import rows
 from jitcache.ops.framework.operator import HALVES, Axis, Spec, operator
 from jitcache.ops.framework.plan import Launch, Operand, Planner, shape_of
 from jitcache.ops.framework.rows import WARP, ceil_div
-from jitcache.ops.framework.variants import Candidates, Variant, by_alignment
-from jitcache.ops.gemm import FP8, LARGE, SCALE_BLOCK, SMALL, Gemm, grid, threads, tile_of
+from jitcache.ops.framework.variants import Candidates, Trait, Variant, by_alignment
+from jitcache.ops.gemm import FP8, LARGE, SCALE_BLOCK, Gemm, grid, threads, tile_of
 from jitcache.runtime.buffers import empty, workspace
 from jitcache.structs import i32, i64
 from jitcache.templates.parameters import Value
@@ -102,17 +102,16 @@ def _quantise(planner: Planner, candidates: Candidates, gemm: _Gemm, blockwise: 
 
 
 def _select(planner: Planner, candidates: Candidates, gemm: _Gemm, tokens: int) -> Variant:
-    """By the pairs that an expert gets, which are at most `tokens` and on average `share`."""
+    """Select by the tokens that an expert gets, which are at most `tokens` and on average `share`."""
     share = gemm.out.shape[0] / gemm.weights.shape[0]
-    return planner.select(
-        candidates,
-        aligned=rows.aligned(gemm.input, gemm.weights),
-        one=tokens == 1,
-        handful=tokens <= 4 or share <= 2,
-        few=tokens <= SMALL.block_m or share <= SMALL.block_m / 2,
-        several=tokens <= 32 or share <= 16,
-        many=share >= LARGE.block_m * 3 / 4,
-    )
+    traits = {
+        Trait.ONE_TOKEN: tokens == 1,
+        Trait.UP_TO_8_TOKENS: tokens <= 4 or share <= 2,
+        Trait.UP_TO_16_TOKENS: tokens <= 16 or share <= 8,
+        Trait.UP_TO_32_TOKENS: tokens <= 32 or share <= 16,
+        Trait.MANY_TOKENS: share >= LARGE.block_m * 3 / 4,
+    }
+    return planner.select(candidates, traits, aligned=rows.aligned(gemm.input, gemm.weights))
 
 
 def _grouped_gemm(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jitcache.compiler.capabilities import F16_MMA, FP8_MMA, HOPPER, MMA, Feature
 from jitcache.driver_api import MAX_GRID
 from jitcache.ops.framework.rows import VECTOR_BYTES, WARP, ceil_div
-from jitcache.ops.framework.variants import Variant
+from jitcache.ops.framework.variants import Trait, Variant
 from jitcache.templates.builtin import constant
 from jitcache.templates.parameters import Value
 
@@ -28,28 +28,32 @@ class Tile(NamedTuple):
     block_n: int
     warps: int
     stages: int  # with cp.async; two blocks of the smaller tiles fit in 100 KiB
-    when: tuple[str, ...]
+    when: tuple[Trait, ...]
 
 
-SMALL = Tile(16, 64, 4, 4, ("aligned", "few"))
-MEDIUM = Tile(64, 64, 4, 2, ("aligned",))
-LARGE = Tile(128, 128, 8, 2, ("aligned", "many"))
-_GEMV_1 = Tile(1, 8, 4, 1, ("aligned", "one"))
-_GEMV_4 = Tile(4, 4, 4, 1, ("aligned", "few", "handful"))
+_ALIGNED = (Trait.ALIGNED,)
+_UP_TO_32 = (*_ALIGNED, Trait.UP_TO_32_TOKENS)
+_UP_TO_16 = (*_ALIGNED, Trait.UP_TO_16_TOKENS)
+_UP_TO_8 = (*_UP_TO_16, Trait.UP_TO_8_TOKENS)  # with both, so that warmup sees when an earlier tile of 16 shadows it
+
+SMALL = Tile(16, 64, 4, 4, _UP_TO_16)
+MEDIUM = Tile(64, 64, 4, 2, _ALIGNED)
+LARGE = Tile(128, 128, 8, 2, (*_ALIGNED, Trait.MANY_TOKENS))
+_GEMV_1 = Tile(1, 8, 4, 1, (*_ALIGNED, Trait.ONE_TOKEN))
+_GEMV_4 = Tile(4, 4, 4, 1, _UP_TO_8)
 _DEEP = SMALL._replace(stages=9)  # two blocks fill an H100's shared memory; one would not fit in an L4's
 _MIXED = (  # for quantised weights and 16-bit inputs, as timed on Hopper
-    Tile(8, 64, 4, 3, ("aligned", "few", "handful")),
-    Tile(16, 64, 4, 3, ("aligned", "few")),
-    Tile(32, 128, 4, 3, ("aligned", "several")),
-    Tile(64, 128, 4, 2, ("aligned",)),
+    Tile(8, 64, 4, 3, _UP_TO_8),
+    Tile(16, 64, 4, 3, _UP_TO_16),
+    Tile(32, 128, 4, 3, _UP_TO_32),
+    Tile(64, 128, 4, 2, _ALIGNED),
 )
-_MIXED_DEEP = Tile(16, 128, 8, 4, ("aligned", "few")), Tile(32, 256, 8, 4, ("aligned", "several"))
+_MIXED_DEEP = Tile(16, 128, 8, 4, _UP_TO_16), Tile(32, 256, 8, 4, _UP_TO_32)
 _UNALIGNED = Tile(32, 64, 4, 1, ())
 
 
 class Gemm(NamedTuple):
-    """One template at one pair of types. Its variants ask for the traits `aligned`, and, by the number of tokens that
-    share a matrix of weights, `one`, `handful`, `few`, `several` or `many`."""
+    """One template at one pair of types."""
 
     template: str
     params: dict[str, Value]
@@ -79,7 +83,7 @@ class Gemm(NamedTuple):
             "Warps": tile.warps,
             "Stages": stages,
             "TensorCores": engine is not None,
-            "Vectorized": "aligned" in tile.when,
+            "Vectorized": Trait.ALIGNED in tile.when,
         }
         input_bits = 16
         if engine is FP8_MMA:

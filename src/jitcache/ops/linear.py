@@ -10,7 +10,7 @@ from jitcache.ops.framework import rows
 from jitcache.ops.framework.operator import HALVES, Axis, Spec, operator
 from jitcache.ops.framework.plan import Launch, Operand, Planner, shape_of
 from jitcache.ops.framework.rows import ceil_div
-from jitcache.ops.framework.variants import Candidates, Variant
+from jitcache.ops.framework.variants import Candidates, Trait, Variant
 from jitcache.ops.weights import REPACK, QuantizedWeight
 from jitcache.runtime.buffers import empty, workspace
 from jitcache.structs import i32, i64
@@ -44,8 +44,14 @@ def _candidates(dtype: str, fp8: bool) -> list[Candidates]:
 def _select(planner: Planner, candidates: Candidates, tokens: int, n: int, aligned: bool) -> Variant:
     large_blocks = ceil_div(tokens, gemm.LARGE.block_m) * ceil_div(n, gemm.LARGE.block_n)
     many = tokens >= _LARGE_TOKENS or (tokens > gemm.MEDIUM.block_m and large_blocks >= _LARGE_BLOCKS)
-    sizes = {"one": tokens == 1, "handful": tokens <= 8, "few": tokens <= 16, "several": tokens <= 32, "many": many}
-    return planner.select(candidates, aligned=aligned, **sizes)
+    traits = {
+        Trait.ONE_TOKEN: tokens == 1,
+        Trait.UP_TO_8_TOKENS: tokens <= 8,
+        Trait.UP_TO_16_TOKENS: tokens <= 16,
+        Trait.UP_TO_32_TOKENS: tokens <= 32,
+        Trait.MANY_TOKENS: many,
+    }
+    return planner.select(candidates, traits, aligned=aligned)
 
 
 def _plan(

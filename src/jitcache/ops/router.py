@@ -6,17 +6,17 @@ from jitcache.ops.framework import rows
 from jitcache.ops.framework.operator import FLOATS, Axis, Spec, operator
 from jitcache.ops.framework.plan import Launch, Operand, Planner, shape_of
 from jitcache.ops.framework.rows import WARP
-from jitcache.ops.framework.variants import Candidates, Variant
+from jitcache.ops.framework.variants import Candidates, Trait, Variant
 from jitcache.runtime.buffers import empty
 
-_NARROW, _MOST_EXPERTS = 128, 512  # a warp holds all of a token's logits in its registers
+_MOST_EXPERTS = 512  # a warp holds all of a token's logits in its registers
 
 
 def _candidates(dtype: str) -> list[Candidates]:
-    def variant(experts: int, *when: str) -> Variant:
+    def variant(experts: int, *when: Trait) -> Variant:
         return Variant(f"up to {experts} experts", "topk_softmax", {"T": dtype, "PerLane": experts // WARP}, when)
 
-    return [[variant(_NARROW, "narrow"), variant(_MOST_EXPERTS)]]
+    return [[variant(128, Trait.UP_TO_128_EXPERTS), variant(_MOST_EXPERTS)]]
 
 
 def _plan(
@@ -30,7 +30,8 @@ def _plan(
     planner.require(topk <= experts, "topk", f"is {topk}, but gating_output has only {experts} experts")
     if not tokens:
         return []
-    variant = planner.select(planner.candidates(dtype=gating_output.dtype)[0], narrow=experts <= _NARROW)
+    (candidates,) = planner.candidates(dtype=gating_output.dtype)
+    variant = planner.select(candidates, {Trait.UP_TO_128_EXPERTS: experts <= 128})
     located = rows.describe(planner, "gating_output", gating_output)
     arguments = (weights, ids, gating_output, located, experts, topk, bool(renormalize))
     return [Launch.of(variant, *rows.spread(tokens, WARP), arguments)]

@@ -1,12 +1,12 @@
 """Plans: the launches of one call of an operator, worked out with no device and no addresses."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jitcache.compiler.capabilities import DeviceCaps
 from jitcache.errors import ArgumentError
-from jitcache.ops.framework.variants import Candidates, Variant, select
+from jitcache.ops.framework.variants import Candidates, Trait, Variant, select
 from jitcache.runtime.arrays import Array
 from jitcache.runtime.config import LaunchConfig
 
@@ -122,8 +122,10 @@ class Planner:
         self.settings = settings
         return self._candidates(**settings)
 
-    def select(self, candidates: Candidates, **traits: bool) -> Variant:
-        return select(candidates, self.caps, set(filter(traits.get, traits)))
+    def select(self, candidates: Candidates, traits: Mapping[Trait, bool] = {}, *, aligned: bool = False) -> Variant:
+        """The best variant for this GPU and this call. `traits` says whether each holds."""
+        held = {Trait.ALIGNED} if aligned else set()
+        return select(candidates, self.caps, held.union(filter(traits.get, traits)))
 
 
 def shape_of(array: Any, label: str, least_rank: int = 1) -> Any:

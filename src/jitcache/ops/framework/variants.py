@@ -1,5 +1,6 @@
 """How operators choose a kernel: by a pure function of the device's capabilities and the call's traits."""
 
+import enum
 import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -10,12 +11,27 @@ from jitcache.templates import builtin
 from jitcache.templates.parameters import Value
 
 
+class Trait(enum.StrEnum):
+    """Something that is true of a call, and that a variant can ask for. `jitcache list --arch` prints the values."""
+
+    ALIGNED = "aligned"  # every row is whole 16-byte vectors
+    DECODE = "decode"  # a sequence's queries for one KV head fit in the rows of one `mma`
+    UP_TO_128_EXPERTS = "up to 128 experts"
+
+    # The tokens that share one matrix of weights. For experts this is an estimate, since only the GPU sees the routing.
+    ONE_TOKEN = "one token"
+    UP_TO_8_TOKENS = "up to 8 tokens"
+    UP_TO_16_TOKENS = "up to 16 tokens"
+    UP_TO_32_TOKENS = "up to 32 tokens"
+    MANY_TOKENS = "many tokens"  # enough to fill the largest tile
+
+
 class Variant(NamedTuple):
     label: str  # users name it in warmup's `variant=`
     template: str
     params: dict[str, Value]
-    when: tuple[str, ...] = ()  # the traits that the arguments must have
-    needs: tuple[Feature, ...] = ()
+    when: tuple[Trait, ...] = ()  # what it needs of the call
+    needs: tuple[Feature, ...] = ()  # what it needs of the GPU
     shared_bytes: int = 0  # dynamic
 
     def answers_to(self, text: str) -> bool:
@@ -40,12 +56,12 @@ Candidates = Sequence[Variant]  # of one kernel: the best first, and last one th
 
 def by_alignment(template: str, **params: Value) -> Candidates:
     return [
-        Variant("16-byte accesses", template, {**params, "Vectorized": True}, when=("aligned",)),
+        Variant("16-byte accesses", template, {**params, "Vectorized": True}, when=(Trait.ALIGNED,)),
         Variant("single elements", template, {**params, "Vectorized": False}),
     ]
 
 
-def select(candidates: Candidates, caps: DeviceCaps, traits: set[str]) -> Variant:
+def select(candidates: Candidates, caps: DeviceCaps, traits: set[Trait]) -> Variant:
     for variant in candidates:
         if traits.issuperset(variant.when) and not variant.unsupported_reason(caps):
             return variant
