@@ -21,11 +21,11 @@ def custom_op(name: str, *, mutates: Iterable[str] = ()) -> Callable[[Callable[.
     if not (isinstance(name, str) and re.fullmatch(r"\w+::\w+", name, re.ASCII)):
         raise ArgumentError(f'a custom op is named as in "mylib::scale", not {name!r}.')
     try:
-        from jitcache.integrations import torch
+        from jitcache.ops.framework import torch_ops
     except ModuleNotFoundError as error:
         raise JitCacheError(f"custom_op needs {error.name}: pip install torch") from None
     written = [mutates] if isinstance(mutates, str) else list(mutates)
-    return lambda function: torch.from_function(name, function, written)
+    return lambda function: torch_ops.from_function(name, function, written)
 
 
 def patch(model: Model) -> Model:

@@ -125,11 +125,11 @@ class Operator(Generic[P, R]):
 
     @outside_graphs
     def _run_in_python(self, given: Sequence[object]) -> None:
-        torch = _torch_integration() if sys.modules.get("torch") else None
-        if torch and self.name in _not_yet_in_torch:
+        torch_ops = _torch_ops() if sys.modules.get("torch") else None
+        if torch_ops and self.name in _not_yet_in_torch:
             _define_in_torch(self.name)
-        if torch and torch.needs_dispatcher(given):
-            torch.dispatch(self.name, given)
+        if torch_ops and torch_ops.needs_dispatcher(given):
+            torch_ops.dispatch(self.name, given)
             return
         host = devices.host()
         values = arrays.describe_all(given, host)
@@ -203,14 +203,14 @@ def operator(spec: Spec) -> Callable[[Callable[P, R]], Operator[P, R]]:
 
 
 @functools.cache
-def _torch_integration() -> Any:
-    from jitcache.integrations import torch
+def _torch_ops() -> Any:
+    from jitcache.ops.framework import torch_ops
 
-    return torch
+    return torch_ops
 
 
 @untraced
 def _define_in_torch(name: str) -> None:
     """Define an operator's torch op, once. Users may import torch after they have looked the operator up."""
     if pending := _not_yet_in_torch.pop(name, None):
-        _torch_integration().define(f"jitcache::{name}", pending._torch_schema(), pending.run)
+        _torch_ops().define(f"jitcache::{name}", pending._torch_schema(), pending.run)

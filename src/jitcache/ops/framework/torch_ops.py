@@ -1,4 +1,4 @@
-"""Functions that launch kernels, as torch custom ops."""
+"""Define torch ops for the operators and for `custom_op`. This imports torch, so it is itself imported late."""
 
 import numbers
 from collections.abc import Callable, Collection, Iterable, Sequence
