@@ -52,7 +52,7 @@ def test_a_kernel_costs_the_same_however_many_came_before_from_any_rank(write, p
 
 
 def test_ranks_that_record_at_once_write_each_kernel_once(write):
-    path = write("run.toml", START.encode("utf-16"))
+    path = write("run.toml", START)
     code = f"""
         import random
         from jitcache.artifacts import recording
@@ -107,15 +107,9 @@ def test_kernels_that_still_wait_are_written_at_exit(write):
 @pytest.mark.parametrize("content", [START, START.rstrip(), START.replace("\n", "\r\n"), START.replace("\n", "\r"), ""])
 @pytest.mark.parametrize(
     ("bom", "encoding"),
-    [
-        (b"", "utf-8"),
-        (b"", "latin-1"),
-        (codecs.BOM_UTF8, "utf-8"),
-        (codecs.BOM_UTF16_LE, "utf-16-le"),
-        (codecs.BOM_UTF16_BE, "utf-16-be"),
-    ],
+    [(b"", "utf-8"), (b"", "latin-1"), (codecs.BOM_UTF8, "utf-8")],
 )
-def test_recording_adds_to_a_manifest_however_it_was_saved(write, caplog, content, bom, encoding):
+def test_recording_adds_to_a_manifest_with_any_line_ends_and_comments(write, caplog, content, bom, encoding):
     saved = bom + content.replace("first", "rmsnorm").encode(encoding)
     path = write("run.toml", saved)
     template = write("k.cu", "// 缩放 \N{ROCKET}\n#include <a.h>\n__global__ void k() {}\n")
@@ -141,6 +135,29 @@ def test_a_file_that_an_addition_would_spoil_is_left_alone(write, caplog, saved)
     note(path := write("run.toml", saved), "ours")
     assert path.read_bytes() == saved
     assert "cannot record" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_a_utf16_manifest_is_read_and_its_new_kernels_wait_until_it_is_saved_as_utf8(write, caplog, encoding):
+    note(path := write("run.toml", saved := f"\ufeff{START}".encode(encoding)), "ours")
+    assert path.read_bytes() == saved
+    assert names_in(path) == ["first"]
+    assert "it is UTF-16, and kernels are added only to UTF-8" in caplog.text
+    path.write_text(START)
+    note(path, "last")
+    assert names_in(path) == ["first", "ours", "last"]
+
+
+def test_tomlkit_is_imported_only_to_add_a_kernel(tmp_path):
+    code = 'jitcache.from_source("__global__ void k() {}").compile(89); print(json.dumps("tomlkit" in sys.modules))'
+    assert [python(code, JITCACHE_RECORD=tmp_path / "run.toml") for _ in range(2)] == [True, False]
+
+
+def test_a_copy_keeps_its_files_in_order_and_their_lines_readable():
+    files = {"main.cu": "// caf\udce9\n", "src/a\\b.h": "\n#define A '\\n'\n", "src/c.h": "'''\n"}
+    content = manifest.format_copy("id", files)
+    assert list(manifest.parse(manifest.HEADER + content, "").copies["id"].items()) == list(files.items())
+    assert "\n#define A '\\n'\n" in content
 
 
 def test_a_manifest_may_be_larger_than_any_source(write):

@@ -1,6 +1,5 @@
 """A manifest: the kernels that a run uses, as TOML that people can edit. docs/formats.md describes it."""
 
-import json
 import re
 import tomllib
 from collections.abc import Mapping
@@ -83,31 +82,31 @@ def _from_toml_text(value: object, where: str) -> str:
 
 
 def format_kernel(table: Table) -> str:
-    return "\n[[kernel]]\n" + _pairs(table)
+    return _format("kernel", _items(table))
 
 
 def format_copy(name: str, files: Mapping[str, str]) -> str:
-    return f"\n[[copy]]\nid = {_value(name)}\n[copy.files]\n{_pairs(files)}"
+    return _format("copy", {"id": name, "files": _items(files)})
 
 
-def _pairs(table: Mapping[str, object]) -> str:
-    return "".join(
-        f"{key if re.fullmatch('[A-Za-z0-9_]+', key) else _quoted(key)} = {_value(value)}\n"
-        for key, value in table.items()
-    )
+def _format(name: str, table: Table) -> str:
+    import tomlkit
+
+    return "\n" + tomlkit.dumps({name: [table]})
 
 
-def _value(value: object) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(map(_value, value))}]"
-    if not isinstance(value, str):
-        return json.dumps(value)
+def _items(table: Mapping[str, object]) -> Table:
+    return {key: _to_toml_text(value) if isinstance(value, str) else value for key, value in table.items()}
+
+
+def _to_toml_text(value: str) -> object:
+    """Keep source text readable: as its own lines, with nothing escaped, wherever TOML allows that."""
+    import tomlkit
+    from tomlkit.items import String, StringType, Trivia
+
     if re.search("[\udc80-\udcff]", value):  # TOML is UTF-8, and these bytes are not
-        return f"{{ latin1 = {_quoted(text.encode(value).decode('latin-1'))} }}"
+        return tomlkit.inline_table().add("latin1", text.encode(value).decode("latin-1"))
     if "\n" in value and not re.search("'''|[\0-\b\v-\x1f\x7f]", value):
-        return f"'''\n{value}'''"
-    return _quoted(value)
-
-
-def _quoted(value: str) -> str:
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+        # TOML drops a line end after the opening quotes. Older releases of `tomlkit.string` do not allow for that.
+        return String(StringType.MLL, value, f"\n{value}", Trivia())
+    return value

@@ -1,7 +1,6 @@
 """`JITCACHE_RECORD`: add what this process uses to a manifest that all ranks share."""
 
 import atexit
-import codecs
 import contextlib
 import os
 from collections import deque
@@ -22,7 +21,7 @@ from jitcache.templates.template import Source
 
 _LOCK_SECONDS = 10
 _ENDING_BYTES = 4096
-_UTF16 = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+_TRIAL_ADDITION = '\n[[kernel]]\nsource = ""\n[[copy]]\nid = ""\nfiles.main = ""\n'
 
 
 class _State(PerProcess):
@@ -32,7 +31,7 @@ class _State(PerProcess):
 
 
 state = _State()
-recorded: set[tuple[str, str]] = set()  # each manifest's path with each table that was noted for it
+recorded: set[tuple[str, str]] = set()  # each manifest's path with the identity of each table that was noted for it
 
 
 def note_operator(path: str, name: str, settings: Mapping[str, object]) -> None:
@@ -63,13 +62,12 @@ def note_source(path: str, source: Source) -> None:
 
 
 def _note(path: str, table: Table, unit: Unit | None = None) -> None:
-    addition = manifest.format_kernel(table)
-    if (path, addition) in recorded:
+    if (noted := (path, _identity(table))) in recorded:
         return
     with state.lock:
         recorder = state.recorders.setdefault(path, Recorder(path))
-        recorder.pending.append((addition, unit))
-        recorded.add((path, addition))
+        recorder.pending.append((table, unit))
+        recorded.add(noted)
         try:
             recorder.flush()
         except (OSError, JitCacheError) as error:
@@ -91,10 +89,10 @@ class Recorder:
     def __init__(self, path: str) -> None:
         self.path = path
         # Each kernel's table and files. They wait here while the manifest is half edited or its disk is full.
-        self.pending: deque[tuple[str, Unit | None]] = deque()
+        self.pending: deque[tuple[Table, Unit | None]] = deque()
         self._kernels: set[str] = set()
         self._copies: set[str] = set()
-        self._bom, self._newline, self._is_blank = b"", "\n", True
+        self._newline, self._is_blank = "\n", True
         self._problem: str | None = None
         # The file as it was last seen.
         self._stamp: tuple[int, ...] = ()
@@ -137,7 +135,7 @@ class Recorder:
         if not data.startswith(self._ending + self._encode("\n[[")):
             return False
         try:
-            self._learn(self._parse(manifest.HEADER + self._decode(self._bom + data[len(self._ending) :])))
+            self._learn(self._parse(manifest.HEADER + self._decode(data[len(self._ending) :])))
         except JitCacheError:
             return False
         return True
@@ -145,8 +143,7 @@ class Recorder:
     def _read_all(self, file: BinaryIO, status: os.stat_result) -> None:
         data = os.pread(file.fileno(), status.st_size, 0)
         self._kernels, self._copies, self._problem, self._is_blank = set(), set(), None, True
-        self._bom = data[:2] if data[:2] in _UTF16 else b""
-        self._newline = "\r\n" if "\r\n".encode(_UTF16.get(self._bom, "utf-8")) in data else "\n"
+        self._newline = "\r\n" if b"\r\n" in data else "\n"
         try:
             if (content := self._decode(data)).strip():
                 known = self._parse(content)
@@ -157,16 +154,14 @@ class Recorder:
 
     def _check_appendable(self, content: str) -> None:
         try:
-            self._parse(content + manifest.format_kernel({"source": ""}) + manifest.format_copy("", {"": ""}))
+            self._parse(content + _TRIAL_ADDITION)
         except ArgumentError:
             raise ArgumentError("nothing can be added to `kernel = [...]`. Write [[kernel]] and [[copy]].") from None
 
-    def _add(self, file: BinaryIO, addition: str, unit: Unit | None) -> None:
-        (table,) = self._parse(manifest.HEADER + addition).kernels
+    def _add(self, file: BinaryIO, table: Table, unit: Unit | None) -> None:
         if _identity(table) in self._kernels:
             return
-        if self._is_blank:
-            addition = manifest.HEADER + addition
+        addition = (manifest.HEADER if self._is_blank else "") + manifest.format_kernel(table)
         if unit and "template" not in table:
             self._restrict(file, unit.readers)
         # A template can do without its copy, which is better than closing the manifest to those who use it.
@@ -179,7 +174,7 @@ class Recorder:
         data = self._encode(addition)
         if not self._fits(data):
             raise text.too_large("with it, the manifest", manifest.MAX_BYTES)
-        added = self._parse(("" if self._is_blank else manifest.HEADER) + self._decode(self._bom + data))
+        added = self._parse(("" if self._is_blank else manifest.HEADER) + self._decode(data))
         _append(file.fileno(), data)
         status = os.fstat(file.fileno())
         if status.st_size == self._size + len(data):  # or someone wrote without the lock, and both are read next time
@@ -212,13 +207,12 @@ class Recorder:
         return manifest.parse(content, self.path)
 
     def _decode(self, data: bytes) -> str:
-        if self._bom and len(data) % 2:
-            raise ArgumentError(f"{self.path} is UTF-16 that ends in half a character.")
+        if data.startswith(text.UTF16_MARKS):
+            raise ArgumentError("it is UTF-16, and kernels are added only to UTF-8. Save it as UTF-8.")
         return text.check(text.decode(data), self.path, manifest.MAX_BYTES)
 
     def _encode(self, content: str) -> bytes:
-        content = content.replace("\n", self._newline)
-        return content.encode(_UTF16[self._bom]) if self._bom else text.encode(content)
+        return text.encode(content.replace("\n", self._newline))
 
 
 def _may_hold(file: BinaryIO, limit: Readers) -> bool:

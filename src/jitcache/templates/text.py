@@ -11,6 +11,7 @@ from jitcache.process import reraise_callers_timeout
 from jitcache.wording import byte_size
 
 MAX_SOURCE_BYTES = 16 << 20
+UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 # File times are coarse, so a file that changed this shortly before a read can change again under the same stamp.
 SETTLE_NS = 2_000_000_000
@@ -31,7 +32,7 @@ def encode(text: str) -> bytes:
 
 def decode(data: bytes) -> str:
     """Bytes that are not UTF-8, such as a Latin-1 comment, survive a round trip through `encode`."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    if data.startswith(UTF16_MARKS):
         return normalise(data.decode("utf-16", "replace"))
     text = normalise(data.decode("utf-8", "surrogateescape"))
     # In GBK, Big5 and Shift JIS a character can end with a backslash's byte. At the end of a comment
