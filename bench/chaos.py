@@ -25,7 +25,7 @@ from typing import Any
 from support import fill, servers
 
 import jitcache
-from jitcache.cache import memory
+import jitcache.cache.store
 
 RANKS = 4
 HANG_SECONDS = 60
@@ -42,7 +42,7 @@ def serve(seed: int, journal: Path) -> None:
     from chaos_requests import REQUESTS, answer
 
     logging.disable()
-    memory.MAX_BYTES = 20_000
+    jitcache.cache.store.MEMORY_BYTES = 20_000
     generator = random.Random(seed)
     numbers = iter(lambda: generator.randrange(len(REQUESTS)), None) if seed else range(len(REQUESTS))
     with journal.open("ab", buffering=0) as lines:

@@ -17,8 +17,7 @@ from jitcache.aot import replay, warmup
 from jitcache.artifacts import recording, stores
 from jitcache.artifacts.artifact import entry_of, validate
 from jitcache.cache.directory import Directory
-from jitcache.cache.entry import Entry
-from jitcache.cache.key import Key
+from jitcache.cache.entry import Entry, Key
 from jitcache.cache.store import Query, Store
 from jitcache.settings import Settings
 

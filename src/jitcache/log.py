@@ -1,7 +1,9 @@
-"""The `jitcache` logger, imported only when there is something to say or someone listening."""
+"""Messages and progress bars. `logging` is imported only when there is something to say or someone listening."""
 
+import contextlib
 import os
 import sys
+from collections.abc import Callable, Iterator
 
 from jitcache import settings
 from jitcache.process import reraise_callers_timeout
@@ -28,20 +30,34 @@ def warn_once(topic: object, message: str) -> None:
         warning(message)
 
 
+@contextlib.contextmanager
+def progress(label: str, total: int) -> Iterator[Callable[[], None]]:
+    """Show a bar on a terminal, and nothing in a log. Yields the function that advances it."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield lambda: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda: bar.advance(task)
+
+
 def to_stderr(line: str) -> None:
     """Print a line, or drop it if stderr is full, closed or absent."""
     if (stream := sys.stderr) is None:
         return
     try:
-        encoding = getattr(stream, "encoding", None) or "utf-8"
-        data = f"{line}\n".encode(encoding, "backslashreplace")
         if sys.__stderr__ and stream is sys.__stderr__:
             # A failed write would stay in the stream's buffer, fail again at exit, and make the exit status 120.
             stream.flush()
+            data = f"{line}\n".encode(stream.encoding, "backslashreplace")
             while data:
                 data = data[os.write(stream.fileno(), data) :]
         else:
-            print(data.decode(encoding), end="", file=stream, flush=True)
+            print(line, file=stream, flush=True)
     except (OSError, ValueError) as error:
         reraise_callers_timeout(error)
 

@@ -9,7 +9,7 @@ from jitcache.errors import ArgumentError, TemplateError
 from jitcache.runtime.kernel import Kernel
 from jitcache.runtime.module import Module
 from jitcache.settings import template_path
-from jitcache.templates import search
+from jitcache.templates import finder
 from jitcache.templates.options import Defines, normalise
 from jitcache.templates.template import Template
 from jitcache.wording import suggest
@@ -30,10 +30,10 @@ def resolve(name: Name) -> "Operator[..., Any] | str":
     """A built-in operator, or the path of a template. A user's template wins."""
     if not isinstance(name, (str, os.PathLike)):
         raise ArgumentError(f"a kernel is named by a string or a path, not by {name!r}.")
-    if path := search.find(name):
+    if path := finder.find(name):
         return path
     if name not in ops.__all__:
-        raise search.not_found(name, ops.__all__)
+        raise finder.not_found(name, ops.__all__)
     operator: Operator[..., Any] = getattr(ops, str(name))
     return operator
 
@@ -41,7 +41,7 @@ def resolve(name: Name) -> "Operator[..., Any] | str":
 def load(name: Name, path: str, include_dirs: Iterable[str]) -> Template:
     """The template at `path`, which `name` led to. A recording keeps "package:path", which outlives an install."""
     template = Template.from_file(path, include_dirs)
-    return template._replace(resource=str(name)) if search.in_package(name) == path else template
+    return template._replace(resource=str(name)) if finder.in_package(name) == path else template
 
 
 def get(
@@ -69,7 +69,7 @@ def get(
         return getattr(ops, name)
     found = resolve(name)
     if isinstance(found, str):
-        template = load(name, found, search.directories(include_dirs))
+        template = load(name, found, finder.directories(include_dirs))
         return instantiate(template, params, entry, normalise(options, defines))
     if not is_bare:
         raise TemplateError(f"{name} is a built-in operator. It takes no parameters: its arguments pick its kernel.")
@@ -90,7 +90,7 @@ def from_source(
         raise ArgumentError(
             f"from_source takes CUDA source as a str, not a {type(text).__name__}. For a file, use get."
         )
-    template = Template.from_text(text, search.directories(include_dirs))
+    template = Template.from_text(text, finder.directories(include_dirs))
     return instantiate(template, params, entry, normalise(options, defines))
 
 
@@ -118,7 +118,7 @@ def module(
         raise ArgumentError("module takes either a template's name, or CUDA source as a str in source=.")
     if isinstance(name, str) and "__global__" in name:
         raise ArgumentError("module takes CUDA source as a keyword: jitcache.module(source=text).")
-    folders = search.directories(include_dirs)
+    folders = finder.directories(include_dirs)
     if name is None:
         template = Template.from_text(str(source), folders)
     elif isinstance(found := resolve(name), str):

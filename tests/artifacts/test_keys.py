@@ -5,7 +5,7 @@ from support import FILL, SCALE
 
 import jitcache
 from jitcache.artifacts import keys
-from jitcache.cache.key import digest
+from jitcache.cache.entry import digest
 from jitcache.compiler import discovery, headers
 from jitcache.compiler.target import Target
 

@@ -147,7 +147,7 @@ def test_under_umask_0_nothing_is_made_that_everyone_may_write(tmp_path):
     code = f"""
         import numpy
         from jitcache.artifacts import stores
-        from jitcache.cache.key import Key
+        from jitcache.cache.entry import Key
         from jitcache.cli import main
         os.umask(0)
         jitcache.from_source({FILL!r})[1, 1](numpy.zeros(1, "i4"), 1)

@@ -6,9 +6,9 @@ import pytest
 from support import cli, cli_json, entry_files, files_under, numbered, origins, together
 
 import jitcache
-from jitcache.cache import eviction, size_bound
+from jitcache.cache import eviction
 from jitcache.cache.directory import Directory
-from jitcache.cache.key import Key
+from jitcache.cache.entry import Key
 
 DAY = 86400
 
@@ -104,7 +104,7 @@ def test_in_a_home_directory_only_jitcaches_own_files_are_touched(cache, write):
 
 
 def test_a_process_with_no_setting_keeps_to_the_bound_that_the_directory_stores(cache, monkeypatch):
-    monkeypatch.setattr(size_bound, "DEFAULT", 10_000)
+    monkeypatch.setattr(eviction, "DEFAULT_BOUND", 10_000)
     jitcache.configure(max_size="40kB")
     origins(0)
     jitcache.configure(max_size=None)
@@ -130,6 +130,6 @@ def test_a_directory_over_the_default_with_no_usable_bound_keeps_its_size(cache,
     origins(*range(12))
     size, bound = sum(path.stat().st_size for path in entry_files(cache)), cache / "jitcache-v1/max-size"
     bound.write_text(stored) if stored else bound.unlink()
-    monkeypatch.setattr(size_bound, "DEFAULT", 10_000)
+    monkeypatch.setattr(eviction, "DEFAULT_BOUND", 10_000)
     origins(*range(12, 20))
     assert 0.75 * size < total(cache) < 1.15 * size  # entries this small are rounded up by much

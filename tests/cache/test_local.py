@@ -10,7 +10,7 @@ from support.system import as_a_node_sees, need
 import jitcache
 from jitcache.artifacts import stores
 from jitcache.cache import local
-from jitcache.cache.key import Key
+from jitcache.cache.entry import Key
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ from support.servers import PASSWORD, free_port
 
 import jitcache
 from jitcache.cache import circuit_breaker
-from jitcache.cache.key import Key
+from jitcache.cache.entry import Key
 from jitcache.cache.remote import backend, open_remote
 
 KEY = Key("1" * 64, "2" * 64)
@@ -58,7 +58,7 @@ def test_eight_nodes_that_share_only_the_remote_compile_once(server, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lease_lasts_while_its_holder_runs_and_no_longer(server, number):
     code = f"""
-        from jitcache.cache.key import Key
+        from jitcache.cache.entry import Key
         from jitcache.cache.remote import backend, open_remote
         backend.LEASE_SECONDS = 1
         print(open_remote({server.url!r}).lock({KEY!r}).try_acquire(), flush=True)
@@ -149,7 +149,7 @@ def test_a_slow_upload_holds_up_the_exit_but_not_the_caller(server, child):
 
 
 def test_an_upload_that_never_ends_does_not_keep_the_process(server):
-    code = f"from jitcache.cache.remote import uploads; uploads.EXIT_SECONDS = 0.2; {COMPILE}; print(1)"
+    code = f"from jitcache.cache.remote import tier; tier.EXIT_SECONDS = 0.2; {COMPILE}; print(1)"
     with gate(server.port, b"JITCACHE") as (port, _):
         assert python(code, **at_port(server, port)) == 1
         assert all("lock" in name for name in server.names())

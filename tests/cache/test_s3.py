@@ -3,7 +3,7 @@ from support import cli_json, numbered, origins, python
 from support.servers import PASSWORD
 
 import jitcache
-from jitcache.cache.key import Key
+from jitcache.cache.entry import Key
 
 COMPILE = 'print(json.dumps(jitcache.from_source("__global__ void k(int* out) { *out = 1; }").compile(89).origin))'
 
@@ -41,7 +41,7 @@ def test_keys_may_come_from_a_profile(server, write, tmp_path, monkeypatch):
 
 def test_prune_removes_the_lease_of_a_killed_holder(server):
     python(f"""
-        from jitcache.cache.key import Key
+        from jitcache.cache.entry import Key
         from jitcache.cache.remote import open_remote
         print(int(open_remote({server.url!r}).lock(Key("1" * 64, "2" * 64)).try_acquire()))
     """)

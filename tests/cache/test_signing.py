@@ -12,8 +12,7 @@ from support.system import need
 
 import jitcache
 from jitcache.artifacts import stores
-from jitcache.cache.entry import unpack
-from jitcache.cache.key import KINDS
+from jitcache.cache.entry import KINDS, unpack
 
 WARMUP = ("warmup", "rmsnorm", "--arch=89", "--set=dtype=fp16")
 

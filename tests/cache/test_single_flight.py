@@ -30,7 +30,7 @@ from support.system import as_a_node_sees
 import jitcache
 from jitcache.artifacts import stores
 from jitcache.artifacts.stores import state
-from jitcache.cache.key import Key
+from jitcache.cache.entry import Key
 from jitcache.cache.remote import backend
 
 # It holds the lock of numbered(1), and stays in its compile until it is told to go on.

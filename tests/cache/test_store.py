@@ -8,7 +8,6 @@ from support.devices import emulate
 
 import jitcache
 from jitcache.artifacts.artifact import entry_of
-from jitcache.cache import memory
 
 
 @pytest.fixture
@@ -75,7 +74,7 @@ def test_code_that_the_driver_cannot_load_is_never_a_hit(tmp_path):
 
 def test_the_memory_tier_keeps_to_its_bound_and_drops_the_least_recently_used(monkeypatch):
     size = sum(map(len, entry_of(numbered(0).compile(89)).blobs)) + 2048
-    monkeypatch.setattr(memory, "MAX_BYTES", 2.5 * size)
+    monkeypatch.setattr("jitcache.cache.store.MEMORY_BYTES", 2.5 * size)
     assert origins(1, 2, 1, 3, 1, 2) == ["compiled", "compiled", "memory", "compiled", "memory", "shared"]
 
 

@@ -11,7 +11,7 @@ from support.numerics import assert_within_an_ulp, exact, normal
 
 import jitcache
 from jitcache import ops, structs
-from jitcache.compiler.capabilities import MMA, DeviceCaps
+from jitcache.compiler.gpus import MMA, DeviceCaps
 from jitcache.ops import attention, experts, kv_cache, linear, norm, rotary, weights
 from jitcache.ops.framework.operator import Operator
 from jitcache.ops.framework.plan import Operand, Planner

@@ -14,7 +14,7 @@ from jitcache import ops
 from jitcache.aot import selecting, warmup
 from jitcache.artifacts.artifact import metadata_of
 from jitcache.compiler import gpus, toolchain
-from jitcache.compiler.capabilities import F16_MMA, DeviceCaps
+from jitcache.compiler.gpus import F16_MMA, DeviceCaps
 from jitcache.ops.framework.variants import Variant, select
 from jitcache.runtime import devices, launcher
 

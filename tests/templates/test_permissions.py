@@ -9,7 +9,7 @@ from support.system import need
 
 import jitcache
 from jitcache.artifacts import recording
-from jitcache.templates import search
+from jitcache.templates import finder
 from jitcache.templates.template import Template
 
 TEXT = '#include "own.h"\n' + FILL
@@ -86,7 +86,7 @@ def test_a_manifest_that_needs_the_copy_becomes_private_and_so_does_what_it_buil
 
 
 def test_the_built_in_sources_are_public_under_any_umask(write, header, tmp_path, monkeypatch):
-    monkeypatch.setattr(search, "builtin_dir", lambda: str(tmp_path))
+    monkeypatch.setattr(finder, "builtin_dir", lambda: str(tmp_path))
     assert Template.from_file(str(write("k.cu", TEXT))).unit.readers is None
 
 

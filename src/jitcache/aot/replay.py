@@ -9,7 +9,7 @@ from jitcache.aot.selecting import Selection
 from jitcache.artifacts import manifest
 from jitcache.artifacts.manifest import Manifest, Table
 from jitcache.errors import ArgumentError, TemplateError
-from jitcache.templates import includes, search
+from jitcache.templates import finder, includes
 from jitcache.templates.permissions import Readers, readers_of
 from jitcache.templates.template import Template
 from jitcache.wording import suggest
@@ -55,14 +55,14 @@ def _selection(table: Table, templates: _Templates, home: str) -> Selection:
     table.setdefault("entries", None)  # a recorded kernel is built alone, whatever else its file could be
     folders = [os.path.join(home, os.path.expanduser(folder)) for folder in table.pop("include_dirs", [])]
     if "source" in table:
-        return selecting.of_template(templates.from_text(table.pop("source"), search.directories(folders)), table)
+        return selecting.of_template(templates.from_text(table.pop("source"), finder.directories(folders)), table)
     name, copy = table.pop("template", ""), table.pop("copy", None)
     beside = os.path.normpath(os.path.join(home, os.path.expanduser(name)))
-    places = [beside, search.in_package(name), name and search.find_on_path(os.path.basename(name))]
+    places = [beside, finder.in_package(name), name and finder.find_on_path(os.path.basename(name))]
     path = next((each for each in places if each and os.path.isfile(each)), None)
     # The files themselves come first, so that a committed manifest follows edits to them.
     if path and (copy is None or all(map(os.path.isdir, folders))):
-        return selecting.of_template(templates.from_file(path, search.directories(folders)), table)
+        return selecting.of_template(templates.from_file(path, finder.directories(folders)), table)
     if copy not in templates.copies:
         raise ArgumentError(f"{beside} is not there, nor on JITCACHE_PATH, nor copied in the manifest.")
     if name:

@@ -8,14 +8,14 @@ from typing import Any
 
 from jitcache import log, lookup, ops
 from jitcache.artifacts.fetch import Destination
-from jitcache.compiler.capabilities import DeviceCaps
+from jitcache.compiler.gpus import DeviceCaps
 from jitcache.errors import ArgumentError, UnsupportedDeviceError
 from jitcache.lookup import Name
 from jitcache.ops.framework.operator import FIRST_SM, AnyOperator, Operator
 from jitcache.ops.framework.variants import Candidates, Variant, reachable
 from jitcache.runtime.kernel import Kernel
 from jitcache.runtime.module import Module
-from jitcache.templates import scan, search
+from jitcache.templates import finder, scan
 from jitcache.templates.options import normalise
 from jitcache.templates.template import Template
 
@@ -33,7 +33,7 @@ class UnknownVariantError(ArgumentError):
 def selections(names: Sequence[Subject], settings: Mapping[str, Any]) -> list[Selection]:
     """What to build for each name. With several names, a setting goes to those that have it."""
     listed = [each for name in names for each in (name if isinstance(name, list | tuple) else [name])]
-    include_dirs = search.directories(settings.get("include_dirs", ()))
+    include_dirs = finder.directories(settings.get("include_dirs", ()))
     subjects = [each for name in listed or lookup.builtins().values() for each in _resolve(name, include_dirs)]
     unknown = set(settings).difference(*map(_settings_of, subjects))  # passed on, to be refused by name
     result = []
@@ -51,17 +51,17 @@ def _resolve(name: Subject, include_dirs: Sequence[str]) -> Sequence[_Resolved]:
         return [Kernel(name.source)]
     if isinstance(name, Operator):
         return [name]
-    could_be_folder = isinstance(name, str | os.PathLike) and name and name not in ops.__all__ and not search.find(name)
-    if could_be_folder and os.path.isdir(folder := search.locate(name)):
+    could_be_folder = isinstance(name, str | os.PathLike) and name and name not in ops.__all__ and not finder.find(name)
+    if could_be_folder and os.path.isdir(folder := finder.locate(name)):
         if templates := list(_templates_in(folder, include_dirs)):
             return templates
-        raise ArgumentError(f"{folder} has no {search.SUFFIX} file with a kernel to build.")
+        raise ArgumentError(f"{folder} has no {finder.SUFFIX} file with a kernel to build.")
     found = lookup.resolve(name)
     return [lookup.load(name, found, include_dirs) if isinstance(found, str) else found]
 
 
 def _templates_in(folder: str, include_dirs: Sequence[str]) -> Iterator[Template]:
-    for path in sorted(Path(folder).rglob(f"*{search.SUFFIX}")):
+    for path in sorted(Path(folder).rglob(f"*{finder.SUFFIX}")):
         if path.is_dir() or any(part.startswith(".") for part in path.relative_to(folder).parts):
             continue
         template = Template.from_file(str(path), include_dirs)

@@ -10,8 +10,7 @@ from jitcache.artifacts.artifact import Metadata
 from jitcache.artifacts.fetch import Destination
 from jitcache.artifacts.successors import Family, successor
 from jitcache.cache.circuit_breaker import RefusedError
-from jitcache.cache.entry import Entry
-from jitcache.cache.key import KERNEL
+from jitcache.cache.entry import KERNEL, Entry
 from jitcache.cache.remote import Remote
 from jitcache.cache.store import Store
 from jitcache.compiler.target import Target

@@ -6,8 +6,7 @@ import zlib
 from typing import Any, NamedTuple
 
 from jitcache import dtypes
-from jitcache.cache.entry import MAX_BYTES, DamagedError, Entry
-from jitcache.cache.key import MODULE
+from jitcache.cache.entry import MAX_BYTES, MODULE, DamagedError, Entry
 from jitcache.compiler.signature import Parameter, Signature, Variable
 from jitcache.compiler.target import Target
 

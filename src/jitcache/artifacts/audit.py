@@ -5,8 +5,7 @@ import zlib
 
 from jitcache.artifacts import keys, kinds, stores
 from jitcache.artifacts.artifact import Artifact, Metadata, kernels_of, metadata_of, sources, variables_of
-from jitcache.cache.entry import DamagedError, Entry, unpack
-from jitcache.cache.key import COMPILED, Key
+from jitcache.cache.entry import COMPILED, DamagedError, Entry, Key, unpack
 from jitcache.compiler import cubin
 from jitcache.compiler.target import Target
 

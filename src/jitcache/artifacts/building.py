@@ -6,8 +6,7 @@ import zlib
 
 from jitcache import counters, log
 from jitcache.artifacts.artifact import RESOURCES
-from jitcache.cache.entry import Entry
-from jitcache.cache.key import Key
+from jitcache.cache.entry import Entry, Key
 from jitcache.compiler import cubin, probing
 from jitcache.compiler.choice import Choice
 from jitcache.compiler.probing import Compiled, CompiledKernel

@@ -7,8 +7,7 @@ from typing import NamedTuple
 from jitcache import log, settings
 from jitcache.artifacts import keys, stores
 from jitcache.artifacts.artifact import Artifact, Metadata
-from jitcache.cache.entry import Entry
-from jitcache.cache.key import Key
+from jitcache.cache.entry import Entry, Key
 from jitcache.cache.store import Hit, Query
 from jitcache.compiler import choice as choosing
 from jitcache.compiler.target import Target

@@ -4,8 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from jitcache.cache.entry import Entry
-from jitcache.cache.key import KERNEL, MODULE, digest
+from jitcache.cache.entry import KERNEL, MODULE, Entry, digest
 from jitcache.compiler import headers
 from jitcache.compiler.target import Target
 from jitcache.compiler.toolchain import Toolchain

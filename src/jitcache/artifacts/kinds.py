@@ -3,8 +3,7 @@
 import importlib
 from typing import Any, Protocol
 
-from jitcache.cache.entry import Entry
-from jitcache.cache.key import KERNEL, MODULE, TRITON, TUNING
+from jitcache.cache.entry import KERNEL, MODULE, TRITON, TUNING, Entry
 
 # Imported on first use, since a warm start meets only one.
 _MODULES = {KERNEL: "artifact", MODULE: "artifact", TUNING: "tunings", TRITON: "triton_groups"}

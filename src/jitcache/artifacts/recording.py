@@ -11,7 +11,7 @@ from jitcache import log
 from jitcache.artifacts import manifest
 from jitcache.artifacts.manifest import Table
 from jitcache.cache import files
-from jitcache.cache.key import digest
+from jitcache.cache.entry import digest
 from jitcache.errors import ArgumentError, JitCacheError
 from jitcache.process import PerProcess, reraise_callers_timeout
 from jitcache.templates import permissions, text

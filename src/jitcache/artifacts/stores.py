@@ -12,7 +12,7 @@ from jitcache.cache.store import Store
 from jitcache.cache.tier import Tier
 from jitcache.errors import ArgumentError, JitCacheError, TemplateError
 from jitcache.process import PerProcess
-from jitcache.templates import search, text
+from jitcache.templates import finder, text
 
 if TYPE_CHECKING:
     from jitcache.cache.signing import Keyring
@@ -52,7 +52,7 @@ def add_prebuilt(directory: str | os.PathLike[str]) -> None:
     """
     if not isinstance(directory, str | os.PathLike):
         raise ArgumentError(f"add_prebuilt takes one directory, not {directory!r}.")
-    if (folder := search.locate(directory)) not in added_prebuilt:
+    if (folder := finder.locate(directory)) not in added_prebuilt:
         added_prebuilt.append(folder)
 
 

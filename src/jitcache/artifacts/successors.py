@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jitcache.artifacts import keys
 from jitcache.artifacts.artifact import Metadata
-from jitcache.cache.key import Key
+from jitcache.cache.entry import Key
 from jitcache.compiler.target import Target
 from jitcache.errors import TemplateError
 from jitcache.templates import builtin

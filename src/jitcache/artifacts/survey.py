@@ -14,7 +14,7 @@ from jitcache.artifacts import keys
 from jitcache.artifacts.artifact import Metadata
 from jitcache.artifacts.successors import Family, family_of, successor
 from jitcache.cache.circuit_breaker import RefusedError
-from jitcache.cache.key import COMPILED, Key
+from jitcache.cache.entry import COMPILED, Key
 from jitcache.cache.remote import Remote
 from jitcache.cache.store import Store
 from jitcache.cache.tier import Tier

@@ -4,8 +4,7 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from jitcache.cache.entry import DamagedError, Entry
-from jitcache.cache.key import TRITON, Key, digest
+from jitcache.cache.entry import TRITON, DamagedError, Entry, Key, digest
 from jitcache.compiler.target import Target
 
 _KEY_VERSION = 1

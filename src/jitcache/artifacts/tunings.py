@@ -2,8 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from jitcache.cache.entry import DamagedError, Entry
-from jitcache.cache.key import TUNING, Key, digest
+from jitcache.cache.entry import TUNING, DamagedError, Entry, Key, digest
 from jitcache.compiler.target import Target
 
 _KEY_VERSION = 1

@@ -9,8 +9,7 @@ from collections.abc import Iterable
 
 from jitcache import counters
 from jitcache.cache import entry, eviction, files, location
-from jitcache.cache.key import KERNEL, KINDS, PATTERN, Key, qualifier
-from jitcache.cache.size_bound import SizeBound
+from jitcache.cache.entry import KERNEL, KEY_PATTERN, KINDS, Key, qualifier
 from jitcache.cache.tier import Lock
 from jitcache.templates.permissions import Readers
 from jitcache.wording import byte_size
@@ -34,7 +33,7 @@ class Directory:
             kind: os.path.join(where, f"jitcache-{qualifier(kind, '-')}v{entry.FORMAT_VERSION}") for kind in KINDS
         }
         self.ledger = eviction.Ledger(self.roots[KERNEL])  # one size bound covers all kinds
-        self.bound = SizeBound(self.roots[KERNEL], max_size, self._size)
+        self.bound = eviction.SizeBound(self.roots[KERNEL], max_size, self._size)
 
     def path(self, key: Key, suffix: str = SUFFIX) -> str:
         return os.path.join(self.roots[key.kind], key.request[:2], f"{key}{suffix}")
@@ -113,4 +112,4 @@ class Directory:
 
 def _keys_in(shard: str, kind: str, prefix: str = "") -> list[Key]:
     names = [name for name in files.listing(shard) if name.startswith(prefix)]
-    return [Key.parse(match[1], kind) for name in names if (match := re.fullmatch(rf"({PATTERN})\.entry", name))]
+    return [Key.parse(match[1], kind) for name in names if (match := re.fullmatch(rf"({KEY_PATTERN})\.entry", name))]

@@ -2,21 +2,23 @@
 
 import contextlib
 import fcntl
+import math
 import os
 import re
 import stat
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from jitcache.cache import files
-from jitcache.cache.key import PATTERN
+from jitcache.cache.entry import KEY_PATTERN
 
+DEFAULT_BOUND = 2 << 30
 UNIT = 1024
 LOW_WATER = 0.9  # evicting a tenth at a time keeps scans rare
 STALE_SECONDS = 600
 
-_OURS = rf"{PATTERN}(?:(\.entry)|\.lock|\.entry{files.TEMPORARY_PATTERN})"
+_OURS = rf"{KEY_PATTERN}(?:(\.entry)|\.lock|\.entry{files.TEMPORARY_PATTERN})"
 _RECOUNTS = 8  # on the way from empty to full
 
 
@@ -72,6 +74,39 @@ def _is_held(path: str) -> bool:
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
+
+
+class SizeBound:
+    """The size bound that a directory stores, so that all who share it evict to the same size."""
+
+    def __init__(self, root: str, setting: int | None, measure: Callable[[], int]) -> None:
+        """`setting` is JITCACHE_MAX_SIZE, and `measure` adds up the directory's entries."""
+        self._path, self._setting, self._measure = os.path.join(root, "max-size"), setting, measure
+        self._inferred: int | None = None
+
+    def get(self) -> int:
+        return self._setting or self._stored() or self._infer()
+
+    def store(self) -> None:
+        """Make the bound in force the directory's own. Only a setting replaces one that is there."""
+        if (bound := self.get()) != self._stored() and (self._setting or not os.path.lexists(self._path)):
+            with contextlib.suppress(OSError):
+                files.make_directories(os.path.dirname(self._path))
+                with files.replacing(self._path) as file:
+                    file.write(b"%d\n" % bound)
+
+    def _stored(self) -> int | None:
+        with contextlib.suppress(OSError, ValueError), open(self._path, "rb", opener=files.open_regular) as file:
+            if (bound := int(file.read(64))) >= UNIT:
+                return bound
+        return None
+
+    def _infer(self) -> int:
+        """A directory over the default was filled under a larger bound, so eviction stops at its present size."""
+        if self._inferred is None:
+            size = self._measure()
+            self._inferred = math.ceil(size / LOW_WATER) if size > DEFAULT_BOUND else DEFAULT_BOUND
+        return self._inferred
 
 
 class Ledger:

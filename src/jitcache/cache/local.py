@@ -8,10 +8,9 @@ from typing import Any, TypeVar
 
 import diskcache
 
-from jitcache.cache import files, location, size_bound
+from jitcache.cache import eviction, files, location
 from jitcache.cache.circuit_breaker import CircuitBreaker
-from jitcache.cache.entry import FORMAT_VERSION
-from jitcache.cache.key import KERNEL, KINDS, PATTERN, Key, qualifier
+from jitcache.cache.entry import FORMAT_VERSION, KERNEL, KEY_PATTERN, KINDS, Key, qualifier
 from jitcache.templates.permissions import Readers
 
 T = TypeVar("T")
@@ -70,7 +69,7 @@ class Local:
     def keys(self, request: str | None = None, kind: str = KERNEL) -> list[Key]:
         prefix = qualifier(kind, ":") + request if request else ""
         names = self._use(lambda cache: [name for name in cache if name.startswith(prefix)])
-        matches = [re.fullmatch(rf"(?:({'|'.join(KINDS)}):)?({PATTERN})", name) for name in names]
+        matches = [re.fullmatch(rf"(?:({'|'.join(KINDS)}):)?({KEY_PATTERN})", name) for name in names]
         return [Key.parse(match[2], match[1] or KERNEL) for match in matches if match]
 
     def size(self) -> int:
@@ -109,7 +108,7 @@ class Local:
         self._claim()
         options: dict[str, object] = {"eviction_policy": "least-recently-used"}
         if self._max_size or not os.path.exists(self._database):  # or else the database has stored its bound
-            options["size_limit"] = self._max_size or size_bound.DEFAULT
+            options["size_limit"] = self._max_size or eviction.DEFAULT_BOUND
         # Without a memory map, a full disk or a truncated file is an error and not a SIGBUS.
         return diskcache.Cache(self._root, TIMEOUT_SECONDS, _BytesOnly, sqlite_mmap_size=0, **options)
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from jitcache import counters, log
-from jitcache.cache.key import Key
+from jitcache.cache.entry import Key
 from jitcache.cache.tier import Lock, Tier
 from jitcache.process import raise_if_cancelled, reraise_callers_timeout
 

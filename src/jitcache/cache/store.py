@@ -1,20 +1,51 @@
 """Look an entry up through the tiers, or have it built once. A cache fault is never the caller's."""
 
 import contextlib
-from _thread import LockType, allocate_lock  # `threading` would add a millisecond to a warm start
+from _thread import LockType, RLock, allocate_lock  # `threading` would add a millisecond to a warm start
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from jitcache import counters, log
 from jitcache.cache import single_flight
-from jitcache.cache.entry import MAX_BYTES, DamagedError, Entry, UntrustedError, unpack
-from jitcache.cache.key import KERNEL, Key
-from jitcache.cache.memory import Memory
+from jitcache.cache.entry import KERNEL, MAX_BYTES, DamagedError, Entry, Key, UntrustedError, unpack
 from jitcache.cache.tier import Tier, warn_of_fault
 from jitcache.wording import byte_size
 
 if TYPE_CHECKING:
     from jitcache.cache.signing import Keyring
+
+
+MEMORY_BYTES = 128 << 20
+
+_METADATA_BYTES = 2048  # about
+
+
+class Memory:
+    """The memory tier. Past its bound it drops the least recently used requests, but never the latest."""
+
+    def __init__(self) -> None:
+        self._by_request: dict[str, dict[Key, Entry]] = {}  # in order of use
+        self._bytes = 0
+        self._lock = RLock()
+
+    def get(self, request: str) -> list[Entry]:
+        with self._lock:
+            if (entries := self._by_request.pop(request, None)) is None:
+                return []
+            self._by_request[request] = entries
+            return list(entries.values())
+
+    def put(self, entry: Entry) -> None:
+        with self._lock:
+            entries = self._by_request.pop(entry.key.request, {})
+            self._bytes += _size(entry) - (_size(entries[entry.key]) if entry.key in entries else 0)
+            self._by_request[entry.key.request] = entries | {entry.key: entry}
+            while self._bytes > MEMORY_BYTES and len(self._by_request) > 1:
+                self._bytes -= sum(map(_size, self._by_request.pop(next(iter(self._by_request))).values()))
+
+
+def _size(entry: Entry) -> int:
+    return _METADATA_BYTES + sum(map(len, entry.blobs))
 
 
 class Query(NamedTuple):

@@ -4,7 +4,7 @@ import os
 from typing import Protocol
 
 from jitcache import log
-from jitcache.cache.key import KERNEL, Key
+from jitcache.cache.entry import KERNEL, Key
 from jitcache.errors import current_rank
 from jitcache.process import reraise_callers_timeout
 from jitcache.templates.permissions import Readers

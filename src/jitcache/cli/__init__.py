@@ -1,7 +1,9 @@
 """The `jitcache` command. Exit status: 0 fine, 1 a problem found, 2 wrong usage."""
 
 import contextlib
-import importlib
+import io
+import pkgutil
+import sys
 from collections.abc import Iterator
 
 import click
@@ -11,18 +13,18 @@ from jitcache.cli.output import complain
 from jitcache.errors import ArgumentError, JitCacheError
 from jitcache.wording import printable, suggest
 
-_MODULES = {
-    "warmup": "warmup",
-    "list": "listing",
-    "show": "show",
-    "stats": "stats",
-    "verify": "verify",
-    "prune": "prune",
-    "export": "export",
-    "import": "importing",
-    "doctor": "doctor",
-    "selftest": "selftest",
-    "run": "run",
+_COMMANDS = {
+    "warmup": "warmup:command",
+    "list": "listing:command",
+    "show": "show:command",
+    "stats": "stats:command",
+    "verify": "verify:command",
+    "prune": "prune:command",
+    "export": "bundles:export_command",
+    "import": "bundles:import_command",
+    "doctor": "doctor:command",
+    "selftest": "selftest:command",
+    "run": "run:command",
 }
 
 
@@ -40,12 +42,12 @@ class _Commands(click.Group):
     """Imports a command's module only when it runs, and keeps tracebacks for jitcache's own bugs."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_MODULES)
+        return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
-        if cmd_name not in _MODULES:
-            ctx.fail(f"No such command {cmd_name!r}.{suggest(cmd_name, _MODULES)}")
-        command: click.Command = importlib.import_module(f"jitcache.cli.{_MODULES[cmd_name]}").command
+        if cmd_name not in _COMMANDS:
+            ctx.fail(f"No such command {cmd_name!r}.{suggest(cmd_name, _COMMANDS)}")
+        command: click.Command = pkgutil.resolve_name(f"jitcache.cli.{_COMMANDS[cmd_name]}")
         return command
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -67,3 +69,5 @@ class _Commands(click.Group):
 @click.version_option(__version__, prog_name="jitcache")
 def main() -> None:
     """CUDA kernels compiled for the GPU you have, cached for every rank."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr is, so that any name can be printed

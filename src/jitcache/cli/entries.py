@@ -5,7 +5,7 @@ from typing import Any
 
 from jitcache.artifacts import kinds, stores
 from jitcache.artifacts.artifact import RESOURCES
-from jitcache.cache.key import KERNEL
+from jitcache.cache.entry import KERNEL
 from jitcache.cache.store import Hit
 
 SHORT_KEY = 12

@@ -8,12 +8,12 @@ from jitcache import lookup
 from jitcache.cli import entries
 from jitcache.cli.output import json_option, print_json, say, table
 from jitcache.compiler import gpus
-from jitcache.compiler.capabilities import DeviceCaps
+from jitcache.compiler.gpus import DeviceCaps
 from jitcache.compiler.target import Target, spellings
 from jitcache.errors import UnsupportedDeviceError
 from jitcache.ops.framework.operator import FIRST_SM
 from jitcache.ops.framework.variants import why_never_selected
-from jitcache.templates import search
+from jitcache.templates import finder
 
 
 @click.command("list")
@@ -25,7 +25,7 @@ def command(arch: tuple[str, ...], as_json: bool) -> None:
         choices = [row for typed in spellings(arch) for row in _choices(str(typed))]
         print_json({"choices": choices}) if as_json else _print_choices(choices)
         return
-    operators, templates = lookup.builtins(), search.on_path()
+    operators, templates = lookup.builtins(), finder.on_path()
     stored = sorted(map(entries.summary, entries.stored()), key=lambda e: (e["name"], e["entry"], e["target"]))
     if as_json:
         listed = [{"name": name, "path": path} for name, path in templates.items()]

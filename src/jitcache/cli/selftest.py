@@ -5,7 +5,7 @@ import click
 from jitcache import counters, lookup, selftest, settings
 from jitcache.cli.output import json_option, print_json, say
 from jitcache.errors import ArgumentError, NoDeviceError
-from jitcache.progress import progress
+from jitcache.log import progress
 from jitcache.runtime import devices
 from jitcache.wording import indented, plural, suggest
 

@@ -7,7 +7,7 @@ import click
 
 from jitcache.artifacts import triton_groups
 from jitcache.artifacts.artifact import Artifact, sources
-from jitcache.cache.key import COMPILED, TRITON
+from jitcache.cache.entry import COMPILED, TRITON
 from jitcache.cache.store import Hit
 from jitcache.cli import entries
 from jitcache.cli.output import json_option, print_json, say, table

@@ -7,14 +7,13 @@ import click
 from jitcache.artifacts import stores
 from jitcache.artifacts.audit import audit
 from jitcache.cache.circuit_breaker import RefusedError
-from jitcache.cache.entry import DamagedError, UntrustedError
-from jitcache.cache.key import KINDS, Key
+from jitcache.cache.entry import KINDS, DamagedError, Key, UntrustedError
 from jitcache.cache.remote import Remote
 from jitcache.cache.tier import Tier
 from jitcache.cli.entries import SHORT_KEY
 from jitcache.cli.output import json_option, print_json, say, table
 from jitcache.errors import JitCacheError
-from jitcache.progress import progress
+from jitcache.log import progress
 from jitcache.wording import plural
 
 

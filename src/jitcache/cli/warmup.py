@@ -14,7 +14,7 @@ from jitcache.artifacts.fetch import Destination
 from jitcache.cache.store import Hit
 from jitcache.cli import entries
 from jitcache.cli.output import as_usage, complain, json_option, print_json, say, table
-from jitcache.progress import progress
+from jitcache.log import progress
 from jitcache.runtime import devices
 from jitcache.wording import plural
 

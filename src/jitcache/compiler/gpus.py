@@ -2,6 +2,8 @@
 
 import functools
 import re
+from collections.abc import Callable
+from typing import NamedTuple
 
 from jitcache.wording import suggest
 
@@ -74,6 +76,7 @@ _ENDING = (
 _SIZE_LIKE_AN_SM = re.compile(r"\b([ah][18]00(?: pcie| sxm\d?)?) 80\b(?! ?g)|\b(gh200) 120\b(?! ?g)")
 
 _MOST_HINTS = 5
+_TURING = 75
 
 _SHARED_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 101: 227, 103: 227, 110: 227}
 
@@ -136,3 +139,39 @@ def lacks_tensor_cores(name: str) -> bool:
 def shared_memory_limit(sm: int) -> int:
     """The most shared memory, in bytes, that a block can opt in to."""
     return 1024 * _SHARED_KIB.get(sm, 48 if sm < 70 else 99)
+
+
+class Feature(NamedTuple):
+    found_on: str  # for messages
+    is_on: Callable[[int], bool]  # of an SM
+
+
+F16_MMA = Feature("tensor cores", lambda sm: sm >= 70)  # float16, in Volta's m8n8k4 at least
+TURING_MMA = Feature("tensor cores of sm_75 or later", lambda sm: sm >= 75)  # float16 m16n8k8, fed by ldmatrix
+MMA = Feature("sm_80 or later", lambda sm: sm >= 80)  # m16n8k16 on tensor cores, fed by ldmatrix and cp.async
+# On sm_90 and sm_100, FP8 `mma.sync` is only conversions and a 16-bit one.
+FP8_MMA = Feature("sm_89 or sm_120 or sm_121", lambda sm: sm in (89, 120, 121))
+HOPPER = Feature("sm_90", lambda sm: sm == 90)
+
+
+class DeviceCaps(NamedTuple):
+    """What a GPU offers a kernel. Variants are chosen by this, and never by an SM's number."""
+
+    features: frozenset[Feature]
+    shared_limit: int  # the most bytes of shared memory for one block
+
+    @staticmethod
+    @functools.cache
+    def of(sm: int, name: str = "") -> "DeviceCaps":
+        """The capabilities of the GPU with this name, or else those that are usual for its SM."""
+        features = frozenset(each for each in (F16_MMA, TURING_MMA, MMA, FP8_MMA, HOPPER) if each.is_on(sm))
+        if sm == _TURING and lacks_tensor_cores(name):
+            features -= {F16_MMA, TURING_MMA}
+        return DeviceCaps(features, shared_memory_limit(sm))
+
+    @staticmethod
+    @functools.cache
+    def all_of(sm: int) -> tuple["DeviceCaps", ...]:
+        """The capabilities of each kind of GPU with this SM, the usual first. A build host must serve them all."""
+        names = [name for name, own in SM_BY_NAME.items() if own == sm]
+        return tuple(dict.fromkeys(DeviceCaps.of(sm, name) for name in ("", *names)))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jitcache.compiler import discovery, headers
 from jitcache.compiler.toolchain import Toolchain
-from jitcache.templates import includes, search, text
+from jitcache.templates import finder, includes, text
 from jitcache.templates.includes import Unit
 
 _CUTLASS_ROOTS = ("cutlass_library/source/include", "cutlass_library/source/tools/util/include")
@@ -32,7 +32,7 @@ class Cutlass(NamedTuple):
 
 
 def supplied_dir(language: str) -> str:
-    return os.path.join(search.builtin_dir(), "supplied", language)
+    return os.path.join(finder.builtin_dir(), "supplied", language)
 
 
 def search_path(unit: Unit, toolchain: Toolchain) -> list[str]:

@@ -1,4 +1,4 @@
-"""The C++ names of the kernels and variables that a compile has produced, read from its PTX.
+"""The kernels and variables that a compile has produced, and what each kernel does to them, read from the PTX.
 
 The compiler is asked, and not the source, so that macros and `#if` count.
 """
@@ -6,6 +6,7 @@ The compiler is asked, and not the source, so that macros and `#if` count.
 import re
 from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from jitcache.templates import scan
 
@@ -13,16 +14,23 @@ _KERNEL = re.compile(r"^(?:\.\w+ )*\.entry ([\w$]+)", re.MULTILINE)
 _VARIABLE = re.compile(r"^(?:\.visible |\.weak )?\.(global|const) (?:\S+ )*?([A-Za-z_][\w$]*)(?:\[| =|;)", re.MULTILINE)
 _QUALIFIED = re.compile(r"\b__(?:device|constant|managed)__\b[^;{]*")
 _UNNAMED_SCOPES = ("_GLOBAL__N_", "_INTERNAL_")
+_HEAD = r"^(?:\.\w+ +)*\.(?:entry|func) "
+# A closing brace does not end a body, since inline assembly has them too.
+_FUNCTION = re.compile(rf"(?ms){_HEAD} *(?:\([^)]*\) *)?([\w$]+)[^;{{]*(\{{.*?)(?={_HEAD}|^\s*\.section|\Z)")
+_NAME = re.compile(r"[%\w$]+")
+_INSTRUCTION = re.compile(r"(?<=[;{}\n])\s*(?:@\S+\s+)?([a-z]+)\S*\s+([^;]*);")
+_READS = ("ld", "ldu", "setp", "prefetch", "isspacep")
+_WRITES = ("st", "atom", "red", "cp", "wmma")
 
 
 def kernels(ptx: str) -> list[str]:
-    """Those that a name alone identifies: neither templates nor overloads."""
+    """The kernels that a name alone identifies: neither templates nor overloads."""
     counts = Counter(filter(None, map(demangle, _KERNEL.findall(ptx))))
     return [name for name, count in counts.items() if count == 1]
 
 
 def variables(ptx: str, texts: Iterable[str]) -> list[str]:
-    """Those that `texts` declare in device memory. The PTX also has every library's constants and static members."""
+    """The variables that `texts` declare in device memory. The PTX also has libraries' constants and static members."""
     code = "\n".join(scan.blank(text) for text in texts if _QUALIFIED.search(text))
     declared = set(re.findall(r"\w+", " ".join(_QUALIFIED.findall(code))))
     classes = set(re.findall(r"\b(?:struct|class|union)\s+(?:\w+\s*\([^)]*\)\s*)*(\w+)", code))
@@ -59,3 +67,52 @@ def demangle(symbol: str) -> str:
     if rest.startswith("I") or (is_nested and not rest.startswith("E")):
         return ""
     return "::".join(part for part in parts if not part.startswith(_UNNAMED_SCOPES))
+
+
+class Effects(NamedTuple):
+    """What a kernel does that its signature does not show."""
+
+    syncs_grid: bool
+    variables: dict[str, bool]  # the symbol of each one that it uses, and whether it may write it
+
+
+def effects_of(ptx: str, symbol: str) -> Effects:
+    variables = variable_spaces(ptx)
+    if not variables and "%envreg" not in ptx:
+        return Effects(False, {})
+    bodies = _reachable(ptx, symbol)
+    code = "\n".join(bodies)
+    names = set(_NAME.findall(code))
+    # A grid barrier finds its counter through two environment registers, and traps if there is none.
+    syncs_grid = names >= {"%envreg1", "trap", "atom"}
+    used = {each: space for each, space in variables.items() if each in names}
+    return Effects(
+        syncs_grid,
+        {each: space == "global" and any(_may_write(body, each) for body in bodies) for each, space in used.items()},
+    )
+
+
+def _reachable(ptx: str, symbol: str) -> list[str]:
+    """The bodies of a kernel and of the functions that it calls."""
+    unvisited, names, bodies = dict(_FUNCTION.findall(re.sub("//.*", "", ptx))), [symbol], []
+    for name in names:
+        if body := unvisited.pop(name, None):
+            bodies.append(body)
+            names += unvisited.keys() & _NAME.findall(body)
+    return bodies
+
+
+def _may_write(body: str, variable: str) -> bool:
+    """Follow the variable's address through registers. To store it, or to pass it to a function, counts as a write."""
+    if variable not in body:
+        return False
+    instructions = [(opcode, _NAME.findall(operands)) for opcode, operands in _INSTRUCTION.findall(body)]
+    addresses, known = {variable}, 0
+    while known < len(addresses):
+        known = len(addresses)
+        for opcode, operands in instructions:
+            if opcode not in _READS and not addresses.isdisjoint(operands):
+                if opcode in _WRITES:
+                    return True
+                addresses.add(operands[0])
+    return False

@@ -6,7 +6,7 @@ from typing import Any
 from jitcache.artifacts import stores
 from jitcache.artifacts.fetch import Destination
 from jitcache.cache import eviction, location
-from jitcache.cache.key import KERNEL
+from jitcache.cache.entry import KERNEL
 from jitcache.compiler import choice, probing
 from jitcache.errors import JitCacheError
 from jitcache.templates.template import Template

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from jitcache import structs
-from jitcache.compiler.capabilities import F16_MMA, MMA, Feature
+from jitcache.compiler.gpus import F16_MMA, MMA, Feature
 from jitcache.errors import ArgumentError
 from jitcache.ops.framework import rows
 from jitcache.ops.framework.operator import HALVES, Axis, Spec, operator

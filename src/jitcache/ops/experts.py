@@ -12,7 +12,7 @@ from jitcache.ops.framework.variants import Candidates, Trait, Variant, by_align
 from jitcache.ops.gemm import FP8, LARGE, SCALE_BLOCK, Gemm, grid, threads, tile_of
 from jitcache.runtime.buffers import empty, workspace
 from jitcache.structs import i32, i64
-from jitcache.templates.parameters import Value
+from jitcache.templates.block import Value
 
 _NAME = "fused_experts"
 

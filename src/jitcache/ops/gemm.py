@@ -3,12 +3,12 @@
 import math
 from typing import NamedTuple
 
-from jitcache.compiler.capabilities import F16_MMA, FP8_MMA, HOPPER, MMA, Feature
+from jitcache.compiler.gpus import F16_MMA, FP8_MMA, HOPPER, MMA, Feature
 from jitcache.driver_api import MAX_GRID
 from jitcache.ops.framework.rows import VECTOR_BYTES, WARP, ceil_div
 from jitcache.ops.framework.variants import Trait, Variant
+from jitcache.templates.block import Value
 from jitcache.templates.builtin import constant
-from jitcache.templates.parameters import Value
 
 FP8 = "float8_e4m3fn"
 SCALE_BLOCK = constant("include/gemm_operand.cuh", "kPromotionK")  # of FP8's block scales, both ways

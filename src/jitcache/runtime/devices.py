@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jitcache import settings
 from jitcache.artifacts.fetch import Destination
-from jitcache.compiler.capabilities import DeviceCaps
+from jitcache.compiler.gpus import DeviceCaps
 from jitcache.compiler.target import Target
 from jitcache.driver_api import DeviceAttribute
 from jitcache.errors import ArgumentError, NoDeviceError

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from jitcache import driver_api
 from jitcache.artifacts.artifact import Artifact, metadata_of
-from jitcache.compiler.effects import Effects, effects_of
+from jitcache.compiler.symbols import Effects, effects_of
 from jitcache.driver_api import FunctionAttribute
 from jitcache.errors import LaunchError
 from jitcache.runtime import streams

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jitcache.compiler.capabilities import FP8_MMA
+from jitcache.compiler.gpus import FP8_MMA
 from jitcache.emulator.values import Values
 from jitcache.ops.framework.operator import AnyOperator
 from jitcache.ops.weights import quantized_weight

@@ -4,7 +4,7 @@ import functools
 import os
 import re
 
-from jitcache.templates import search, text
+from jitcache.templates import finder, text
 from jitcache.templates.template import Template
 
 NAMESPACE = "jitcache::"  # of their kernels
@@ -12,7 +12,7 @@ NAMESPACE = "jitcache::"  # of their kernels
 
 @functools.cache
 def template(name: str) -> Template:
-    return Template.from_file(os.path.join(search.builtin_dir(), name + search.SUFFIX))
+    return Template.from_file(os.path.join(finder.builtin_dir(), name + finder.SUFFIX))
 
 
 def constant(filename: str, name: str) -> int:
@@ -23,4 +23,4 @@ def constant(filename: str, name: str) -> int:
 
 @functools.cache
 def _read(filename: str) -> str:
-    return text.read(os.path.join(search.builtin_dir(), filename))
+    return text.read(os.path.join(finder.builtin_dir(), filename))

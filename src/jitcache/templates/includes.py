@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from jitcache.errors import TemplateError
-from jitcache.templates import permissions, scan, search, text
+from jitcache.templates import finder, permissions, scan, text
 from jitcache.templates.permissions import Readers
 from jitcache.wording import byte_size
 
@@ -59,7 +59,7 @@ def limit_readers(unit: Unit, limits: Iterable[Readers]) -> Unit:
 
 def _readers_of(paths: Iterable[str]) -> list[Readers]:
     """jitcache's own sources are public, whatever umask they were installed under."""
-    ours = search.builtin_dir() + "/"
+    ours = finder.builtin_dir() + "/"
     return [permissions.readers_of(path) for path in paths if not path.startswith(ours)]
 
 
@@ -91,7 +91,7 @@ def regather(files: Mapping[str, str]) -> Unit:
 
 def standard_dir() -> str:
     """Our <stdint.h>, <math.h> and the like, which are hashed as a user's headers are. An edit would change keys."""
-    return os.path.join(search.builtin_dir(), "std")
+    return os.path.join(finder.builtin_dir(), "std")
 
 
 def is_stand_in(unit: Unit, name: str) -> bool:

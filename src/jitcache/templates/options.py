@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from jitcache.errors import TemplateError
 from jitcache.templates import text
-from jitcache.templates.parameters import Value, spell
+from jitcache.templates.block import Value, spell
 
 Defines = Mapping[str, Value | None] | Iterable[str]
 

@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 from jitcache.errors import TemplateError
 from jitcache.templates import block, includes, scan, text
-from jitcache.templates.block import KernelBlock
+from jitcache.templates.block import KernelBlock, TemplateParameter, Value, spell
 from jitcache.templates.includes import Unit
 from jitcache.templates.options import normalise
-from jitcache.templates.parameters import TemplateParameter, Value, spell
 from jitcache.wording import suggest
 
 MAX_COMBINATIONS = 10_000

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from jitcache import counters, log, settings
 from jitcache.artifacts import stores
 from jitcache.artifacts.tunings import Problem, Tuning
-from jitcache.cache.key import TUNING, Key, digest
+from jitcache.cache.entry import TUNING, Key, digest
 from jitcache.cache.store import Hit
 from jitcache.errors import CompileError, JitCacheError, LaunchError, NotWarmedError, UnsupportedDeviceError
-from jitcache.progress import progress
+from jitcache.log import progress
 from jitcache.runtime import arrays, streams, watching
 from jitcache.runtime.devices import Device
 from jitcache.runtime.launch_errors import is_fault

@@ -8,7 +8,7 @@ from typing import Any
 
 from jitcache import dtypes
 from jitcache.artifacts import keys
-from jitcache.cache.key import digest
+from jitcache.cache.entry import digest
 from jitcache.compiler.target import Target
 from jitcache.errors import ArgumentError
 from jitcache.runtime.kernel import Kernel

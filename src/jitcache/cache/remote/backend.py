@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn, Protocol
 
 from jitcache.cache.circuit_breaker import RefusedError
-from jitcache.cache.key import Key
+from jitcache.cache.entry import Key
 
 TIMEOUT_SECONDS = 5
 LEASE_SECONDS = 3
@@ -26,7 +26,7 @@ class Lease(Protocol):
 
 
 class Backend(Protocol):
-    """Its constructor takes the URL, and raises ValueError for a malformed one. Any method may block."""
+    """A server's client, made from its URL. A malformed URL raises ValueError, and any method may block."""
 
     where: str  # holds no secret
     library: str  # the module of its client

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jitcache.cache.circuit_breaker import RefusedError
-from jitcache.cache.entry import FORMAT_VERSION, MAX_BYTES
-from jitcache.cache.key import PATTERN, Key, qualifier
+from jitcache.cache.entry import FORMAT_VERSION, KEY_PATTERN, MAX_BYTES, Key, qualifier
 from jitcache.cache.remote import backend
 
 _URL = re.compile(r"(rediss?://)(?:[^/?#]*@)?([\w.\-]+|\[[0-9a-fA-F:]+\])(:\d+)?(/\d*)?(?:\?[^@]*)?")
@@ -58,7 +57,7 @@ class Redis:
     def keys(self, request: str, kind: str) -> list[Key]:
         fields = self._client().hkeys(prefix(kind) + request)
         names = [f"{request}-{field.decode(errors='replace')}" for field in sorted(fields)]
-        return [Key.parse(name, kind) for name in names if re.fullmatch(PATTERN, name)]
+        return [Key.parse(name, kind) for name in names if re.fullmatch(KEY_PATTERN, name)]
 
     def scan(self, kind: str) -> Iterator[list[Key]]:
         names = self._client().scan_iter(match=prefix(kind) + "[0-9a-f]" * 64, count=1000)

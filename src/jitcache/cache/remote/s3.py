@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jitcache.cache.circuit_breaker import RefusedError
-from jitcache.cache.entry import FORMAT_VERSION, MAX_BYTES
-from jitcache.cache.key import Key, qualifier
+from jitcache.cache.entry import FORMAT_VERSION, MAX_BYTES, Key, qualifier
 from jitcache.cache.remote import backend
 
 _URL = re.compile(r"s3://([\w.\-]+)((?:/[^/?#@\0-\x1f]+)*)/*")

@@ -4,21 +4,24 @@ import contextlib
 import functools
 import importlib
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from jitcache import counters
 from jitcache.cache.circuit_breaker import CircuitBreaker, RefusedError
-from jitcache.cache.key import KERNEL, Key
+from jitcache.cache.entry import KERNEL, Key
 from jitcache.cache.remote import backend as backends
 from jitcache.cache.remote.backend import Backend
-from jitcache.cache.remote.uploads import Uploads
 from jitcache.cache.tier import Lock, this_process, warn_of_fault
 from jitcache.templates.permissions import Readers
 
 T = TypeVar("T")
 
+EXIT_SECONDS = 10
+
+_LANES = 4
 _MAX_POSTPONED = 256
 _SLOWEST_BYTES_PER_SECOND = 100_000
 _NO_REQUEST = "0" * 64
@@ -34,7 +37,7 @@ class Remote:
         probe = functools.partial(self._explained, lambda: backend.keys(_NO_REQUEST, KERNEL))
         self._breaker = CircuitBreaker(self.where, backends.TIMEOUT_SECONDS, probe)
         self._breaker.on_close = self._resume
-        self._uploads = Uploads()
+        self._uploads = _Uploads()
         self._postponed: deque[tuple[Key, bytes]] = deque(maxlen=_MAX_POSTPONED)  # by an outage
         self._failures: dict[Key, Exception] = {}  # of each key's last upload
         self._queued_bytes = 0
@@ -120,7 +123,7 @@ class Remote:
 
 
 class _Lock:
-    """Its holder keeps renewing it, so that it lapses within seconds of a kill or a stop."""
+    """A lease that its holder keeps renewing, so that it lapses within seconds of a kill or a stop."""
 
     def __init__(self, remote: Remote, lease: backends.Lease, after_uploads: Callable[..., None]) -> None:
         self._remote, self._lease, self._after_uploads = remote, lease, after_uploads
@@ -156,3 +159,54 @@ class _Lock:
         self._released.set()
         with self._busy, contextlib.suppress(Exception):
             self._remote.ask_unbounded(self._lease.release)
+
+
+class _Uploads:
+    """Work for a remote that no caller should wait for.
+
+    The jobs of one request run in order, so that a lease is released only once its entry is there. No thread exists
+    while there is nothing to do, which leaves the process free to fork.
+    """
+
+    def __init__(self) -> None:
+        self._lanes: list[deque[Callable[[], object]]] = [deque() for _ in range(_LANES)]
+        self._changed = threading.Condition()
+
+    def submit(self, request: str, job: Callable[[], object]) -> None:
+        """`job` must not raise."""
+        lane = self._lanes[int(request[:2], 16) % _LANES]
+        with self._changed:
+            was_idle = not any(self._lanes)
+            lane.append(job)
+            if len(lane) > 1:
+                return
+        try:
+            if was_idle:
+                threading.Thread(target=self._delay_exit, name="jitcache-exit", daemon=False).start()
+            threading.Thread(target=self._work, args=(lane,), name="jitcache-upload", daemon=True).start()
+        except RuntimeError:  # the interpreter is shutting down
+            self._work(lane)
+
+    def wait(self, request: str, seconds: float) -> bool:
+        """Wait for what has been submitted for this request so far."""
+        done = threading.Event()
+        self.submit(request, done.set)
+        return done.wait(seconds)
+
+    def _work(self, lane: deque[Callable[[], object]]) -> None:
+        while True:
+            lane[0]()
+            with self._changed:
+                lane.popleft()
+                self._changed.notify_all()
+                if not lane:
+                    return
+
+    def _delay_exit(self) -> None:
+        """Python waits for this thread, also in a child of multiprocessing, where no atexit handler runs."""
+        deadline = None
+        with self._changed:
+            while any(self._lanes) and (deadline is None or time.monotonic() < deadline):
+                self._changed.wait(0.1)
+                if deadline is None and not threading.main_thread().is_alive():
+                    deadline = time.monotonic() + EXIT_SECONDS

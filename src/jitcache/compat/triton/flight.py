@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 from jitcache import settings
-from jitcache.cache.key import Key
+from jitcache.cache.entry import Key
 from jitcache.cache.store import Hit, Query, Store
 
 _POLL_SECONDS = 0.02

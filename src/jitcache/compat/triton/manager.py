@@ -14,8 +14,7 @@ from triton.runtime import cache
 from jitcache import counters, log, settings
 from jitcache.artifacts import stores
 from jitcache.artifacts.triton_groups import Group, key_of, validate
-from jitcache.cache.entry import DamagedError
-from jitcache.cache.key import TRITON, Key
+from jitcache.cache.entry import TRITON, DamagedError, Key
 from jitcache.cache.store import Query
 from jitcache.compat.triton import unpacked
 from jitcache.compat.triton.flight import Flight, stack

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 from jitcache import dtypes
-from jitcache.compiler.capabilities import DeviceCaps
+from jitcache.compiler.gpus import DeviceCaps
 from jitcache.errors import ArgumentError, UnsupportedDeviceError
 from jitcache.ops.framework import overlap
 from jitcache.ops.framework.plan import Launch, Operand, Plan, Planner
@@ -20,7 +20,7 @@ from jitcache.runtime.buffers import empty
 from jitcache.runtime.devices import Device
 from jitcache.runtime.fastpath import PlanCache
 from jitcache.runtime.launcher import PlannedLaunch
-from jitcache.templates.parameters import Value
+from jitcache.templates.block import Value
 from jitcache.tracing import outside_graphs, untraced
 from jitcache.wording import suggest
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jitcache.compiler.capabilities import DeviceCaps
+from jitcache.compiler.gpus import DeviceCaps
 from jitcache.errors import ArgumentError
 from jitcache.ops.framework.variants import Candidates, Trait, Variant, select
 from jitcache.runtime.arrays import Array

@@ -5,10 +5,10 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jitcache.compiler.capabilities import DeviceCaps, Feature
+from jitcache.compiler.gpus import DeviceCaps, Feature
 from jitcache.runtime.kernel import Kernel
 from jitcache.templates import builtin
-from jitcache.templates.parameters import Value
+from jitcache.templates.block import Value
 
 
 class Trait(enum.StrEnum):
