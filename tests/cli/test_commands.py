@@ -83,8 +83,9 @@ def test_list_and_show_describe_an_entry(write):
 
 def test_users_text_stays_text_on_the_terminal(write):
     cli("warmup", write("[red]\x1b[2J 名.cu", FILL + "// \x1b]0;title\x07"), "--arch", "80")
-    for encoding in ("utf-8", "ascii"):
+    for encoding, name in (("utf-8", "名"), ("latin-1", "\\u540d")):
         printed = cli("list", PYTHONIOENCODING=encoding).stdout + cli("show", "fill", "--source").stdout
+        assert f"[2J {name}" in printed
         assert "[red]\\x1b[2J" in printed
         assert "\x1b" not in printed
 

@@ -39,15 +39,14 @@ def test_the_text_leads_with_the_conclusion_and_says_what_run_replaces(site):
     assert "1 of 2 units are specialised" in printed
 
 
-def test_a_terminal_gets_colour_and_a_ruled_table(site):
+def test_a_terminal_gets_colour(site):
     ours, theirs = pty.openpty()
     variables = {**os.environ, "TERM": "xterm", "NO_COLOR": "", "PYTHONIOENCODING": "utf-8"}
     subprocess.run([sys.executable, "-m", "jitcache", "doctor", site, "--arch=120"], stdout=theirs, env=variables)
     printed = os.read(ours, 1 << 16).decode()
     os.close(ours), os.close(theirs)
     assert printed.startswith("\x1b[31m")
-    assert "\N{BOX DRAWINGS LIGHT HORIZONTAL}" in printed
-    assert "\x1b[31mfails" in printed
+    assert "\x1b[31m\x1b[1mfails" in printed
 
 
 def test_a_driver_newer_than_the_table_raises_no_alarm(write):

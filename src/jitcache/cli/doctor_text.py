@@ -8,7 +8,7 @@ import textwrap
 from collections import Counter, defaultdict
 from typing import Any
 
-from jitcache.cli.output import coloured_table, say, table
+from jitcache.cli.output import say, table
 from jitcache.doctor import drivers
 from jitcache.wording import byte_size, indented, listed, plural
 
@@ -25,7 +25,7 @@ def show(report: Report, is_full: bool) -> None:
         _list_all(report)
     elif report["binaries"]:
         say()
-        coloured_table(["Package", "State", "Binaries"], _summary(report["binaries"]), _COLOURS)
+        table([["Package", "State", "Binaries"], *_summary(report["binaries"])], _COLOURS)
     say()
     table(_machine(report, is_full))
 

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 
 import click
@@ -18,14 +17,13 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the re
 def say(text: str = "", err: bool = False, colour: str | None = None) -> None:
     if err:
         log.to_stderr(printable(text))
-        return
-    shown = _encodable(text)
-    click.echo(click.style(shown, colour, bold=True) if colour and not os.environ.get("NO_COLOR") else shown)
+    else:
+        click.echo(_coloured(printable(text), colour))
 
 
-def _encodable(text: str) -> str:
-    encoding = getattr(sys.stdout, "encoding", None) or "ascii"
-    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
+def _coloured(text: str, colour: str | None) -> str:
+    """click removes the colour again unless it writes to a terminal."""
+    return click.style(text, colour, bold=True) if colour and not os.environ.get("NO_COLOR") else text
 
 
 def complain(problem: object) -> None:
@@ -36,28 +34,13 @@ def print_json(report: object) -> None:
     click.echo(json.dumps(report, indent=2))
 
 
-def table(rows: Sequence[Sequence[object]]) -> None:
-    """Plain columns that are never wrapped or cut, so that they can be searched and copied."""
+def table(rows: Sequence[Sequence[object]], colours: Mapping[str, str] = {}) -> None:
+    """Print columns that are never wrapped or cut, so that they can be searched. `colours` goes by a cell's text."""
     cells = [[printable(str(cell)).replace("\n", "\\n") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        say("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-
-
-def coloured_table(headings: Sequence[str], rows: Sequence[Sequence[str]], colours: Mapping[str, str]) -> None:
-    """On a terminal, a ruled table whose cells are coloured by their text. Elsewhere, plain columns."""
-    if not sys.stdout.isatty():
-        table([headings, *rows])
-        return
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    ruled = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False)
-    for row in rows:
-        ruled.add_row(*(Text(_encodable(cell), colours.get(cell, "")) for cell in row))
-    Console().print(ruled)
+        padded = (_coloured(cell.ljust(width), colours.get(cell)) for cell, width in zip(row, widths, strict=True))
+        click.echo(f"  {'  '.join(padded)}".rstrip())
 
 
 @contextlib.contextmanager
