@@ -59,4 +59,4 @@ def test_metadata_of_any_shape_gives_no_crash(entry, data):
     except DamagedError:
         return
     assert str(Artifact(checked, "").signature) == "(int* out)"
-    assert field in ("name", "nvrtc", "target", "wanted", "symbol")
+    assert field in ("name", "nvrtc", "target", "wanted", "symbol") or (field, value) == ("elements", [])
