@@ -6,7 +6,7 @@ import pytest
 from support import SCALE, cli
 
 import jitcache
-from jitcache.artifacts import survey
+from jitcache.artifacts import misses
 from jitcache.cache.directory import Directory
 from jitcache.cli import main
 
@@ -56,7 +56,7 @@ def test_check_reads_each_entry_a_few_times_however_many_kernels_miss(write, mon
 def test_a_search_that_was_cut_short_does_not_claim_that_there_is_no_entry(write, monkeypatch):
     kernel = jitcache.get(write("scale.cu", SCALE))
     kernel.compile(89)
-    monkeypatch.setattr(survey, "_SEARCH_SECONDS", 0)
+    monkeypatch.setattr(misses, "_SEARCH_SECONDS", 0)
     jitcache.freeze()
     with pytest.raises(jitcache.NotWarmedError, match="A partial search"):
         kernel.compile(90)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from jitcache import settings
 from jitcache.aot.warmup import Job
-from jitcache.artifacts import misses, stores, survey
+from jitcache.artifacts import misses, stores
 from jitcache.artifacts.artifact import Artifact, entry_of
 from jitcache.artifacts.fetch import fetch
 from jitcache.cache import location
@@ -27,7 +27,7 @@ def building() -> Callable[[Job], Artifact]:
 def checking() -> Callable[[Job], Artifact]:
     """As `building`, to check that a frozen process would hit. This node's own tier says nothing of that."""
     settings.configure(on_miss="error", local_dir="off")
-    survey.of(stores.current()).is_held = True
+    misses.index_of(stores.current()).is_held = True
     return _check
 
 

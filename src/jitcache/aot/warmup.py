@@ -6,12 +6,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from jitcache.aot.selecting import Selection, Subject, selections
-from jitcache.artifacts import keys
-from jitcache.artifacts.artifact import Artifact, kernels_of
+from jitcache import ops
+from jitcache.aot.selecting import Selection, Subject, of_operator, selections
+from jitcache.artifacts import keys, migration, stores
+from jitcache.artifacts.artifact import Artifact, Metadata, kernels_of
 from jitcache.artifacts.fetch import Destination, fetch
-from jitcache.compiler.target import parse_list
-from jitcache.errors import JitCacheError
+from jitcache.cache.entry import KERNEL
+from jitcache.compiler.target import Target, parse_list
+from jitcache.errors import ArgumentError, JitCacheError, UnsupportedDeviceError
 from jitcache.process import Batch, batches, default_workers
 from jitcache.runtime import devices
 from jitcache.runtime.devices import Device
@@ -77,6 +79,22 @@ def plan(selections: Sequence[Selection], destinations: Sequence[Destination]) -
     return distinct(
         Job(kernel, each) for each in destinations for selection in selections for kernel in selection(each)
     )
+
+
+def upgrades() -> Iterator[Job]:
+    """For each built-in kernel in any tier, the jobs that build its successors for the same target."""
+    store = stores.current()
+    for tier, key in stores.listing(store, [KERNEL]):
+        if not (entry := store.read(tier, key, use=False)):
+            continue
+        metadata = Metadata.of(entry)
+        today, destination = migration.successor(metadata, key), Destination(Target.parse(metadata.wanted))
+        if isinstance(today, migration.Family):
+            with contextlib.suppress(ArgumentError, UnsupportedDeviceError):  # a user's, with our name and namespace
+                selection = of_operator(getattr(ops, today.operator), dict(today.settings))
+                yield from plan([selection], [destination])
+        elif today:
+            yield Job(Kernel(today), destination)
 
 
 def distinct(jobs: Iterable[Job]) -> list[Job]:

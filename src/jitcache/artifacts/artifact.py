@@ -1,7 +1,6 @@
 """A compiled kernel or module, and how it is laid out in a cache entry."""
 
 import json
-import re
 import zlib
 from typing import Any, NamedTuple
 
@@ -89,9 +88,10 @@ class Artifact:
     def signature(self) -> Signature:
         metadata = metadata_of(self)
         parameters = [Parameter(*row) for row in metadata.signature]
-        elements = metadata.elements or [
-            _declared_element(each, metadata, self._entry) if each.kind == "struct" else "" for each in parameters
-        ]
+        if not (elements := metadata.elements) and parameters:
+            from jitcache.artifacts import migration
+
+            elements = [migration.declared_element(each, metadata, self._entry) for each in parameters]
         return Signature(each._replace(element=element) for each, element in zip(parameters, elements, strict=True))
 
     def __repr__(self) -> str:
@@ -167,22 +167,6 @@ def describe(entry: Entry) -> dict[str, Any]:
 def _describe_kernel(artifact: Artifact) -> dict[str, Any]:
     resources = metadata_of(artifact).resources
     return {"signature": list(map(str, artifact.signature)), **{name: resources.get(name) for name in RESOURCES}}
-
-
-def _declared_element(parameter: Parameter, metadata: Metadata, entry: Entry) -> str:
-    """For an entry that stores no elements, recognise CUDA's own vector types by their names.
-
-    The symbol spells out a type that the source hides behind a typedef or a template's parameter.
-    """
-    if not parameter.pointer:  # nothing tells a complex type from other structs of its size
-        return {8: "float32", 16: "float64"}.get(parameter.size, "")
-    symbol, kernel = metadata.symbol, metadata.entry.partition("<")[0].rpartition("::")[2].strip()
-    declaration = rf"\b{re.escape(kernel)}\s*\([^;{{]*?(\w+)(?:\s+const)?\s*\*[\w\s]*\b{parameter.name}\s*[,)]"
-    declared = set(re.findall(declaration, "\n".join(sources(entry).values())))
-    if not any(dtypes.vector(name) or f"{len(name)}{name}" in symbol for name in declared):
-        declared = {match[2][: int(match[1])] for match in re.finditer(r"(?=(\d+)(\w+))", symbol)}
-    found = {each[0] for name in declared if (each := dtypes.vector(name)) and each[1] == parameter.alignment}
-    return found.pop() if len(found) == 1 else ""
 
 
 def _inflate(blob: bytes) -> bytes:

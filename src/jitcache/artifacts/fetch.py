@@ -1,6 +1,5 @@
 """Get a source's artifact for a target: from the cache, or by one compile."""
 
-import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -45,17 +44,19 @@ def fetch(source: Source, destination: Destination, for_others: bool = False) ->
     # A build host and a node rarely have the same NVRTC. Where compiling is not an option, any will do.
     loose = Query(requests, None, usable, keys.kind(source))
 
-    def forms() -> Iterator[tuple[Source, Query]]:
-        yield source, loose
-        if released := keys.released_form(source):
-            yield released, loose._replace(requests=tuple(keys.request(released, each) for each in targets))
+    def candidates() -> Iterator[tuple[Source, str | None]]:
+        takes_any = not chosen or on_miss != "compile"
+        yield from ((source, toolchain) for toolchain in keys.toolchains(source, chosen, takes_any))
+        from jitcache.artifacts import migration
+
+        yield from migration.earlier_keys(source, chosen, takes_any)
 
     def find() -> Hit | None:
-        for form, query in forms():
-            exact = keys.toolchains(form, chosen) if chosen else ()
-            for toolchain in itertools.chain(exact, [] if chosen and on_miss == "compile" else [None]):
-                if (hit := store.find(query._replace(toolchain=toolchain))) and (not for_others or usable(hit.entry)):
-                    return hit
+        for form, toolchain in candidates():
+            own = requests if form is source else tuple(keys.request(form, each) for each in targets)
+            hit = store.find(loose._replace(requests=own, toolchain=toolchain))
+            if hit and (not for_others or usable(hit.entry)):
+                return hit
         return None
 
     def explain_miss() -> str:

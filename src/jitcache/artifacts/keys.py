@@ -8,7 +8,7 @@ from jitcache.cache.entry import KERNEL, MODULE, Entry, digest
 from jitcache.compiler import headers
 from jitcache.compiler.target import Target
 from jitcache.compiler.toolchain import Toolchain
-from jitcache.templates import includes, scan
+from jitcache.templates import includes
 from jitcache.templates.options import wants_line_info
 from jitcache.templates.template import Source
 
@@ -45,43 +45,32 @@ def request_of(files: Mapping[str, str], entry: str, options: Iterable[str], tar
 
 def toolchain(source: Source, chosen: Toolchain) -> str:
     """The toolchain part of the key to build under."""
-    library = _library_fields(headers.of(chosen).identity, contents(source, chosen)) if _may_search(source) else []
-    return digest([("nvrtc", chosen.build_id), *library, *_path_fields(source)])
+    fields = header_fields(headers.of(chosen).identity, contents(source, chosen)) if _may_search(source) else []
+    return digest([("nvrtc", chosen.build_id), *fields, *_path_fields(source)])
 
 
-def toolchains(source: Source, chosen: Toolchain) -> Iterator[str]:
-    """Each toolchain part that is a hit, the likeliest first. Most hits stop before any header is looked at."""
-    compiler, unit = ("nvrtc", chosen.build_id), source.unit
-    if _path_fields(source):
-        yield toolchain(source, chosen)
-    if not unit.uses_toolkit:
-        yield digest([compiler])
-    # The first release followed guarded includes, and so may have differed on whether a source uses the toolkit.
-    has_guard = any(scan.GUARD in text for text in unit.files.values())
-    may_search = _may_search(source)
-    if not (may_search or has_guard):
-        return
-    # A kernel that compiled without headers from another install is not changed by them.
-    found, installed = headers.of(chosen), contents(source, chosen)
-    identities = dict.fromkeys([found.identity, found.own_identity])
-    if may_search:
-        yield from (digest([compiler, *_library_fields(each, installed)]) for each in identities)
-    # The rest are the keys of earlier releases, which knew headers by their versions alone.
-    if any(map(headers.edits, found.wheels)):
-        return
-    if (cutlass := _cutlass(source)) and cutlass.wheels and not any(map(headers.edits, cutlass.wheels)):
-        by_version = {"cutlass": " ".join(map(os.path.basename, cutlass.wheels))}
-        yield from (digest([compiler, *_library_fields(each, by_version)]) for each in identities)
-    if unit.uses_toolkit or has_guard:
-        yield from (digest([compiler, ("headers", each)]) for each in identities)
-    if unit.uses_toolkit and has_guard:
-        yield digest([compiler])
+def toolchains(source: Source, chosen: Toolchain | None, takes_any: bool) -> Iterator[str | None]:
+    """Each toolchain part that is a hit, the likeliest first. Most hits stop before any header is looked at.
+
+    With `takes_any`, the last is None, which stands for whichever toolchain built the entry.
+    """
+    if chosen:
+        compiler = ("nvrtc", chosen.build_id)
+        if _path_fields(source):
+            yield toolchain(source, chosen)
+        if not source.unit.uses_toolkit:
+            yield digest([compiler])
+        if _may_search(source):
+            installed = contents(source, chosen)
+            yield from (digest([compiler, *header_fields(each, installed)]) for each in headers.of(chosen).identities)
+    if takes_any:
+        yield None
 
 
 def contents(source: Source, chosen: Toolchain | None) -> Contents:
     """What the installed headers hold, beyond their versions. A library that this host lacks is left out."""
     found: dict[str, str | None] = {}
-    if cutlass := _cutlass(source):
+    if cutlass := cutlass_of(source):
         found["cutlass"] = cutlass.digest
     for wheel in headers.of(chosen).wheels if chosen and _may_search(source) else ():
         name = "edits to " + os.path.basename(wheel).partition("-")[0].removesuffix("_cu12")
@@ -94,12 +83,6 @@ def differing(entry: Entry, installed: Contents) -> list[str]:
     return [name for name, value in installed.items() if entry.metadata.get(name) != value]
 
 
-def released_form(source: Source) -> Source | None:
-    """The source as the first release keyed it, if that gave another request: it hashed guarded headers too."""
-    unit = includes.with_host_headers(source.unit)
-    return source._replace(unit=unit) if unit and unit.files != source.unit.files else None
-
-
 def _may_search(source: Source) -> bool:
     """Whether a compile may read headers from the search path, which only their versions stand for."""
     if source.unit.uses_toolkit:
@@ -109,7 +92,7 @@ def _may_search(source: Source) -> bool:
     return implicit.may_need(source)
 
 
-def _cutlass(source: Source) -> "Cutlass | None":
+def cutlass_of(source: Source) -> "Cutlass | None":
     if not any(header.startswith(headers.CUTLASS_PREFIXES) for header in source.unit.external):
         return None
     from jitcache.compiler import libraries
@@ -117,7 +100,7 @@ def _cutlass(source: Source) -> "Cutlass | None":
     return libraries.cutlass_for(source.unit)
 
 
-def _library_fields(toolkit: str, installed: Contents) -> list[tuple[str, str]]:
+def header_fields(toolkit: str, installed: Contents) -> list[tuple[str, str]]:
     fields = [("headers", toolkit), ("supplied", str(headers.SUPPLIED_VERSION))]
     return fields + [(name, value) for name, value in installed.items() if value]
 

@@ -1,13 +1,14 @@
 """The store that the settings describe."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from jitcache import log, settings
 from jitcache.artifacts.kinds import validate
 from jitcache.cache import location
 from jitcache.cache.directory import Directory
+from jitcache.cache.entry import Key
 from jitcache.cache.store import Store
 from jitcache.cache.tier import Tier
 from jitcache.errors import ArgumentError, JitCacheError, TemplateError
@@ -62,6 +63,15 @@ def shared() -> Directory:
         if isinstance(tier, Directory) and tier.writable:
             return tier
     raise JitCacheError("there is no cache directory. Set JITCACHE_DIR.")
+
+
+def listing(store: Store, kinds: Sequence[str]) -> Iterator[tuple[Tier, Key]]:
+    """Every key of these kinds in each tier. Unlike a walk, this lists the remote too."""
+    from jitcache.cache.remote import Remote
+
+    for tier in store.tiers:
+        keys = tier.scan(kinds) if isinstance(tier, Remote) else store.keys(tier)
+        yield from ((tier, key) for key in keys if key.kind in kinds)
 
 
 def _keyring(chosen: settings.Settings) -> "Keyring | None":

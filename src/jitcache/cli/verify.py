@@ -12,7 +12,6 @@ from jitcache.cache.remote import Remote
 from jitcache.cache.tier import Tier
 from jitcache.cli.entries import SHORT_KEY
 from jitcache.cli.output import json_option, print_json, say, table
-from jitcache.errors import JitCacheError
 from jitcache.log import progress
 from jitcache.wording import plural
 
@@ -27,7 +26,10 @@ def command(repair: bool, as_json: bool) -> None:
     """
     store = stores.current()
     checks_signatures = bool(store.keyring and store.keyring.checks)
-    work = [(tier, key) for tier in store.tiers for key in _keys(tier, checks_signatures)]
+    work: list[tuple[Tier, Key]] = []
+    for tier in store.tiers:
+        keys = tier.scan(KINDS) if checks_signatures and isinstance(tier, Remote) else tier.keys()
+        work += ((tier, key) for key in keys)
     damaged: list[dict[str, Any]] = []
     untrusted: list[dict[str, Any]] = []
     with progress("verifying", len(work)) as advance:
@@ -55,12 +57,3 @@ def command(repair: bool, as_json: bool) -> None:
             signing = " with JITCACHE_SIGNING_KEY" * checks_signatures
             say(f"{len(untrusted)} not trusted. `jitcache warmup`{signing} replaces those it builds.")
     raise SystemExit(1 if left or untrusted else 0)
-
-
-def _keys(tier: Tier, with_remote: bool) -> list[Key]:
-    if not (with_remote and isinstance(tier, Remote)):
-        return tier.keys()
-    try:
-        return [key for kind in KINDS for key in tier.scan(kind)]
-    except (OSError, RefusedError) as error:
-        raise JitCacheError(f"cannot list the cache at {tier.where}: {error}.") from None

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from jitcache import lookup, ops
-from jitcache.aot import delivery, models, replay, selecting, upgrade, warmup
+from jitcache.aot import delivery, models, replay, selecting, warmup
 from jitcache.artifacts.artifact import Artifact, entry_of
 from jitcache.artifacts.fetch import Destination
 from jitcache.cache.store import Hit
@@ -64,7 +64,8 @@ def command(
     jobs = warmup.plan(selections, _destinations(arch)) if selections else []
     if upgrading:
         sms = {each.target.sm for each in warmup.destinations(arch)} if arch else None
-        jobs = warmup.distinct([*jobs, *(job for job in upgrade.jobs() if not sms or job.destination.target.sm in sms)])
+        upgrades = (job for job in warmup.upgrades() if not sms or job.destination.target.sm in sms)
+        jobs = warmup.distinct([*jobs, *upgrades])
     results = {}
     with progress("warming", len(jobs)) as advance:
         for job, result in warmup.run(jobs, work, workers):

@@ -36,6 +36,11 @@ class Headers(NamedTuple):
     own_identity: str  # of the compiler's own install alone
     wheels: tuple[str, ...] = ()  # the .dist-info folders of those that came from wheels
 
+    @property
+    def identities(self) -> list[str]:
+        """The identities that a hit may have. A kernel that compiled without other installs is not changed by them."""
+        return list(dict.fromkeys([self.identity, self.own_identity]))
+
 
 class _Install(NamedTuple):
     home: str  # the folder above NVRTC's library, or where that would be

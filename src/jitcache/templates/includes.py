@@ -37,9 +37,11 @@ class Unit(NamedTuple):
         return {self.filename: self.text, **self.headers}
 
 
-def gather(source: str, filename: str, path: str | None, include_dirs: Sequence[str]) -> Unit:
+def gather(
+    source: str, filename: str, path: str | None, include_dirs: Sequence[str], follow_host: bool = False
+) -> Unit:
     """Read a source's headers. Hashing too much is safe, so only `#ifndef __CUDACC_RTC__` hides an include."""
-    unit = _Gatherer(include_dirs).gather(source, filename, path)
+    unit = _Gatherer(include_dirs, follow_host=follow_host).gather(source, filename, path)
     return limit_readers(unit, _readers_of(unit.paths.values()))
 
 
@@ -61,19 +63,6 @@ def _readers_of(paths: Iterable[str]) -> list[Readers]:
     """jitcache's own sources are public, whatever umask they were installed under."""
     ours = finder.builtin_dir() + "/"
     return [permissions.readers_of(path) for path in paths if not path.startswith(ours)]
-
-
-def with_host_headers(unit: Unit) -> Unit | None:
-    """The unit as the first release keyed it, with host-only includes followed too; None if there is no other."""
-    if unit.original is None or unit.macro_includers:  # that release refused those
-        return None
-    place = (unit.original, unit.filename, unit.paths.get(unit.filename))
-    try:
-        whole = _Gatherer(unit.include_dirs, follow_host=True).gather(*place)
-        is_current = _Gatherer(unit.include_dirs).gather(*place).files == unit.files
-    except TemplateError:
-        return None
-    return whole if is_current else None
 
 
 def regather(files: Mapping[str, str]) -> Unit:

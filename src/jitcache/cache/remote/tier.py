@@ -6,7 +6,7 @@ import importlib
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from jitcache import counters
@@ -15,6 +15,7 @@ from jitcache.cache.entry import KERNEL, Key
 from jitcache.cache.remote import backend as backends
 from jitcache.cache.remote.backend import Backend
 from jitcache.cache.tier import Lock, this_process, warn_of_fault
+from jitcache.errors import JitCacheError
 from jitcache.templates.permissions import Readers
 
 T = TypeVar("T")
@@ -70,11 +71,14 @@ class Remote:
         """List the keys of one request. With none it lists nothing, since a fleet's whole store is too large."""
         return self.ask(lambda: self._backend.keys(request, kind)) if request else []
 
-    def scan(self, kind: str) -> Iterator[Key]:
-        """Every key of a kind. Only a command that needs them all should ask."""
-        pages = self._backend.scan(kind)  # a generator, which asks nothing yet
-        while (page := self.ask(lambda: next(pages, None))) is not None:
-            yield from page
+    def scan(self, kinds: Iterable[str]) -> Iterator[Key]:
+        """Every key of these kinds. Only a command that needs them all should ask."""
+        pages = (page for kind in kinds for page in self._backend.scan(kind))  # which asks nothing yet
+        try:
+            while (page := self.ask(lambda: next(pages, None))) is not None:
+                yield from page
+        except (OSError, RefusedError) as error:
+            raise JitCacheError(f"cannot list the cache at {self.where}: {error}.") from None
 
     def sweep(self, dry_run: bool) -> int:
         return self.ask_unbounded(lambda: self._backend.sweep(dry_run))
