@@ -5,20 +5,20 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
-from unittest import mock
 
 import harness
 import loop_counts
 import sass
 import torch
 from loop_counts import Counts
+from support import spy
 
 import jitcache
 from jitcache import ops
 from jitcache.artifacts.artifact import metadata_of
 from jitcache.emulator.limits import resident_blocks
-from jitcache.runtime import devices, launcher
-from jitcache.runtime.launcher import PlannedLaunch
+from jitcache.runtime import devices
+from jitcache.runtime.config import Launch
 
 # The most instructions for 4096 FLOP, with many tokens.
 ATTENTION_LIMITS = {61: 100, 70: 20, 75: 11, 80: 4.5, 89: 4.5, 120: 4.5}
@@ -141,7 +141,7 @@ class MainLoop(NamedTuple):
     local_bytes: int
 
     @classmethod
-    def of(cls, launch: PlannedLaunch, sm: int) -> "MainLoop":
+    def of(cls, launch: Launch, sm: int) -> "MainLoop":
         artifact, config = launch.kernel.compile(sm), launch.config
         metadata, threads = metadata_of(artifact), math.prod(config.block)
         used = metadata.resources
@@ -160,16 +160,12 @@ class MainLoop(NamedTuple):
         return self.turn["vector_load_bytes"] * weights / (weights + inputs)
 
 
-def main_loop(workload: Workload, tokens: int, sm: int) -> MainLoop:
+def main_loop(workload: Workload, tokens: int, sm: int, multiprocessors: int = 132) -> MainLoop:
     """That of the call's last kernel that multiplies. The call is planned, and nothing is launched."""
     jitcache.configure(emulate=sm)
-    planned: list[PlannedLaunch] = []
-    with (
-        mock.patch.object(launcher, "prepare", lambda launches, *rest: planned.extend(launches) or []),
-        mock.patch.object(devices.host().platform, "on_allocate"),
-    ):
+    devices.host().device().multiprocessors = multiprocessors
+    with spy.planned() as planned:
         workload.call(tokens)
-    jitcache.configure()  # which drops the empty plans that C now remembers
     return MainLoop.of([each for each in planned if each.kernel.source.name in _MULTIPLYING][-1], sm)
 
 
@@ -196,7 +192,7 @@ def many_tokens(name: str, sm: int) -> Row:
 def one_token(name: str, model: str) -> Row:
     """A ceiling: it takes every load to be free of latency, and leaves out all that is not in the main loop."""
     workload, gpu = WORKLOADS[name], GPUS[model]
-    loop = main_loop(workload, 1, gpu.sm)
+    loop = main_loop(workload, 1, gpu.sm, gpu.multiprocessors)
     busiest, clocks = max(gpu.clocks(loop.turn).items(), key=lambda each: each[1])
     consumed = loop.dram_bytes(workload.weight_bits) / clocks * gpu.gigahertz * gpu.multiprocessors
     share = consumed / gpu.dram_gigabytes_per_second

@@ -13,9 +13,9 @@ static void replace(PyObject** slot, PyObject* object) {
 
 PyObject* start_session(PyObject* module, PyObject* arguments) {
   unsigned long long at[sizeof(Driver) / sizeof(void*)];
-  PyObject *functions, *place, *default_stream, *stream_handle, *pointer_type;
-  if (!PyArg_ParseTuple(arguments, "(KKKKKK)iOOOOO", at, at + 1, at + 2, at + 3, at + 4, at + 5, &session.device_count,
-                        &functions, &place, &default_stream, &stream_handle, &pointer_type)) {
+  PyObject *functions, *place, *default_stream, *stream_handle, *pointer_type, *config_type;
+  if (!PyArg_ParseTuple(arguments, "(KKKKKK)iOOOOOO", at, at + 1, at + 2, at + 3, at + 4, at + 5, &session.device_count,
+                        &functions, &place, &default_stream, &stream_handle, &pointer_type, &config_type)) {
     return NULL;
   }
   memcpy(&session.driver, at, sizeof at);
@@ -24,6 +24,7 @@ PyObject* start_session(PyObject* module, PyObject* arguments) {
   replace(&session.default_stream, default_stream);
   replace(&session.stream_handle, stream_handle);
   replace(&session.pointer_type, pointer_type);
+  replace(&session.config_type, config_type);
   session.active = true;
   Py_RETURN_NONE;
 }

@@ -4,6 +4,7 @@
 #include <math.h>
 
 enum { kPerThreadStream = 2 };  // CU_STREAM_PER_THREAD. 0 and 1 are the legacy default stream.
+enum { kPlainFields = 4 };      // those of Python's LaunchConfig that come before its modes
 
 typedef struct {
   PyObject_HEAD long generation;
@@ -30,16 +31,19 @@ static bool read_dim3(PyObject* object, const int64_t limits[3], unsigned sizes[
   return rank > 0;
 }
 
-// From (grid, block, stream, shared_bytes, modes), whose last three are optional. `config` has the current stream already.
+static bool has_modes(PyObject* given) { return (PyObject*)Py_TYPE(given) == session.config_type; }
+
+// From Python's LaunchConfig, or a tuple of its first two to four fields. `config` has the current stream already.
 static bool read_config(PyObject* given, const Loaded* loaded, const Origin* origin, int device, LaunchConfig* config) {
   static const int64_t max_grid[] = {INT32_MAX, 65535, 65535}, max_block[] = {1024, 1024, 64};
-  const Py_ssize_t length = PyTuple_CheckExact(given) ? PyTuple_Size(given) : 0;
-  if (length < 2 || length > 5 || !read_dim3(PyTuple_GetItem(given, 0), max_grid, config->grid) ||
+  const Py_ssize_t length = has_modes(given) ? kPlainFields : PyTuple_CheckExact(given) ? PyTuple_Size(given) : 0;
+  if (length < 2 || length > kPlainFields || !read_dim3(PyTuple_GetItem(given, 0), max_grid, config->grid) ||
       !read_dim3(PyTuple_GetItem(given, 1), max_block, config->block) ||
       config->block[0] * config->block[1] * config->block[2] > loaded->max_threads) {
     return false;
   }
-  if (length >= 4 && !read_count(PyTuple_GetItem(given, 3), 0, loaded->max_shared_bytes, &config->shared_bytes)) {
+  if (length == kPlainFields &&
+      !read_count(PyTuple_GetItem(given, 3), 0, loaded->max_shared_bytes, &config->shared_bytes)) {
     return false;
   }
   // A launch that needs events is left to Python. In torch, whoever names a stream also orders it.
@@ -56,11 +60,9 @@ static bool read_config(PyObject* given, const Loaded* loaded, const Origin* ori
 
 // Python must have approved these modes for this block size and shared memory. That leaves the grid to check.
 static bool read_modes(PyObject* given, PyObject* function, LaunchConfig* config) {
-  const bool is_plain = PyTuple_Size(given) < 5;
-  PyObject* modes = is_plain ? Py_None : PyTuple_GetItem(given, 4);
-  if (!is_plain && modes == Py_None) return false;
   const unsigned *grid = config->grid, threads = config->block[0] * config->block[1] * config->block[2];
-  PyObject* key = Py_BuildValue("OII", modes, threads, config->shared_bytes);
+  PyObject* key =
+      Py_BuildValue("NII", PyTuple_GetSlice(given, kPlainFields, PY_SSIZE_T_MAX), threads, config->shared_bytes);
   PyObject* approved = key ? PyObject_GetAttrString(function, "approved") : NULL;
   PyObject* record = approved ? PyDict_GetItemWithError(approved, key) : NULL;
   const Approval approval = record ? *(const Approval*)PyBytes_AsString(record) : (Approval){0};
@@ -163,7 +165,7 @@ static Outcome launch_on(Kernel* self, int expected, PyObject* given, PyObject* 
   const bool fine = !is_traced() && pack(loaded, arguments, count, &origin, data) &&
                     place(function, arguments, count, &origin, device, &config.stream) && *device == expected &&
                     read_config(given, loaded, &origin, *device, &config) &&
-                    ((PyTuple_Size(given) < 5 && !self->is_bound) || read_modes(given, function, &config));
+                    (!(has_modes(given) || self->is_bound) || read_modes(given, function, &config));
   Outcome outcome = fine ? launch(loaded, &config, data, function) : decline();
   if (outcome == kDone && !mark_written(arguments, count, loaded->written)) outcome = kRaised;
   Py_DECREF(record);

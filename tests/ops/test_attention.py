@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import references
+from support import references, spy
 from support.devices import SMS, emulate, on
 from support.numerics import HALVES, exact, normal
 from support.samples import SAMPLES, ints
@@ -13,7 +13,6 @@ from support.views import Views
 
 import jitcache
 from jitcache import ArgumentError
-from jitcache.runtime import launcher
 
 attend = jitcache.get("flash_attn_varlen_func")
 ALL_SMS = sorted({*SMS, 70})
@@ -242,14 +241,13 @@ def test_a_split_decode_reads_each_kv_byte_once(gpu, tensor_cores, lasting_cache
 
 
 @pytest.mark.parametrize("gpu", ["P100", "V100", "H100"])
-def test_the_grid_fills_the_gpu_and_is_in_proportion_to_the_work(gpu, monkeypatch):
+def test_the_grid_fills_the_gpu_and_is_in_proportion_to_the_work(gpu):
     def blocks(queries, keys):
         """At Qwen3-4B's sizes."""
         q, k = torch.empty(sum(queries), 32, 128).half(), torch.empty(1, 16, 8, 128).half()
         ends, table = torch.empty(len(queries) + 1).int(), torch.empty(len(queries), keys // 16).int()
-        planned = []
-        monkeypatch.setattr(launcher, "prepare", lambda launches, device, stream: planned.extend(launches) or [])
-        attend(q, k, k, max(queries), ends, keys, seqused_k=ends[1:], block_table=table)
+        with spy.planned() as planned:
+            attend(q, k, k, max(queries), ends, keys, seqused_k=ends[1:], block_table=table)
         return math.prod(planned[0].config.grid)
 
     emulate(gpu)

@@ -1,20 +1,23 @@
 """Plans hold no addresses, need no device, and agree with the kernels about their structs."""
 
 import random
+import weakref
 
 import pytest
 import torch
 from support import ROOT
 from support.devices import STANDIN, on
-from support.launchers import python_launches
+from support.launchers import only_in_c, python_launches
 from support.numerics import assert_within_an_ulp, exact, normal
+from support.samples import SAMPLES
 
 import jitcache
 from jitcache import ops, structs
 from jitcache.compiler.gpus import MMA, DeviceCaps
 from jitcache.ops import attention, experts, kv_cache, linear, norm, rotary, weights
 from jitcache.ops.framework.operator import Operator
-from jitcache.ops.framework.plan import Operand, Planner
+from jitcache.ops.framework.plan import Gpu, Operand, Planner
+from jitcache.runtime import buffers
 from jitcache.runtime.devices import state
 
 
@@ -24,18 +27,67 @@ def operand(position, dtype, *shape):
 
 
 def test_a_plan_needs_no_device_and_follows_features_not_the_sm():
-    q, k, out = (operand(position, "float16", 300, 8, 64) for position in (0, 1, 13))
+    q, k, out = (operand(position, "float16", 300, 8, 64) for position in (0, 1, 14))
     ends = operand(4, "int32", 2)
-    arguments = (q, k, k, 300, ends, ends, None, None, None, 0.125, 0.0, -1, 0, out, None, None, None)
+    arguments = (q, k, k, 300, ends, 300, ends, None, None, None, 0.125, 0.0, -1, 0, out, None)
     usual = DeviceCaps.of(89)
-    plans = [
-        ops.flash_attn_varlen_func.plan(caps, *arguments)
+    launches = [
+        ops.flash_attn_varlen_func.plan(Gpu(caps, 58, None), *arguments).launches[0]
         for caps in (usual, usual._replace(features=usual.features - {MMA}))
     ]
-    assert [each.launches[0].variant.label for each in plans] == ["tensor cores, 64 x 64", "tensor cores, 64 x 32"]
-    assert plans[0].launches[0].config.grid == (40, 1, 1)
-    assert plans[0].settings == {"dtype": "float16", "head_size": 64}
+    assert [each.kernel.source.call.params["BlockN"] for each in launches] == [64, 32]
+    assert launches[0].config.grid == (40, 1, 1)
     assert state.host is None
+
+
+@pytest.mark.parametrize(("multiprocessors", "splits"), [(132, 64), (58, 29), (4, 4)])
+def test_a_decode_is_split_in_proportion_to_the_sms(multiprocessors, splits):
+    q, out = operand(0, "float16", 1, 32, 128), operand(14, "float16", 1, 32, 128)
+    k, ends = operand(1, "float16", 2048, 8, 128), operand(4, "int32", 2)
+    arguments = (q, k, k, 1, ends, 2048, ends, None, None, None, 0.125, 0.0, -1, 0, out, None)
+    plan = ops.flash_attn_varlen_func.plan(Gpu(DeviceCaps.of(90), multiprocessors, None), *arguments)
+    assert plan.launches[0].config.grid == (8, splits, 1)
+    assert plan.workspaces == [splits * 32 * 128 * 4, splits * 32 * 2 * 4]
+
+
+@pytest.mark.parametrize(
+    ("multiprocessors", "blocks_per_sm", "splits"), [(132, 5, 10), (132, 16, 10), (66, 5, 5), (132, 2, 4), (4, 5, 1)]
+)
+def test_k_is_split_no_further_than_the_gpu_holds_blocks(multiprocessors, blocks_per_sm, splits):
+    x, out = operand(0, "float16", 16, 5120), operand(7, "float16", 16, 4096)
+    weight = operand(1, "int32", 4096, 640), operand(2, "float32", 4096, 40), None, 5120, 128
+    gpu = Gpu(DeviceCaps.of(90), multiprocessors, lambda launch: blocks_per_sm)
+    plan = ops.quantized_linear.plan(gpu, x, *weight, None, out)
+    assert plan.launches[0].config.grid == (64, splits, 1)
+    assert plan.workspaces == [splits * out.size * 4] * (splits > 1)
+
+
+@on(89)
+@pytest.mark.parametrize("name", ["flash_attn_varlen_func", "fused_experts", "quantized_linear"])
+def test_c_replays_a_plan_with_new_workspaces_and_keeps_none(device, name, monkeypatch):
+    operator, (arguments, keywords), made = jitcache.get(name), SAMPLES[name](device), []
+
+    def empty(*given):
+        made.append(weakref.ref(workspace := allocate(*given)))
+        return workspace
+
+    allocate = buffers.empty
+    monkeypatch.setattr(buffers, "empty", empty)
+    expected, each_call = operator(*arguments, **keywords), len(made)
+    with only_in_c():
+        torch.testing.assert_close(operator(*arguments, **keywords), expected, rtol=0, atol=0)
+    assert len(made) == 2 * each_call > 0
+    assert all(each() is None for each in made)
+
+
+@on(STANDIN)
+def test_the_steps_of_a_decode_share_their_plans(device):
+    q, k = (device.put(torch.zeros(tokens, 1, 64, dtype=torch.float16)) for tokens in (1, 400))
+    ends, out = device.put(torch.tensor([0, 1], dtype=torch.int32)), torch.empty_like(q)
+    ops.flash_attn_varlen_func(q, k, k, 1, ends, 321, ends, out=out)
+    with only_in_c():
+        for keys in range(322, 353):
+            ops.flash_attn_varlen_func(q, k, k, 1, ends, keys, ends, out=out)
 
 
 @on(89)

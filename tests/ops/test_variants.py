@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import cli, cli_json, pinned_nvrtc
+from support import cli, cli_json, pinned_nvrtc, spy
 from support.devices import emulate
 
 import jitcache
@@ -16,7 +16,7 @@ from jitcache.artifacts.artifact import metadata_of
 from jitcache.compiler import gpus, toolchain
 from jitcache.compiler.gpus import F16_MMA, DeviceCaps
 from jitcache.ops.framework.variants import Variant, select
-from jitcache.runtime import devices, launcher
+from jitcache.runtime import devices
 
 KNOWN_SMS = sorted(sm for sm in toolchain.listed_sms((12, 9)) | toolchain.listed_sms((13, 5)) if sm >= 60)
 MAIN_SMS = (60, 61, 70, 75, 80, 89, 90, 100, 120)  # each of the others compiles the same source as one of these
@@ -62,16 +62,15 @@ def sweep(sm):
 
 
 @pytest.mark.parametrize("sm", KNOWN_SMS)
-def test_each_choice_compiles_fits_and_is_warmed(sm, monkeypatch, lasting_cache):
+def test_each_choice_compiles_fits_and_is_warmed(sm, lasting_cache):
     if sm not in toolchain.listed_sms((12, 9)) | toolchain.listed_sms((13, 0)):
         jitcache.configure(nvrtc=pinned_nvrtc("13.5"))
     emulate(sm)
-    planned, names = [], set()
-    monkeypatch.setattr(launcher, "prepare", lambda launches, device, stream: planned.extend(launches) or [])
-    monkeypatch.setattr(devices.host().platform, "on_allocate", lambda result, like: None)
-    for name, arguments, keywords in sweep(sm):
-        jitcache.get(name)(*arguments, **keywords)
-        names.add(name)
+    names = set()
+    with spy.planned() as planned:
+        for name, arguments, keywords in sweep(sm):
+            jitcache.get(name)(*arguments, **keywords)
+            names.add(name)
     assert names == set(ops.__all__)
 
     device = devices.host().device()

@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 from typing import NamedTuple
+from unittest import mock
 
+from jitcache import Operator
 from jitcache.runtime import devices
 
 
@@ -41,6 +43,17 @@ def launches(run=True):
 
     with replacing("cuLaunchKernelEx", spy):
         yield (seen := [])
+
+
+@contextlib.contextmanager
+def planned():
+    """The launches that operators plan. None is made, and no result is written, so real sizes cost nothing."""
+    seen = []
+    with (
+        mock.patch.object(Operator, "_launch", lambda operator, plan, *rest: seen.extend(plan.launches)),
+        mock.patch.object(devices.host().platform, "on_allocate"),
+    ):
+        yield seen
 
 
 @contextlib.contextmanager

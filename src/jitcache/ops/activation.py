@@ -4,9 +4,10 @@ from typing import Any
 
 from jitcache.ops.framework import rows
 from jitcache.ops.framework.operator import FLOATS, Axis, Spec, operator
-from jitcache.ops.framework.plan import Launch, Operand, Planner, shape_of
+from jitcache.ops.framework.plan import Operand, Planner, shape_of
 from jitcache.ops.framework.variants import Candidates, by_alignment
 from jitcache.runtime.buffers import empty
+from jitcache.runtime.config import Launch
 
 
 def _plan(planner: Planner, input: Operand, out: Operand) -> list[Launch]:
@@ -18,7 +19,7 @@ def _plan(planner: Planner, input: Operand, out: Operand) -> list[Launch]:
     vectorized = rows.aligned(input, out)
     variant = planner.select(planner.candidates(dtype=input.dtype)[0], aligned=vectorized)
     arguments = (out, input, rows.describe(planner, "input", input, out), out.shape[-1])
-    return [Launch.of(variant, *rows.spread(rows.count(out), rows.packs(out, vectorized)), arguments)]
+    return [variant.launch(*rows.spread(rows.count(out), rows.packs(out, vectorized)), arguments)]
 
 
 def _spec(activation: str) -> Spec:

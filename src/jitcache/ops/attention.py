@@ -7,10 +7,11 @@ from jitcache.compiler.gpus import F16_MMA, MMA, Feature
 from jitcache.errors import ArgumentError
 from jitcache.ops.framework import rows
 from jitcache.ops.framework.operator import HALVES, Axis, Spec, operator
-from jitcache.ops.framework.plan import Launch, Operand, Planner, shape_of
+from jitcache.ops.framework.plan import Gpu, Operand, Planner, shape_of
 from jitcache.ops.framework.rows import WARP, ceil_div
 from jitcache.ops.framework.variants import Candidates, Trait, Variant, by_alignment
-from jitcache.runtime.buffers import empty, workspace
+from jitcache.runtime.buffers import empty
+from jitcache.runtime.config import Launch
 from jitcache.structs import f32, i32, i64
 from jitcache.templates.builtin import constant
 
@@ -22,9 +23,10 @@ _MERGE_LANES = constant("attention_merge.cu", "kMergeLanes")
 _UNBOUNDED = 1 << 30
 _ENDLESS_PAGE = (1 << 31) - 1
 
-# Decoding splits its keys until there are so many blocks, or a split has so few keys. Short splits, whose results are
-# more traffic, go only as far as a warp for each scheduler of an H100. Long ones go on until its SMs are full.
-_SHORT_SPLITS, _LONG_SPLITS = (512, 32), (1024, 256)
+# Decoding splits its keys until an H100 would have so many blocks, or a split has so few keys. Short splits, whose
+# results are more traffic, go only as far as a warp for each of its schedulers. Long ones go on until its SMs are full.
+_SHORT_BLOCKS, _SHORT_KEYS = 512, 32
+_LONG_BLOCKS, _LONG_KEYS = 1024, 256
 _MOST_SPLITS = 64
 _MOST_UNSPLIT_KEYS = 256  # so few are not worth the launch that merges
 
@@ -133,6 +135,7 @@ def _plan(
     v: Operand,
     max_seqlen_q: int,
     cu_seqlens_q: Operand,
+    max_seqlen_k: int,
     cu_seqlens_k: Operand | None,
     seqused_k: Operand | None,
     block_table: Operand | None,
@@ -143,8 +146,6 @@ def _plan(
     right: int,
     out: Operand,
     lse: Operand | None,
-    partial_out: Operand | None,
-    partial_stats: Operand | None,
 ) -> list[Launch]:
     tokens, heads, head_size = planner.array("q", q, HALVES, (None, None, None)).shape
     planner.require(head_size in _HEAD_SIZES, "q", f"has a head size of {head_size}, not a multiple of 8 up to 256")
@@ -163,7 +164,8 @@ def _plan(
         return []
 
     kv_heads, vectorized = k.shape[-2], rows.aligned(q, k, v, out)
-    group, splits = heads // kv_heads, partial_out.shape[0] if partial_out else 1
+    group = heads // kv_heads
+    splits = _splits(planner.gpu, sequences * kv_heads, max_seqlen_k) if max_seqlen_q * group <= _MMA_M else 1
     candidates, merges = planner.candidates(dtype=q.dtype, head_size=head_size)
     variant = planner.select(candidates, {Trait.DECODE: longest * group <= _MMA_M}, aligned=vectorized)
     warps = int(variant.params.get("Warps", 1))
@@ -192,22 +194,23 @@ def _plan(
         softcap=softcap,
     )
     layout = structs.pack(fields)
+    partial_out = planner.workspace((splits, *q.shape), "float32") if splits > 1 else None
+    partial_stats = planner.workspace((splits, tokens, heads, 2), "float32") if splits > 1 else None
     results = (out, lse, partial_out, partial_stats)
     arguments = (*results, q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_k, block_table, alibi_slopes, layout)
-    planned = [Launch.of(variant, (tiles * kv_heads, splits), warps * WARP, arguments)]
+    planned = [variant.launch((tiles * kv_heads, splits), warps * WARP, arguments)]
     if partial_out:
         shape = rows.spread(tokens * heads, max(rows.packs(out, vectorized) * _MERGE_LANES, WARP))
-        planned.append(Launch.of(planner.select(merges, aligned=vectorized), *shape, (*results, cu_seqlens_q, layout)))
+        planned.append(planner.select(merges, aligned=vectorized).launch(*shape, (*results, cu_seqlens_q, layout)))
     return planned
 
 
-def _splits(q_shape: tuple[int, ...], kv_heads: int, sequences: int, max_seqlen_q: int, max_seqlen_k: int) -> int:
-    if max_seqlen_q * q_shape[1] > _MMA_M * kv_heads or max_seqlen_k <= _MOST_UNSPLIT_KEYS:
+def _splits(gpu: Gpu, unsplit_blocks: int, max_seqlen_k: int) -> int:
+    if max_seqlen_k <= _MOST_UNSPLIT_KEYS:
         return 1
-    unsplit_blocks = max(sequences * kv_heads, 1)
     short, long = (
-        min(ceil_div(blocks, unsplit_blocks), ceil_div(max_seqlen_k, keys))
-        for blocks, keys in (_SHORT_SPLITS, _LONG_SPLITS)
+        min(ceil_div(gpu.scaled(blocks), unsplit_blocks), ceil_div(max_seqlen_k, keys))
+        for blocks, keys in ((_SHORT_BLOCKS, _SHORT_KEYS), (_LONG_BLOCKS, _LONG_KEYS))
     )
     return min(max(short, long), _MOST_SPLITS)
 
@@ -215,7 +218,7 @@ def _splits(q_shape: tuple[int, ...], kv_heads: int, sequences: int, max_seqlen_
 _AXES = {"dtype": Axis(HALVES), "head_size": Axis(_HEAD_SIZES, usual=(64, 128, 192, 256))}
 
 
-@operator(Spec(_plan, ["out", "lse", "partial_out", "partial_stats"], _candidates, _AXES))
+@operator(Spec(_plan, ["out", "lse"], _candidates, _AXES))
 def flash_attn_varlen_func(
     q: Any,
     k: Any,
@@ -260,11 +263,8 @@ def flash_attn_varlen_func(
     left, right = window_size or (-1, -1)
     out = empty(q, label) if out is None else out
     lse = empty(q, label, (shape[1], shape[0]), "float32") if return_softmax_lse else None
-    partial_out = partial_stats = None
-    kv_heads, sequences = shape_of(k, f"{_NAME}: k", 3)[-2], shape_of(cu_seqlens_q, f"{_NAME}: cu_seqlens_q")[0] - 1
-    if (splits := _splits(shape, kv_heads, sequences, max_seqlen_q, max_seqlen_k)) > 1:
-        partial_out = workspace(q, label, (splits, *shape), "float32")
-        partial_stats = workspace(q, label, (splits, *shape[:2], 2), "float32")
+    # Lengths that split alike share a plan. Otherwise each step of a decode would be planned anew.
+    max_seqlen_k = min(ceil_div(max_seqlen_k, _SHORT_KEYS) * _SHORT_KEYS, _MOST_SPLITS * _LONG_KEYS)
     scale = max(shape[2], 1) ** -0.5 if softmax_scale is None else softmax_scale
     flash_attn_varlen_func.run(
         q,
@@ -272,6 +272,7 @@ def flash_attn_varlen_func(
         v,
         max_seqlen_q,
         cu_seqlens_q,
+        max_seqlen_k,
         cu_seqlens_k,
         seqused_k,
         block_table,
@@ -282,8 +283,6 @@ def flash_attn_varlen_func(
         0 if causal else right,
         out,
         lse,
-        partial_out,
-        partial_stats,
     )
     return (out, lse) if return_softmax_lse else out
 

@@ -6,11 +6,12 @@ from jitcache import structs
 from jitcache.errors import ArgumentError
 from jitcache.ops.framework import rows
 from jitcache.ops.framework.operator import HALVES, Axis, Spec, operator
-from jitcache.ops.framework.plan import Launch, Operand, Planner, shape_of
+from jitcache.ops.framework.plan import Operand, Planner
 from jitcache.ops.framework.rows import WARP, ceil_div
 from jitcache.ops.framework.variants import Candidates, Trait, Variant, by_alignment
 from jitcache.ops.gemm import FP8, LARGE, SCALE_BLOCK, Gemm, grid, threads, tile_of
-from jitcache.runtime.buffers import empty, workspace
+from jitcache.runtime.buffers import empty
+from jitcache.runtime.config import Launch
 from jitcache.structs import i32, i64
 from jitcache.templates.block import Value
 
@@ -63,9 +64,7 @@ class _Gemm(NamedTuple):
     input: Operand
     weights: Operand
     weight_scale: Operand | None
-    input_scale: Operand | None
-    quantised: Operand | None  # room for the input in e4m3, and for its scales
-    scales: Operand | None
+    input_scale: Operand | None  # the fixed one that was given, or once the input is in FP8 those of its rows or blocks
     out: Operand
 
 
@@ -92,13 +91,18 @@ def _check_input_scale(planner: Planner, gemm: _Gemm) -> None:
         planner.array(name, fixed.view((1,), (1,)), ["float32"])
 
 
-def _quantise(planner: Planner, candidates: Candidates, gemm: _Gemm, blockwise: bool) -> Launch:
+def _quantise(
+    planner: Planner, candidates: Candidates, gemm: _Gemm, blockwise: bool
+) -> tuple[Launch, Operand, Operand]:
+    """The launch that converts a GEMM's input to FP8, with its result and its scales."""
     input = gemm.input
     count, width = input.shape
     group, warps = SCALE_BLOCK if blockwise else width, rows.THREADS // WARP
-    arguments = (gemm.quantised, gemm.scales, input, gemm.input_scale, count, input.strides[0], width, group)
-    blocks = ceil_div(count * ceil_div(width, group), warps)
-    return Launch.of(planner.select(candidates, aligned=rows.aligned(input)), blocks, (WARP, warps), arguments)
+    quantised = planner.workspace(input.shape, FP8)
+    scales = planner.workspace((count, ceil_div(width, group)), "float32")
+    arguments = (quantised, scales, input, gemm.input_scale, count, input.strides[0], width, group)
+    variant = planner.select(candidates, aligned=rows.aligned(input))
+    return variant.launch(ceil_div(scales.size, warps), (WARP, warps), arguments), quantised, scales
 
 
 def _select(planner: Planner, candidates: Candidates, gemm: _Gemm, tokens: int) -> Variant:
@@ -117,10 +121,9 @@ def _select(planner: Planner, candidates: Candidates, gemm: _Gemm, tokens: int) 
 def _grouped_gemm(
     planner: Planner, variant: Variant, gemm: _Gemm, groups: Operand, gate_first: bool, blockwise: bool
 ) -> Launch:
-    input = gemm.quantised if gemm.quantised and variant.params["Native"] else gemm.input
-    weights, gated = gemm.weights, gemm.number == 1
+    input, weights, gated = gemm.input, gemm.weights, gemm.number == 1
     (pairs, n), (experts, columns, k) = gemm.out.shape, weights.shape
-    scale_layout = _weight_scale_layout(planner, gemm, blockwise) if gemm.quantised else (0, 0, 0)
+    scale_layout = _weight_scale_layout(planner, gemm, blockwise) if weights.dtype == FP8 else (0, 0, 0)
     # The most row tiles that any routing needs: each active expert may leave one part full.
     row_tiles = min(pairs // tile_of(variant)[0] + experts, pairs)
     blocks, band = grid(variant, row_tiles, columns)
@@ -141,8 +144,16 @@ def _grouped_gemm(
         is_blockwise=blockwise,
         band=band,
     )
-    arguments = (gemm.out, input, weights, gemm.scales, gemm.weight_scale, groups, structs.pack(layout))
-    return Launch.of(variant, blocks, threads(variant, blocks, k * weights.itemsize), arguments)
+    arguments = (
+        gemm.out,
+        input,
+        weights,
+        gemm.input_scale if variant.params["Native"] else None,
+        gemm.weight_scale,
+        groups,
+        structs.pack(layout),
+    )
+    return variant.launch(blocks, threads(planner.gpu, variant, blocks, k * weights.itemsize), arguments)
 
 
 def _plan(
@@ -160,18 +171,9 @@ def _plan(
     blockwise: bool,
     gate_first: bool,
     out: Operand,
-    groups: Operand,
-    middle: Operand,
-    results: Operand,
-    input_fp8: Operand | None,
-    input_scales: Operand | None,
-    middle_fp8: Operand | None,
-    middle_scales: Operand | None,
 ) -> list[Launch]:
-    dtype, (tokens, width) = (
-        hidden_states.dtype,
-        planner.array("hidden_states", hidden_states, HALVES, (None, None)).shape,
-    )
+    tokens, width = planner.array("hidden_states", hidden_states, HALVES, (None, None)).shape
+    dtype = hidden_states.dtype
     experts, twice, _ = planner.array("w1", w1, [dtype, FP8], (None, None, width)).shape
     planner.require(
         twice % 2 == 0 and w1.size, "w1", f"must have gate and up halves, and not be empty; it is {w1.shape}"
@@ -202,32 +204,32 @@ def _plan(
         weights_are_f32=topk_weights.dtype == "float32",
     )
     routing = structs.pack(fields)
-    warps = min(ceil_div(tokens * top_k, 4 * WARP), WARP)
-    planned = [Launch.of(planner.select(grouping), experts, warps * WARP, (groups, topk_ids, expert_map, routing))]
+    pairs = tokens * top_k
+    groups = planner.workspace((experts + 1 + pairs,), "int32")
+    middle, results = planner.workspace((pairs, twice // 2), dtype), planner.workspace((pairs, width), "float32")
+    warps = min(ceil_div(pairs, 4 * WARP), WARP)
+    planned = [planner.select(grouping).launch(experts, warps * WARP, (groups, topk_ids, expert_map, routing))]
     for gemm in (
-        _Gemm(1, hidden_states, w1, w1_scale, a1_scale, input_fp8, input_scales, middle),
-        _Gemm(2, middle, w2, w2_scale, a2_scale, middle_fp8, middle_scales, results),
+        _Gemm(1, hidden_states, w1, w1_scale, a1_scale, middle),
+        _Gemm(2, middle, w2, w2_scale, a2_scale, results),
     ):
         _check_input_scale(planner, gemm)
         variant = _select(planner, product, gemm, tokens)
         if variant.params["Native"]:  # any other variant would lose precision by it, and gain no speed
-            planned.append(_quantise(planner, quantising[0], gemm, blockwise))
+            launch, quantised, scales = _quantise(planner, quantising[0], gemm, blockwise)
+            planned.append(launch)
+            gemm = gemm._replace(input=quantised, input_scale=scales)
         planned.append(_grouped_gemm(planner, variant, gemm, groups, gate_first, blockwise))
     vectorized = rows.aligned(out)
     arguments = (out, results, topk_weights, topk_ids, expert_map, routing, out.strides[0], width)
-    return [
-        *planned,
-        Launch.of(
-            planner.select(summing, aligned=vectorized), *rows.spread(tokens, rows.packs(out, vectorized)), arguments
-        ),
-    ]
+    shape = rows.spread(tokens, rows.packs(out, vectorized))
+    return [*planned, planner.select(summing, aligned=vectorized).launch(*shape, arguments)]
 
 
-_WORKSPACES = ["groups", "middle", "results", "input_fp8", "input_scales", "middle_fp8", "middle_scales"]
 _AXES = {"dtype": Axis(HALVES), "fp8": Axis((False, True))}
 
 
-@operator(Spec(_plan, ["out", *_WORKSPACES], _candidates, _AXES, in_place=("out", "hidden_states")))
+@operator(Spec(_plan, ["out"], _candidates, _AXES, in_place=("out", "hidden_states")))
 def fused_experts(
     hidden_states: Any,
     w1: Any,
@@ -257,26 +259,11 @@ def fused_experts(
         gate_first: whether the first half of w1 is the gate.
         out: where to write the result instead of a new array. It may be `hidden_states`.
     """
-    like, label = hidden_states, f"{_NAME}: hidden_states"
     if block_shape is not None and block_shape not in ([SCALE_BLOCK, SCALE_BLOCK], (SCALE_BLOCK, SCALE_BLOCK)):
         raise ArgumentError(f"{_NAME}: block_shape must be [{SCALE_BLOCK}, {SCALE_BLOCK}], not {block_shape!r}.")
-    tokens, width = shape_of(like, label, 2)[:2]
-    experts, twice = shape_of(w1, f"{_NAME}: w1", 3)[:2]
-    pairs = tokens * shape_of(topk_ids, f"{_NAME}: topk_ids", 2)[1]
-    out = empty(like, label) if out is None else out
-    workspaces = [
-        workspace(like, label, (experts + 1 + pairs,), "int32"),
-        workspace(like, label, (pairs, twice // 2)),
-        workspace(like, label, (pairs, width), "float32"),
-    ]
-    for count, k in ((tokens, width), (pairs, twice // 2)):
-        if w1.dtype == like.dtype:
-            workspaces += [None, None]
-        else:
-            scales = (count, ceil_div(k, SCALE_BLOCK) if block_shape else 1)
-            workspaces += [workspace(like, label, (count, k), "uint8"), workspace(like, label, scales, "float32")]
-    scales_given = (w1_scale, w2_scale, a1_scale, a2_scale)
+    out = empty(hidden_states, f"{_NAME}: hidden_states") if out is None else out
+    scales = (w1_scale, w2_scale, a1_scale, a2_scale)
     fused_experts.run(
-        like, w1, w2, topk_weights, topk_ids, *scales_given, expert_map, bool(block_shape), gate_first, out, *workspaces
+        hidden_states, w1, w2, topk_weights, topk_ids, *scales, expert_map, bool(block_shape), gate_first, out
     )
     return out

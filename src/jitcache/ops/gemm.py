@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from jitcache.compiler.gpus import F16_MMA, FP8_MMA, HOPPER, MMA, Feature
 from jitcache.driver_api import MAX_GRID
+from jitcache.ops.framework.plan import Gpu
 from jitcache.ops.framework.rows import VECTOR_BYTES, WARP, ceil_div
 from jitcache.ops.framework.variants import Trait, Variant
 from jitcache.templates.block import Value
@@ -16,11 +17,9 @@ SCALE_BLOCK = constant("include/gemm_operand.cuh", "kPromotionK")  # of FP8's bl
 _BLOCK_K_BYTES = constant("include/gemm_loader.cuh", "kBlockKBytes")
 _MIXED_K = constant("include/gemm_mixed.cuh", "kMixedK")
 _BAND = 8  # row tiles that run side by side, and so share their weights in L2
-_GEMV_WARPS = 2048  # about as many as the largest GPUs hold at once
 
-# K is split until a GPU of about 130 SMs is full: of the small tiles with cp.async, an SM holds over twice the warps.
-_SPLIT_WARPS, _LIGHT_SPLIT_WARPS = 1056, 2560
-MOST_PARTIAL_SUMS = _SPLIT_WARPS * 64 * 32  # no warp has more than 64 x 32
+# The warps that fill an H100, for `Gpu.scaled`. Of the small tiles with cp.async, an SM holds over twice as many.
+_GEMV_WARPS, _SPLIT_WARPS, _LIGHT_SPLIT_WARPS = 2048, 1056, 2560
 
 
 class Tile(NamedTuple):
@@ -113,23 +112,24 @@ def grid(variant: Variant, row_tiles: int, columns: int) -> tuple[tuple[int, int
     return (band * ceil_div(columns, tile_of(variant)[1]), 1, bands), band
 
 
-def splits(variant: Variant, blocks: int) -> int:
-    """How many times a GPU holds a grid of so many blocks, and so into how many parts K is worth splitting."""
+def splits(gpu: Gpu, variant: Variant, blocks: int) -> int:
+    """How many times the GPU holds a grid of so many blocks, and so into how many parts K is worth splitting."""
     if _is_gemv(variant.params):
         return 1
     is_light = int(variant.params["Stages"]) > 1 and tile_of(variant)[0] <= SMALL.block_m
-    warps = blocks * int(variant.params["Warps"])
-    return (_LIGHT_SPLIT_WARPS if is_light else _SPLIT_WARPS) // warps
+    warps = int(variant.params["Warps"])
+    wanted = gpu.scaled(_LIGHT_SPLIT_WARPS if is_light else _SPLIT_WARPS) // warps
+    return min(wanted, gpu.resident_blocks(variant, warps * WARP)) // blocks
 
 
-def threads(variant: Variant, blocks: tuple[int, int, int], row_bytes: int) -> int:
+def threads(gpu: Gpu, variant: Variant, blocks: tuple[int, int, int], row_bytes: int) -> int:
     """A GEMV's threads each take 16 bytes of a row of weights at a time, and as few as possible should idle.
 
-    Each warp pays for its addresses and its final sums, so there are no more than it takes to fill a GPU.
+    Each warp pays for its addresses and its final sums, so there are no more than it takes to fill the GPU.
     """
     warps = int(variant.params["Warps"])
     if _is_gemv(variant.params):
         loads = ceil_div(row_bytes, WARP * VECTOR_BYTES)
-        turns = ceil_div(loads, min(warps, ceil_div(_GEMV_WARPS, math.prod(blocks))))
+        turns = ceil_div(loads, min(warps, ceil_div(gpu.scaled(_GEMV_WARPS), math.prod(blocks))))
         warps = ceil_div(loads, turns)
     return warps * WARP

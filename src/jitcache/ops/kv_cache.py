@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 from jitcache import structs
 from jitcache.ops.framework import rows
 from jitcache.ops.framework.operator import HALVES, Axis, Spec, operator
-from jitcache.ops.framework.plan import Launch, Operand, Planner
+from jitcache.ops.framework.plan import Operand, Planner
 from jitcache.ops.framework.variants import Candidates, by_alignment
+from jitcache.runtime.config import Launch
 from jitcache.structs import i32, i64
 
 
@@ -57,7 +58,7 @@ def _plan(
         head_size=head_size,
     )
     arguments = (key, value, key_cache, value_cache, slot_mapping, structs.pack(layout))
-    return [Launch.of(variant, *rows.spread(tokens, heads * rows.packs(key, vectorized)), arguments)]
+    return [variant.launch(*rows.spread(tokens, heads * rows.packs(key, vectorized)), arguments)]
 
 
 @operator(Spec(_plan, ["key_cache", "value_cache"], _candidates, {"dtype": Axis(HALVES)}))

@@ -8,17 +8,18 @@ from jitcache.errors import ArgumentError
 from jitcache.ops import gemm
 from jitcache.ops.framework import rows
 from jitcache.ops.framework.operator import HALVES, Axis, Spec, operator
-from jitcache.ops.framework.plan import Launch, Operand, Planner, shape_of
+from jitcache.ops.framework.plan import Operand, Planner, shape_of
 from jitcache.ops.framework.rows import ceil_div
 from jitcache.ops.framework.variants import Candidates, Trait, Variant
 from jitcache.ops.weights import REPACK, QuantizedWeight
-from jitcache.runtime.buffers import empty, workspace
+from jitcache.runtime.buffers import empty
+from jitcache.runtime.config import Launch
 from jitcache.structs import i32, i64
 
 _NAME = "quantized_linear"
 
 _LEAST_SPLIT_K = 512  # of K, for each block
-_LARGE_BLOCKS = 96  # the large tile is used if it gives this many blocks,
+_LARGE_BLOCKS = 96  # the large tile is used if it gives an H100 this many blocks,
 _LARGE_TOKENS = 512  # or for this many tokens
 
 
@@ -43,7 +44,9 @@ def _candidates(dtype: str, fp8: bool) -> list[Candidates]:
 
 def _select(planner: Planner, candidates: Candidates, tokens: int, n: int, aligned: bool) -> Variant:
     large_blocks = ceil_div(tokens, gemm.LARGE.block_m) * ceil_div(n, gemm.LARGE.block_n)
-    many = tokens >= _LARGE_TOKENS or (tokens > gemm.MEDIUM.block_m and large_blocks >= _LARGE_BLOCKS)
+    many = tokens >= _LARGE_TOKENS or (
+        tokens > gemm.MEDIUM.block_m and large_blocks >= planner.gpu.scaled(_LARGE_BLOCKS)
+    )
     traits = {
         Trait.ONE_TOKEN: tokens == 1,
         Trait.UP_TO_8_TOKENS: tokens <= 8,
@@ -64,8 +67,6 @@ def _plan(
     group_size: int,
     bias: Operand | None,
     out: Operand,
-    gathered: Operand | None,
-    partials: Operand | None,
 ) -> list[Launch]:
     dtype, (n, groups) = planner.array("input", input, HALVES).dtype, scales.shape
     planner.array("input", input, HALVES, (*input.shape[:-1], width))
@@ -77,35 +78,34 @@ def _plan(
 
     product, summing, _, *gathering = planner.candidates(dtype=dtype, fp8=weight.dtype == gemm.FP8)
     planned = []
-    if gathered:
-        arguments = (gathered, input, order, rows.describe(planner, "input", input), gathered.shape[-1])
-        planned.append(Launch.of(planner.select(gathering[0]), *rows.spread(tokens, gathered.shape[-1]), arguments))
+    if order:
+        gathered = planner.workspace((*input.shape[:-1], order.size), dtype)
+        arguments = (gathered, input, order, rows.describe(planner, "input", input), order.size)
+        planned.append(planner.select(gathering[0]).launch(*rows.spread(tokens, order.size), arguments))
         input = gathered
 
     k = input.shape[-1]
     variant = _select(planner, product, tokens, n, rows.aligned(input, weight))
     block_m = gemm.tile_of(variant)[0]
     grid, band = gemm.grid(variant, ceil_div(tokens, block_m), n)
-    room = partials.size // (tokens * n) if partials else 1
-    splits = max(min(gemm.splits(variant, math.prod(grid)), room), 1)
+    splits = max(min(gemm.splits(planner.gpu, variant, math.prod(grid)), k // _LEAST_SPLIT_K), 1)
     k_per_split = ceil_div(k, splits * gemm.SCALE_BLOCK) * gemm.SCALE_BLOCK
     splits = ceil_div(k, k_per_split)
-    grid, partials = (grid[0], splits, grid[2]), partials if splits > 1 else None
+    grid = grid[0], splits, grid[2]
+    partials = planner.workspace((splits, tokens, n), "float32") if splits > 1 else None
     reciprocal = ceil_div(1 << 32, group_size) * (groups > 1)
     layout = LinearLayout(weight.strides[0], n, k, k_per_split, groups, reciprocal, band)
     operands = (out, partials, input, weight, scales, bias)
-    block = gemm.threads(variant, grid, weight.shape[1] * weight.itemsize)
+    block = gemm.threads(planner.gpu, variant, grid, weight.shape[1] * weight.itemsize)
     located = rows.describe(planner, "input", input, out)
-    planned.append(Launch.of(variant, grid, block, (*operands, located, structs.pack(layout))))
+    planned.append(variant.launch(grid, block, (*operands, located, structs.pack(layout))))
     if partials:
         to_sum = (out, partials, bias, rows.describe(planner, "out", out), n, splits)
-        planned.append(Launch.of(planner.select(summing), *rows.spread(tokens, n), to_sum))
+        planned.append(planner.select(summing).launch(*rows.spread(tokens, n), to_sum))
     return planned
 
 
-@operator(
-    Spec(_plan, ["out", "gathered", "partials"], _candidates, {"dtype": Axis(HALVES), "fp8": Axis((False, True))})
-)
+@operator(Spec(_plan, ["out"], _candidates, {"dtype": Axis(HALVES), "fp8": Axis((False, True))}))
 def quantized_linear(input: Any, weight: QuantizedWeight, bias: Any = None, out: Any = None) -> Any:
     """input @ W + bias, for 4-bit or FP8 weights. The input is not quantised, and sums are in float32.
 
@@ -121,12 +121,6 @@ def quantized_linear(input: Any, weight: QuantizedWeight, bias: Any = None, out:
         )
     label = f"{_NAME}: input"
     leading, n = tuple(shape_of(input, label)[:-1]), weight.scales.shape[0]
-    k = weight.width if weight.order is None else weight.order.shape[0]
     out = empty(input, label, (*leading, n)) if out is None else out
-    gathered = None if weight.order is None else workspace(input, label, (*leading, k))
-    partials, most_splits = None, k // _LEAST_SPLIT_K
-    if most_splits > 1:  # whatever the number of tokens: a branch on it would make torch.compile specialise
-        size = min(most_splits * math.prod(leading) * n, gemm.MOST_PARTIAL_SUMS)
-        partials = workspace(input, label, (size,), "float32")
-    quantized_linear.run(input, *weight, bias, out, gathered, partials)
+    quantized_linear.run(input, *weight, bias, out)
     return out

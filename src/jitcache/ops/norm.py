@@ -6,10 +6,11 @@ from typing import Any
 from jitcache.driver_api import MAX_THREADS
 from jitcache.ops.framework import rows
 from jitcache.ops.framework.operator import FLOATS, Axis, Spec, operator
-from jitcache.ops.framework.plan import Launch, Operand, Planner, shape_of
+from jitcache.ops.framework.plan import Operand, Planner, shape_of
 from jitcache.ops.framework.rows import WARP, ceil_div
 from jitcache.ops.framework.variants import Candidates, by_alignment
 from jitcache.runtime.buffers import empty
+from jitcache.runtime.config import Launch
 from jitcache.templates.builtin import constant
 
 _HELD_VECTORS, _HELD_SCALARS = (constant("include/norm.cuh", name) for name in ("kHeldVectors", "kHeldScalars"))
@@ -47,7 +48,7 @@ def _launch(
     rows_per_block = max(rows.THREADS // threads, 1)
     grid, block = ceil_div(rows.count(input), rows_per_block), (threads, rows_per_block)
     arguments = (*arrays, rows.describe(planner, "input", *strided), input.shape[-1], *rest)
-    return [Launch.of(planner.select(candidates, aligned=vectorized), grid, block, arguments)]
+    return [planner.select(candidates, aligned=vectorized).launch(grid, block, arguments)]
 
 
 def _candidates_for(planner: Planner, input: Operand, weight: Operand | None) -> Candidates:

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 from jitcache import structs
 from jitcache.ops.framework import rows
 from jitcache.ops.framework.operator import FLOATS, Axis, Spec, operator
-from jitcache.ops.framework.plan import Launch, Operand, Planner
+from jitcache.ops.framework.plan import Operand, Planner
 from jitcache.ops.framework.variants import Candidates, by_alignment
+from jitcache.runtime.config import Launch
 from jitcache.structs import i32, i64
 
 
@@ -84,7 +85,7 @@ def _plan(
         pairs=pairs,
     )
     arguments = (positions, query, key, cache, rows.describe(planner, "positions", *starts), structs.pack(layout))
-    return [Launch.of(variant, *rows.spread(positions.size, sum(heads) * rows.packs(half, vectorized)), arguments)]
+    return [variant.launch(*rows.spread(positions.size, sum(heads) * rows.packs(half, vectorized)), arguments)]
 
 
 @operator(Spec(_plan, ["query", "key"], _candidates, _AXES))

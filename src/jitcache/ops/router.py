@@ -4,10 +4,11 @@ from typing import Any
 
 from jitcache.ops.framework import rows
 from jitcache.ops.framework.operator import FLOATS, Axis, Spec, operator
-from jitcache.ops.framework.plan import Launch, Operand, Planner, shape_of
+from jitcache.ops.framework.plan import Operand, Planner, shape_of
 from jitcache.ops.framework.rows import WARP
 from jitcache.ops.framework.variants import Candidates, Trait, Variant
 from jitcache.runtime.buffers import empty
+from jitcache.runtime.config import Launch
 
 _MOST_EXPERTS = 512  # a warp holds all of a token's logits in its registers
 
@@ -34,7 +35,7 @@ def _plan(
     variant = planner.select(candidates, {Trait.UP_TO_128_EXPERTS: experts <= 128})
     located = rows.describe(planner, "gating_output", gating_output)
     arguments = (weights, ids, gating_output, located, experts, topk, bool(renormalize))
-    return [Launch.of(variant, *rows.spread(tokens, WARP), arguments)]
+    return [variant.launch(*rows.spread(tokens, WARP), arguments)]
 
 
 @operator(Spec(_plan, ["weights", "ids"], _candidates, {"dtype": Axis(FLOATS)}))

@@ -7,11 +7,12 @@ from jitcache import structs
 from jitcache.errors import ArgumentError
 from jitcache.ops.framework import rows
 from jitcache.ops.framework.operator import FLOATS, Spec, operator
-from jitcache.ops.framework.plan import Launch, Operand, Planner, shape_of
+from jitcache.ops.framework.plan import Operand, Planner, shape_of
 from jitcache.ops.framework.rows import ceil_div
 from jitcache.ops.framework.variants import Variant
 from jitcache.ops.gemm import FP8, SCALE_BLOCK
 from jitcache.runtime.buffers import empty, from_ints, to_ints
+from jitcache.runtime.config import Launch
 from jitcache.structs import i32, i64
 from jitcache.wording import plural, suggest
 
@@ -162,7 +163,7 @@ def _plan(
         scale_type=FLOATS.index(source.scales.dtype),
     )
     arguments = (out, out_scales, source.weights, source.zeros, source.scales, order, group_order, structs.pack(layout))
-    return [Launch.of(REPACK, *rows.spread(n, max(layout.words, groups)), arguments)]
+    return [REPACK.launch(*rows.spread(n, max(layout.words, groups)), arguments)]
 
 
 _PLANNED = "qweight qzeros scales weight_packed weight_zero_point weight weight_scale weight_scale_inv".split()  # noqa: SIM905

@@ -73,7 +73,7 @@ def pointer(array_or_address: object, *, check_dtype: bool = True) -> Pointer:
     return Pointer(address)
 
 
-def _dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
@@ -189,7 +189,7 @@ def _from_interface(value: Any, library: str) -> Array:
             interface["typestr"],
         )
         itemsize = value.itemsize if library != "other" else int(typestr[2:])
-        byte_strides = interface.get("strides") or [itemsize * stride for stride in _dense_strides(shape)]
+        byte_strides = interface.get("strides") or [itemsize * stride for stride in dense_strides(shape)]
         strides = tuple(stride // itemsize for _, stride in zip(shape, byte_strides, strict=True))
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         return Array.invalid(value, library, "", f"has a malformed array interface ({error!r})")
@@ -203,7 +203,7 @@ def _from_interface(value: Any, library: str) -> Array:
     device = value.device.id if library == "cupy" else None
     dtype = _dtype(value, typestr, itemsize)
     size = math.prod(shape)
-    dense = zip(shape, strides, _dense_strides(shape), strict=True)
+    dense = zip(shape, strides, dense_strides(shape), strict=True)
     is_contiguous = size == 0 or all(n == 1 or stride == wanted for n, stride, wanted in dense)
     layout = (itemsize, shape, strides, size, is_contiguous)
     return Array(address or 0, dtype, *layout, device, library, value, readonly, interface.get("stream"), reason)

@@ -76,14 +76,14 @@ def empty(like: Any, name: str, shape: Sequence[int] | None = None, dtype: str |
     return result
 
 
-def workspace(like: Any, name: str, shape: Sequence[int], dtype: str | None = None) -> Any:
-    """As `empty`, for memory that the caller never sees, and so cannot keep for as long as its graph."""
-    result = empty(like, name, shape, dtype)
-    if type(result).__module__ == "cupy":  # torch gives each graph a pool of its own
-        stream = sys.modules["cupy"].cuda.get_current_stream(result.device.id).ptr
+def workspaces(name: str, sizes: Sequence[int], like: Any) -> tuple[Any, ...]:
+    """Arrays of so many bytes. The caller never sees them, and so cannot keep them for as long as its graph."""
+    made = tuple([empty(like, name, (size,), "uint8") for size in sizes])
+    if arrays.library_of(like) == "cupy":  # torch gives each graph a pool of its own
+        stream = sys.modules["cupy"].cuda.get_current_stream(like.device.id).ptr
         if stream and streams.is_capturing(devices.host().driver, stream):
-            _captured.append(result)
-    return result
+            _captured.append(made)
+    return made
 
 
 def to_ints(source: Any, name: str) -> list[int]:

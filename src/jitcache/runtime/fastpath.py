@@ -6,14 +6,14 @@ import functools
 import itertools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitcache import dtypes, structs, tracing
 from jitcache.compiler.signature import Parameter
 from jitcache.runtime import arguments, streams, tensor_maps, watching
 from jitcache.runtime.arrays import Array, Pointer
-from jitcache.runtime.config import LaunchConfig
+from jitcache.runtime.config import Launch, LaunchConfig
 from jitcache.runtime.function import Function
 from jitcache.runtime.modes import GridLimits
 from jitcache.structs import i32, i64, u64
@@ -45,15 +45,6 @@ _DLPACK_CODES = {"int": 0, "uint": 1, "bfloat": 4, "bool": 6, "float8_e4m3fn": 1
 
 _known_types: dict[type, bool] = {}  # whether C can read the arrays of a type
 _cupy_dtypes: dict[Any, int] = {}
-
-
-class Step(NamedTuple):
-    """One launch of an operator's plan, with no address in it."""
-
-    function: Function
-    config: LaunchConfig
-    fields: Sequence[Any]  # from the function's packer; each pointer is an offset from its operand
-    references: Sequence[tuple[int, int]]  # the index of each such pointer, and its operand's position
 
 
 class _LoadedRecord(NamedTuple):
@@ -101,12 +92,23 @@ class PlanCache:
         self.replay = self._plans.replay if self._plans else lambda *given: False
         self.replay_into_new = self._plans.replay_into_new if self._plans else lambda *given: (False, None)
 
-    def add_and_replay(self, given: Sequence[object], values: Sequence[object], steps: Sequence[Step]) -> bool:
-        """Returns whether C has made the launches. `values` are the descriptions of the `given` arguments."""
-        if not (self._plans and available and steps and _register_types(values)):
+    def add_and_replay(
+        self,
+        launches: Sequence[Launch],
+        functions: Sequence[Function],
+        allocate: Callable[[object], tuple[object, ...]] | None,
+        given: Sequence[object],
+        values: Sequence[Any],
+    ) -> bool:
+        """File a plan under the `given` arguments, and return whether C has launched it.
+
+        `values` describe those arguments, and then this call's workspaces. For a later call, C gets new ones by
+        passing the first argument to `allocate`.
+        """
+        if not (self._plans and available and _register_types(values) and all(map(_can_launch, functions))):
             return False
-        records = [_step_record(step) for step in steps if _can_launch(step.function)]
-        return len(records) == len(steps) and self._plans.add_and_replay(tuple(records), *given)
+        plan = tuple(map(_encoded, launches, functions)), allocate
+        return self._plans.add_and_replay(plan, tuple([each.owner for each in values[len(given) :]]), *given)
 
 
 def register_kernel(kernel: Any, function: Function, values: Sequence[object]) -> None:
@@ -115,7 +117,7 @@ def register_kernel(kernel: Any, function: Function, values: Sequence[object]) -
         kernel.register_function(function.device.ordinal, _record(function), function, is_bound)
 
 
-def approve(function: Function, given_modes: object, config: LaunchConfig, limits: GridLimits) -> None:
+def approve(function: Function, given_modes: tuple[object, ...], config: LaunchConfig, limits: GridLimits) -> None:
     """Let C repeat a launch with these modes, block size and shared memory, on any grid within the limits."""
     packed = config.for_driver(0)
     record = _ApprovalRecord(packed.attrs or 0, limits.max_blocks, packed.numAttrs, *limits.multiple)
@@ -145,7 +147,7 @@ def _start_session(host: "Host") -> None:
     addresses = tuple(ctypes.cast(each, ctypes.c_void_p).value for each in functions)
     platform = host.platform
     callbacks = platform.place, platform.default_stream, streams.handle_of
-    _fastpath.start_session(addresses, len(host.devices), functions, *callbacks, Pointer)
+    _fastpath.start_session(addresses, len(host.devices), functions, *callbacks, Pointer, LaunchConfig)
 
 
 def _register_types(values: Sequence[object]) -> bool:
@@ -231,8 +233,8 @@ def _parameter_record(parameter: Parameter, offset: int) -> _ParameterRecord:
     return record
 
 
-def _step_record(step: Step) -> tuple[object, ...]:
-    """What `replay_step` in plans.c reads."""
-    function, config, fields, references = step
+def _encoded(launch: Launch, function: Function) -> tuple[object, ...]:
+    """A launch as `replay_launch` in plans.c reads it."""
+    fields, references = function.packer.convert_relative(launch.arguments)
     data, pairs = function.packer.layout.pack(*fields), bytes(itertools.chain(*references))
-    return _record(function), function, bytes(config.for_driver(0)), data, pairs
+    return _record(function), function, bytes(launch.config.for_driver(0)), data, pairs

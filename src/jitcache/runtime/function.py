@@ -40,7 +40,7 @@ class Function:
         self.name = metadata.entry
         self.signature = artifact.signature
         self.packer = Packer(self.name, self.signature)
-        self.approved: dict[tuple[object, int, int], bytes] = {}  # the launches with modes that C may repeat
+        self.approved: dict[tuple[object, ...], bytes] = {}  # the launches with modes that C may repeat
         self._spare_buffers: list[_Buffer] = []  # a launch borrows one, so that threads share none
         static = metadata.resources.get("shared_bytes", 0)
         if static > driver_api.DEFAULT_SHARED_BYTES and not artifact.target.suffix:

@@ -98,7 +98,8 @@ class Kernel(KernelBase):
         if cooperative is False and cluster is None and pdl is False and device is None:
             self[grid, block, stream, shared_bytes](*arguments)
         else:
-            self[grid, block, stream, shared_bytes, ("modes", cooperative, cluster, pdl, device)](*arguments)
+            config = _launcher().LaunchConfig(grid, block, stream, shared_bytes, cooperative, cluster, pdl, device)
+            self[config](*arguments)
 
     @outside_graphs
     def attributes(self, *, device: object = None) -> Attributes:

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from jitcache import counters
 from jitcache.artifacts.artifact import metadata_of
@@ -11,18 +11,11 @@ from jitcache.driver_api import FunctionAttribute
 from jitcache.errors import ArgumentError
 from jitcache.runtime import arrays, devices, fastpath, streams, variable_users, watching
 from jitcache.runtime.arrays import Array
-from jitcache.runtime.config import LaunchConfig
+from jitcache.runtime.config import Launch, LaunchConfig
 from jitcache.runtime.devices import Device
-from jitcache.runtime.fastpath import Step
 from jitcache.runtime.function import Function
 from jitcache.runtime.kernel import Kernel
 from jitcache.runtime.launch_errors import refuse_tracer
-
-
-class PlannedLaunch(NamedTuple):
-    kernel: Kernel
-    config: LaunchConfig
-    arguments: Sequence[object]  # for a pointer, None or an operand's `position` and an `offset` from it
 
 
 def launch(kernel: Kernel, configuration: Any, arguments: Sequence[object]) -> None:
@@ -44,7 +37,7 @@ def launch(kernel: Kernel, configuration: Any, arguments: Sequence[object]) -> N
         fields = function.packer.convert(values, device)
         if 0 not in config.grid:
             function.check(config)
-            if config.modes or function.mode_rules.bind_plain_launches:
+            if type(configuration) is LaunchConfig or function.mode_rules.bind_plain_launches:
                 config = function.mode_rules.complete(config)
                 limits = function.mode_rules.check(config)
             if watcher:
@@ -59,7 +52,7 @@ def launch(kernel: Kernel, configuration: Any, arguments: Sequence[object]) -> N
         kernel.record(host.settings.record)  # only now, since a candidate that does not compile would spoil a manifest
     if fastpath.available and not watching.watchers:
         if limits:
-            fastpath.approve(function, configuration[4] if len(configuration) == 5 else None, config, limits)
+            fastpath.approve(function, configuration[4:], config, limits)
         fastpath.register_kernel(kernel, function, values)
 
 
@@ -101,24 +94,30 @@ def _loaded(kernel: Kernel, given: object) -> Iterator[Function]:
         yield function
 
 
-def prepare(launches: Sequence[PlannedLaunch], device: Device, stream: int) -> list[Step]:
-    """Load a plan's kernels, and check and convert its arguments. The steps serve any arrays that fit the plan."""
-    steps = []
+def planned_occupancy(device: Device, stream: int, launch: Launch) -> int:
+    """How many blocks of a plan's launch one SM holds at once."""
+    with device.entered() as context:
+        return launch.kernel.load(context, stream).occupancy(launch.config)
+
+
+def load_plan(launches: Sequence[Launch], device: Device, stream: int) -> list[Function]:
+    """Load the kernel of each launch, and check its configuration."""
+    functions = []
+    with device.entered() as context:
+        for kernel, config, _ in launches:
+            functions.append(function := kernel.load(context, stream))
+            function.check(config)
+    counters.add("python_launches", len(functions))
+    return functions
+
+
+def launch_plan(launches: Sequence[Launch], values: Sequence[Any], device: Device, queue: streams.Queue) -> None:
+    """Launch a plan that has passed `load_plan`, on an operator's described arguments."""
+    device.host.platform.on_launch(None, values)
     with device.entered() as context:
         for kernel, config, arguments in launches:
-            function = kernel.load(context, stream)
-            function.check(config)
-            steps.append(Step(function, config, *function.packer.convert_relative(arguments)))
-    counters.add("python_launches", len(steps))
-    return steps
-
-
-def launch_steps(steps: Sequence[Step], values: Sequence[Any], device: Device, queue: streams.Queue) -> None:
-    """Launch a prepared plan on an operator's described arguments."""
-    device.host.platform.on_launch(None, values)
-    with device.entered():
-        for function, config, relative, references in steps:
-            fields = list(relative)
+            function = kernel.load(context, queue.stream)
+            fields, references = function.packer.convert_relative(arguments)
             for index, position in references:
                 fields[index] = (fields[index] + values[position].address) % 2**64
             function.launch(config, queue, fields)

@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from jitcache.driver_api import PORTABLE_CLUSTER_BLOCKS, DeviceAttribute, FunctionAttribute
 from jitcache.errors import UnsupportedDeviceError
-from jitcache.runtime.config import Dim3, LaunchConfig, Modes
+from jitcache.runtime.config import Dim3, LaunchConfig
 
 if TYPE_CHECKING:
     from jitcache.runtime.function import Function
 
-_PLAIN = Modes(False, None, False)
 _MAX_CLUSTER_BLOCKS = 16
 _FIRST_SM_WITH_PDL = 90
 _REQUIRED_CLUSTER = (
@@ -43,22 +42,20 @@ class ModeRules:
 
     def complete(self, config: LaunchConfig) -> LaunchConfig:
         """Make the launch cooperative if the kernel synchronises its grid, since it would trap otherwise."""
-        if not self._syncs_grid:
-            return config
-        return config._replace(modes=(config.modes or _PLAIN)._replace(cooperative=True))
+        return config._replace(cooperative=True) if self._syncs_grid else config
 
     def check(self, config: LaunchConfig) -> GridLimits:
-        function, modes = self._function, config.modes or _PLAIN
-        if modes.pdl and function.device.sm < _FIRST_SM_WITH_PDL:
+        function = self._function
+        if config.pdl and function.device.sm < _FIRST_SM_WITH_PDL:
             raise self._unsupported("pdl=True", "sm_90 or later", "pdl=jitcache.device().sm >= 90")
-        multiple = self._checked_cluster(modes)
+        multiple = self._checked_cluster(config)
         if any(size % step for size, step in zip(config.grid, multiple, strict=True)):
             raise function.refusal(f"the grid {config.grid} is not a multiple of the cluster {multiple}")
-        return GridLimits(multiple, self._checked_resident_blocks(config) if modes.cooperative else 2**63 - 1)
+        return GridLimits(multiple, self._checked_resident_blocks(config) if config.cooperative else 2**63 - 1)
 
-    def _checked_cluster(self, modes: Modes) -> Dim3:
-        function, cluster = self._function, modes.cluster or self._cluster
-        if modes.cluster and not self._has_clusters:
+    def _checked_cluster(self, config: LaunchConfig) -> Dim3:
+        function, cluster = self._function, config.cluster or self._cluster
+        if config.cluster and not self._has_clusters:
             raise self._unsupported("cluster=", "sm_90 or later", "cluster=None")
         if self._cluster and cluster != self._cluster:
             raise function.refusal(f"cluster is {cluster}, but its __cluster_dims__ are {self._cluster}")

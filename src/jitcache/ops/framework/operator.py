@@ -9,17 +9,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 from jitcache import dtypes
-from jitcache.compiler.gpus import DeviceCaps
 from jitcache.errors import ArgumentError, UnsupportedDeviceError
 from jitcache.ops.framework import overlap
-from jitcache.ops.framework.plan import Launch, Operand, Plan, Planner
+from jitcache.ops.framework.plan import Gpu, Operand, Plan, Planner
 from jitcache.ops.framework.variants import Candidates
 from jitcache.runtime import arguments, arrays, devices, launcher, streams, watching
 from jitcache.runtime.arrays import Array
-from jitcache.runtime.buffers import empty
+from jitcache.runtime.buffers import empty, workspaces
+from jitcache.runtime.config import Launch
 from jitcache.runtime.devices import Device
 from jitcache.runtime.fastpath import PlanCache
-from jitcache.runtime.launcher import PlannedLaunch
 from jitcache.templates.block import Value
 from jitcache.tracing import outside_graphs, untraced
 from jitcache.wording import suggest
@@ -45,9 +44,7 @@ class Axis(NamedTuple):
 class Spec(NamedTuple):
     """All that defines an operator, apart from the function that users call."""
 
-    plan: Callable[
-        ..., Sequence[Launch]
-    ]  # takes a Planner, and then what `Operator.run` does, with Operands for arrays
+    plan: Callable[..., Sequence[Launch]]  # takes a Planner, then `run`'s arguments with Operands for arrays
     mutates: Sequence[str]  # the parameters of `plan` that are written
     candidates: Callable[..., Sequence[Candidates]]  # takes a value for each axis; gives those of each kernel
     axes: Mapping[str, Axis]
@@ -81,17 +78,18 @@ class Operator(Generic[P, R]):
         return f"<Operator {self.name}>"
 
     def __reduce__(self) -> str:
-        """It is copied and pickled by name, as a function is."""
+        """Copy and pickle an operator by name, as a function is."""
         return self.name
 
-    def plan(self, caps: DeviceCaps, *operands: object) -> Plan:
-        """Check the operands and work out the launches. This needs no device."""
-        planner = Planner(self.name, caps, self.candidates)
+    def plan(self, gpu: Gpu, *operands: object, manifest: str | None = None) -> Plan:
+        """Check the operands and work out the launches. This needs no memory, and only a description of the GPU."""
+        candidates = functools.partial(self._recorded_candidates, manifest) if manifest else self.candidates
+        planner = Planner(self.name, gpu, candidates, len(operands))
         try:
             launches = self._spec.plan(planner, *operands)
         except struct.error:
             raise ArgumentError(f"{self.name}: a dimension is too large for the 32 bits that hold it.") from None
-        return Plan(launches, planner.settings)
+        return Plan(launches, planner.workspaces)
 
     def run(self, *given: object) -> None:
         """Launch the plan for these arguments: as a torch op while being traced, from C if it is known, or anew."""
@@ -134,22 +132,33 @@ class Operator(Generic[P, R]):
         host = devices.host()
         values = arrays.describe_all(given, host)
         device = host.device_for(values)
-        plan = self._checked_plan(values, device)
-        if host.settings.record and plan.launches and self.axes:  # `quantized_weight` has none, nor kernels of its own
-            from jitcache.artifacts import recording
-
-            recording.note_operator(host.settings.record, self.name, plan.settings)
-        launches = [PlannedLaunch(each.variant.kernel, each.config, each.arguments) for each in plan.launches]
         queue = streams.queue_for(arrays.arrays_in(values), device)
-        steps = launcher.prepare(launches, device, queue.stream)
+        self._launch(self._checked_plan(values, device, queue.stream), given, values, device, queue)
+
+    def _launch(
+        self, plan: Plan, given: Sequence[object], values: list[Any], device: Device, queue: streams.Queue
+    ) -> None:
+        functions, allocate = launcher.load_plan(plan.launches, device, queue.stream), None
+        if plan.workspaces:
+            allocate = functools.partial(workspaces, self._first_label, plan.workspaces)
+            values = values + arrays.describe_all(allocate(given[0]), device.host)
+            if reason := values[-1].invalid_reason:  # as under a FakeTensorMode
+                raise ArgumentError(f"{self.name}: its new workspace {reason}.")
         if watcher := watching.current():
             written = arrays.arrays_in([values[position] for position in self._written])
-            watcher(watching.Launched(tuple(each.kernel for each in launches), queue.stream, written))
-        if not self._plans.add_and_replay(given, values, steps):
-            launcher.launch_steps(steps, values, device, queue)
+            watcher(watching.Launched(tuple(each.kernel for each in plan.launches), queue.stream, written))
+        if plan.launches and not self._plans.add_and_replay(plan.launches, functions, allocate, given, values):
+            launcher.launch_plan(plan.launches, values, device, queue)
             arrays.mark_written([given[position] for position in self._written])
 
-    def _checked_plan(self, values: Sequence[object], device: Device) -> Plan:
+    def _recorded_candidates(self, manifest: str, **settings: Value) -> Sequence[Candidates]:
+        """Add the settings to the manifest before a kernel is loaded, which a frozen process may refuse."""
+        from jitcache.artifacts import recording
+
+        recording.note_operator(manifest, self.name, settings)
+        return self.candidates(**settings)
+
+    def _checked_plan(self, values: Sequence[object], device: Device, stream: int) -> Plan:
         """The plan, after the checks that it cannot make because they need a device or addresses."""
         if device.sm < FIRST_SM:
             raise UnsupportedDeviceError(f"{self.name} needs sm_{FIRST_SM} or later, so it cannot run on {device}.")
@@ -160,7 +169,9 @@ class Operator(Generic[P, R]):
                 operands[position] = Operand.of(position, value)
                 if value.invalid_reason:
                     raise ArgumentError(f"{self.name}: {self._names[position]} {value.invalid_reason}.")
-        plan = self.plan(device.caps, *operands)
+        occupancy = functools.partial(launcher.planned_occupancy, device, stream)
+        gpu = Gpu(device.caps, device.multiprocessors, occupancy)
+        plan = self.plan(gpu, *operands, manifest=device.host.settings.record)
         if not plan.launches:
             return plan
         for name, array in named.items():

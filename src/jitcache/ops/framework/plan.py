@@ -5,18 +5,20 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jitcache.compiler.gpus import DeviceCaps
+from jitcache.dtypes import ITEMSIZE
 from jitcache.errors import ArgumentError
 from jitcache.ops.framework.variants import Candidates, Trait, Variant, select
-from jitcache.runtime.arrays import Array
-from jitcache.runtime.config import LaunchConfig
+from jitcache.runtime.arrays import Array, dense_strides
+from jitcache.runtime.config import Launch
 
 ALIGNMENT = 16  # a plan knows an address modulo this; kAlignment in src/fastpath/plans.c
+_TIMED_SMS = 132  # of the H100 on which the operators' heuristics were timed
 
 
 class Operand(NamedTuple):
     """An array as a plan sees it. This is all that the C launcher compares before it replays a plan."""
 
-    position: int  # among the operator's arguments
+    position: int  # among the operator's arguments, which its workspaces follow
     dtype: str
     itemsize: int
     shape: tuple[int, ...]
@@ -41,29 +43,36 @@ class Operand(NamedTuple):
         )
 
 
-class Launch(NamedTuple):
-    variant: Variant
-    config: LaunchConfig
-    arguments: Sequence[object]  # for a pointer, an Operand or None
+class Gpu(NamedTuple):
+    """A GPU as a plan sees it. Which variants can be selected depends on `caps` alone, so warmup needs no more."""
 
-    @classmethod
-    def of(cls, variant: Variant, grid: object, block: object, arguments: Sequence[object]) -> "Launch":
-        return cls(variant, LaunchConfig.of(grid, block, None, variant.shared_bytes), arguments)
+    caps: DeviceCaps
+    multiprocessors: int
+    occupancy: Callable[[Launch], int]  # how many of a launch's blocks one SM holds at once
+
+    def scaled(self, on_h100: int) -> int:
+        """A number of blocks or warps that was found best on an H100, in proportion to this GPU's SMs."""
+        return -(-on_h100 * self.multiprocessors // _TIMED_SMS)
+
+    def resident_blocks(self, variant: Variant, threads: int) -> int:
+        """How many blocks of the variant the whole GPU holds at once. This loads its kernel."""
+        return self.multiprocessors * self.occupancy(variant.launch(1, threads, ()))
 
 
 class Plan(NamedTuple):
     launches: Sequence[Launch]
-    settings: dict[str, object]  # the values of the operator's axes, which are what a manifest records
+    workspaces: Sequence[int]  # the size of each, in bytes
 
 
 class Planner:
-    """What an operator's planning function is given, to check arguments by name and to select variants."""
+    """What a planning function is given, to check arguments by name, select variants and ask for workspaces."""
 
-    def __init__(self, operator: str, caps: DeviceCaps, candidates: Callable[..., Sequence[Candidates]]) -> None:
+    def __init__(self, operator: str, gpu: Gpu, candidates: Callable[..., Sequence[Candidates]], arity: int) -> None:
         self.operator = operator
-        self.caps = caps
-        self.settings: dict[str, object] = {}
-        self._candidates = candidates
+        self.gpu = gpu
+        self.candidates = candidates  # from a value for each axis, to the candidates for each kernel
+        self.workspaces: list[int] = []
+        self._arity = arity
 
     def refuse(self, name: str, why: str) -> ArgumentError:
         return ArgumentError(f"{self.operator}: {name} {why}.")
@@ -117,15 +126,16 @@ class Planner:
             raise self.refuse(name, f"must be at least {least}, not {value}")
         return int(value)
 
-    def candidates(self, **settings: object) -> Sequence[Candidates]:
-        """The candidates for each of the operator's kernels, at these values of its axes."""
-        self.settings = settings
-        return self._candidates(**settings)
+    def workspace(self, shape: tuple[int, ...], dtype: str) -> Operand:
+        """A dense, uninitialised array for the plan's launches. Each call gets a new one, like its first argument."""
+        position, itemsize, size = self._arity + len(self.workspaces), ITEMSIZE[dtype], math.prod(shape)
+        self.workspaces.append(size * itemsize)
+        return Operand(position, dtype, itemsize, shape, dense_strides(shape), size)
 
     def select(self, candidates: Candidates, traits: Mapping[Trait, bool] = {}, *, aligned: bool = False) -> Variant:
         """The best variant for this GPU and this call. `traits` says whether each holds."""
         held = {Trait.ALIGNED} if aligned else set()
-        return select(candidates, self.caps, held.union(filter(traits.get, traits)))
+        return select(candidates, self.gpu.caps, held.union(filter(traits.get, traits)))
 
 
 def shape_of(array: Any, label: str, least_rank: int = 1) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jitcache.compiler.gpus import DeviceCaps, Feature
+from jitcache.runtime.config import Launch, LaunchConfig
 from jitcache.runtime.kernel import Kernel
 from jitcache.templates import builtin
 from jitcache.templates.block import Value
@@ -49,6 +50,10 @@ class Variant(NamedTuple):
     @property
     def kernel(self) -> Kernel:
         return _kernel(self.template, *self.params.items())
+
+    def launch(self, grid: object, block: object, arguments: Sequence[object]) -> Launch:
+        """Plan a launch. For a pointer, an argument is an `Operand` or None."""
+        return Launch(self.kernel, LaunchConfig.of(grid, block, None, self.shared_bytes), arguments)
 
 
 Candidates = Sequence[Variant]  # of one kernel: the best first, and last one that needs nothing
