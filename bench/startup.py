@@ -75,7 +75,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "rmsnorm.cu")
         source.write_text(peers_source())
-        library = discovery.survey().toolchains[0].library
+        library = discovery.discover().toolchains[0].library
         runs = {}
         for name, program in {"jitcache": "with_jitcache", **PEERS, "floor": "floor"}.items():
             cache, given = Path(folder, name), TEMPLATE if name == "jitcache" else source

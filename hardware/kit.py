@@ -27,7 +27,7 @@ def fetch() -> None:
 
 def prebuild(sms: list[int]) -> None:
     """A cache for each SM, from NVRTC 12.9: torch's own NVRTC 13 cannot build for Pascal."""
-    library = next(each.library for each in discovery.survey().toolchains if each.release == (12, 9))
+    library = next(each.library for each in discovery.discover().toolchains if each.release == (12, 9))
     for folder in CARRIED.glob("sm_*"):
         if int(folder.name.removeprefix("sm_")) not in sms:
             shutil.rmtree(folder)

@@ -18,7 +18,7 @@ def release(request, tmp_path):
 
 
 def test_the_table_of_sms_is_what_it_says(release):
-    (nvrtc,) = discovery.survey().toolchains
+    (nvrtc,) = discovery.discover().toolchains
     assert choice.known_sms(nvrtc) == set(pool.ask(nvrtc, ("architectures",), "asking"))
 
 

@@ -68,7 +68,7 @@ def test_each_thing_that_a_caller_can_change_reaches_the_key(write):
     ],
 )
 def test_the_toolkits_headers_matter_only_to_a_source_that_includes_them(monkeypatch, text, matter):
-    source, (first, second, *_) = jitcache.from_source(text).source, discovery.survey().toolchains
+    source, (first, second, *_) = jitcache.from_source(text).source, discovery.discover().toolchains
     before = keys.toolchain(source, first)
     assert keys.toolchain(source, second) != before
     monkeypatch.setattr(headers, "of", lambda toolchain: headers.Headers((), "upgraded", "upgraded"))

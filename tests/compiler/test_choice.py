@@ -27,7 +27,7 @@ def test_the_oldest_major_that_knows_the_sm_is_chosen():
 
 
 def test_within_a_major_the_newest_release_is_chosen():
-    code = "from jitcache.compiler import discovery; print([list(t.release) for t in discovery.survey().toolchains])"
+    code = "from jitcache.compiler import discovery; print([list(t.release) for t in discovery.discover().toolchains])"
     releases = python(code, PYTHONPATH=f"{pinned_nvrtc('12.8')}:{pinned_nvrtc('13.0')}:{pinned_nvrtc('13.5')}")
     assert releases[:2] == [[12, 9], [12, 8]]
     assert releases[2] > releases[3] == [13, 0]
@@ -36,7 +36,7 @@ def test_within_a_major_the_newest_release_is_chosen():
 @pytest.mark.parametrize("pinned", ["12.1", "12.8", "13.0", "13.5", None])
 def test_the_table_of_sms_is_what_each_release_says(pinned):
     jitcache.configure(nvrtc=pinned and pinned_nvrtc(pinned))
-    for each in discovery.survey().toolchains:
+    for each in discovery.discover().toolchains:
         told = set(pool.ask(each, ("architectures",), "asking"))
         assert choice.known_sms(each) == told
         assert toolchain.listed_sms(each.release) <= told

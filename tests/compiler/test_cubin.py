@@ -18,7 +18,7 @@ extern "C" __global__ void __launch_bounds__(64) k(char c, double* out, Big big)
     ("target", "size"), [("sm_75", 5), ("sm_90", 8000), ("sm_90a", 5), ("sm_120", 5), ("sm_120a", 5)]
 )
 def test_a_cubin_tells_its_target_and_resources(major, target, size):
-    jitcache.configure(nvrtc=discovery.survey().toolchains[major].library)
+    jitcache.configure(nvrtc=discovery.discover().toolchains[major].library)
     image = jitcache.from_source(TEXT, defines={"SIZE": size}).compile(target).cubin
     info = cubin.kernel_info(image, "k")
     assert str(cubin.target_of(image)) == target

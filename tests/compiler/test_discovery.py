@@ -28,7 +28,7 @@ def install(root, folder, names=("libnvrtc.so.12", "libnvrtc-builtins.so.12.8"))
 )
 def test_conda_and_the_toolkit_are_searched(tmp_path, variable, folder):
     root = install(tmp_path / "root", folder)
-    code = "from jitcache.compiler import discovery; print(json.dumps([t.library for t in discovery.survey()[0]]))"
+    code = "from jitcache.compiler import discovery; print(json.dumps([t.library for t in discovery.discover()[0]]))"
     assert str(root / folder / "libnvrtc.so.12") in python(code, **{variable: root})
 
 
@@ -52,7 +52,7 @@ def test_a_library_that_does_not_load_is_named(tmp_path):
 
 
 def test_headers_come_from_the_compilers_own_install():
-    for each in discovery.survey().toolchains[:2]:
+    for each in discovery.discover().toolchains[:2]:
         jitcache.configure(nvrtc=each.library)
         (version,) = [Path(d, "cuda.h") for d in headers.of(each).directories if Path(d, "cuda.h").exists()]
         assert f"#define CUDA_VERSION {each.release[0]}0" in version.read_text()

@@ -37,7 +37,7 @@ def test_standard_and_toolkit_headers_mix_in_any_order(device, order):
 
 
 def test_the_standard_headers_need_no_toolkit_under_any_nvrtc():
-    for nvrtc in (pinned_nvrtc("12.8"), pinned_nvrtc("13.0"), discovery.survey().toolchains[1].library):
+    for nvrtc in (pinned_nvrtc("12.8"), pinned_nvrtc("13.0"), discovery.discover().toolchains[1].library):
         jitcache.configure(nvrtc=nvrtc)
         kernel = jitcache.from_source(
             including(STANDARD) + "__global__ void k(uint8_t* x, int64_t n) { *x = FLT_MAX; }"
@@ -112,7 +112,7 @@ def test_the_toolkits_libraries_run(device, before, body, reference):
 @on(90)
 @each_library
 def test_cuda_13s_libraries_run_too(device, before, body, reference):
-    jitcache.configure(nvrtc=discovery.survey().toolchains[-1].library)
+    jitcache.configure(nvrtc=discovery.discover().toolchains[-1].library)
     assert per_thread(device, body, before, threads=32) == [reference(t) for t in range(32)]
 
 

@@ -36,7 +36,7 @@ def test_what_is_known_to_keys_by_a_version_has_not_changed_under_it():
 
 @pytest.mark.parametrize("release", ["12.8", "12.9", "13.0", "13.5"])
 def test_all_the_headers_compile_together_under_each_nvrtc(release, caplog):
-    jitcache.configure(nvrtc=discovery.survey().toolchains[0].library if release == "12.9" else pinned_nvrtc(release))
+    jitcache.configure(nvrtc=discovery.discover().toolchains[0].library if release == "12.9" else pinned_nvrtc(release))
     text = """
         #include <cuda.h>
         #include <cuComplex.h>
@@ -128,7 +128,7 @@ def test_the_wheels_cute_compiles_with_the_newest_cccl():
 @pytest.mark.parametrize("include_dirs", [[], [CUTLASS]], ids=["wheel", "checkout"])
 @pytest.mark.parametrize("major", [0, -1], ids=["CUDA 12", "CUDA 13"])
 def test_cute_and_cutlass_compile(include_dirs, major):
-    jitcache.configure(nvrtc=discovery.survey().toolchains[major].library)
+    jitcache.configure(nvrtc=discovery.discover().toolchains[major].library)
     text = """
         #include <cute/layout.hpp>
         #include <cutlass/arch/mma_sm80.h>  // its "mma.h" is its sibling, and not the toolkit's

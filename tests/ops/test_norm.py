@@ -203,7 +203,7 @@ def test_each_activation_byte_moves_once(emulator, lasting_cache, dtype):
 
 @pytest.mark.parametrize("major", [0, 1], ids=["nvrtc12", "nvrtc13"])
 def test_it_compiles_for_every_sm_from_60(major):
-    toolchain = discovery.survey().toolchains[major]
+    toolchain = discovery.discover().toolchains[major]
     jitcache.configure(nvrtc=toolchain.library)
     sms = sorted(sm for sm in choice.known_sms(toolchain) if sm >= 60)
     artifacts = jitcache.warmup("rmsnorm", arch=sms)

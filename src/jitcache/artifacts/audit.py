@@ -3,7 +3,7 @@
 import struct
 import zlib
 
-from jitcache.artifacts import keys, kinds, stores
+from jitcache.artifacts import keys, stores
 from jitcache.artifacts.artifact import Artifact, Metadata, kernels_of, metadata_of, sources, variables_of
 from jitcache.cache.entry import COMPILED, DamagedError, Entry, Key, unpack
 from jitcache.compiler import cubin
@@ -13,7 +13,7 @@ from jitcache.compiler.target import Target
 def audit(data: bytes, key: Key | None = None) -> Entry:
     """Raises DamagedError, or else UntrustedError."""
     entry = unpack(data, key)
-    kinds.validate(entry)
+    stores.validate(entry)
     try:
         if entry.key.kind in COMPILED:
             _audit_code(entry)

@@ -1,14 +1,14 @@
-"""The store that the settings describe."""
+"""The store that the settings describe, and the kinds of entry that it holds."""
 
+import importlib
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from jitcache import log, settings
-from jitcache.artifacts.kinds import validate
 from jitcache.cache import location
 from jitcache.cache.directory import Directory
-from jitcache.cache.entry import Key
+from jitcache.cache.entry import KERNEL, MODULE, TRITON, TUNING, Entry, Key
 from jitcache.cache.store import Store
 from jitcache.cache.tier import Tier
 from jitcache.errors import ArgumentError, JitCacheError, TemplateError
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from jitcache.cache.signing import Keyring
 
 T = TypeVar("T")
+
+# Each is imported on first use, since a warm start meets only one.
+_KIND_MODULES = {KERNEL: "artifact", MODULE: "artifact", TUNING: "tunings", TRITON: "triton_groups"}
 
 
 class _State(PerProcess):
@@ -135,3 +138,25 @@ def _local_directory(chosen: settings.Settings, shared: str | None) -> str | Non
     if chosen.remote or (shared and location.network_file_system(shared)):
         return location.private_temporary("jitcache")
     return None
+
+
+class _Kind(Protocol):
+    """The functions that the module of each kind of entry has."""
+
+    def validate(self, entry: Entry) -> None:
+        """Raise DamagedError unless the metadata makes sense. Every look-up runs this."""
+
+    def describe(self, entry: Entry) -> dict[str, Any]:
+        """What `list` and `show` print. It has at least a `name`, an `entry` and a `target`."""
+
+
+def validate(entry: Entry) -> None:
+    _kind_of(entry).validate(entry)
+
+
+def describe(entry: Entry) -> dict[str, Any]:
+    return _kind_of(entry).describe(entry)
+
+
+def _kind_of(entry: Entry) -> _Kind:
+    return importlib.import_module(f"jitcache.artifacts.{_KIND_MODULES[entry.key.kind]}")

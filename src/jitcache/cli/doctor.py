@@ -40,7 +40,7 @@ def command(wanted: tuple[str, ...], arch: tuple[str, ...], driver: str | None, 
     report["targets"] = [f"sm_{each.target.sm}" for each in places]
     report["driver"] = "{}.{}".format(*places[0].driver) if places and places[0].driver else None
     report["driver_is_lower_bound"] = is_lower_bound
-    report["nvrtc"] = [{"name": str(each), "path": each.library} for each in discovery.survey().toolchains]
+    report["nvrtc"] = [{"name": str(each), "path": each.library} for each in discovery.discover().toolchains]
     report["trial_compiles"] = [system.trial_compile(each) for each in places]
     try:
         report["cache"] = system.cache_health()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from jitcache.artifacts import kinds, stores
+from jitcache.artifacts import stores
 from jitcache.artifacts.artifact import RESOURCES
 from jitcache.cache.entry import KERNEL
 from jitcache.cache.store import Hit
@@ -21,7 +21,7 @@ def stored() -> Iterator[Hit]:
 
 def summary(hit: Hit) -> dict[str, Any]:
     key = hit.entry.key
-    return {"key": str(key), "kind": key.kind, "origin": hit.origin, **_NO_CODE, **kinds.describe(hit.entry)}
+    return {"key": str(key), "kind": key.kind, "origin": hit.origin, **_NO_CODE, **stores.describe(hit.entry)}
 
 
 def rows(summaries: list[dict[str, Any]]) -> list[list[str]]:

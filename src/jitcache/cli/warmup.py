@@ -1,22 +1,28 @@
 """`jitcache warmup`"""
 
 import json
+import os
 import time
 from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
 
-from jitcache import lookup, ops
-from jitcache.aot import delivery, models, replay, selecting, warmup
+from jitcache import lookup, ops, settings
+from jitcache.aot import models, replay, selecting, warmup
+from jitcache.artifacts import misses, stores
 from jitcache.artifacts.artifact import Artifact, entry_of
-from jitcache.artifacts.fetch import Destination
+from jitcache.artifacts.fetch import Destination, fetch
+from jitcache.cache import location
+from jitcache.cache.directory import Directory
 from jitcache.cache.store import Hit
 from jitcache.cli import entries
 from jitcache.cli.output import as_usage, complain, json_option, print_json, say, table
+from jitcache.errors import JitCacheError, NotWarmedError
 from jitcache.log import progress
 from jitcache.runtime import devices
-from jitcache.wording import plural
+from jitcache.wording import byte_size, plural
 
 _FIRST_WITH_BFLOAT16 = 80
 _MOST_MISSES = 5  # that are explained in full; an empty cache has hundreds
@@ -50,7 +56,7 @@ def command(
     kernel's target.
     """
     started = time.monotonic()
-    work = delivery.checking() if check else delivery.building()
+    work = _prepare_to_check() if check else _prepare_to_build()
     given, has_other_source = parse_settings(pairs), bool(manifests or model or upgrading)
     if has_other_source and not names and set(given) - ({"dtype"} if model else set()):
         raise click.UsageError("--set applies to NAME, and --set dtype to --model.")
@@ -71,7 +77,7 @@ def command(
         for job, result in warmup.run(jobs, work, workers):
             results[job] = result
             advance()
-    evicted = {} if check else delivery.evicted(each for each in results.values() if isinstance(each, Artifact))
+    evicted = {} if check else _evicted(each for each in results.values() if isinstance(each, Artifact))
     results = {job: evicted.get(each, each) if isinstance(each, Artifact) else each for job, each in results.items()}
     built = [
         entries.summary(Hit(entry_of(result), result.origin))
@@ -91,6 +97,59 @@ def command(
         )
         say(f"{plural(len(jobs), 'kernel')}: {counts} in {time.monotonic() - started:.1f} s")
     raise SystemExit(1 if failed else 0)
+
+
+def _prepare_to_build() -> Callable[[warmup.Job], Artifact]:
+    """Set this process up to build kernels that other nodes will find too, and return the function for one job."""
+    settings.configure(on_miss="compile")  # this is how a frozen cache gets filled
+    if keyring := stores.current().keyring:
+        keyring.require_signatures()
+    if settings.current().max_size:
+        stores.shared().bound.store()  # even if every kernel turns out to be there
+    return _build
+
+
+def _prepare_to_check() -> Callable[[warmup.Job], Artifact]:
+    """Set this process up to miss where a frozen one on another node would, and return the function for one job."""
+    settings.configure(on_miss="error", local_dir="off")
+    misses.index_of(stores.current()).is_held = True
+    return _check
+
+
+def _evicted(artifacts: Iterable[Artifact]) -> dict[Artifact, JitCacheError]:
+    """An error for each of these that later ones have pushed out of the only tier that could keep it."""
+    tiers = stores.current().tiers
+    if settings.current().remote or not (tiers and isinstance(shared := tiers[-1], Directory) and shared.writable):
+        return {}
+    error = JitCacheError(
+        f"these kernels do not all fit in {shared.where}, so some were evicted again. "
+        f"Raise JITCACHE_MAX_SIZE from {byte_size(shared.bound.get())}."
+    )
+    return {each: error for each in artifacts if each.origin != "prebuilt" and not _is_in(shared, each)}
+
+
+def _is_in(shared: Directory, artifact: Artifact) -> bool:
+    return os.path.exists(shared.path(entry_of(artifact).key))
+
+
+def _build(job: warmup.Job) -> Artifact:
+    """Fail if the kernel could not be stored, although a server could use it from memory."""
+    artifact = fetch(job.kernel.source, job.destination, for_others=True)
+    if problem := stores.current().persist(entry_of(artifact), artifact.origin):
+        raise JitCacheError(problem)
+    return artifact
+
+
+def _check(job: warmup.Job) -> Artifact:
+    artifact, store = job.fetch(), stores.current()
+    if artifact.origin == "shared" and settings.current().remote:
+        shared, remote = stores.shared(), store.tiers[-1]
+        if not location.network_file_system(shared.where) and not store.read(remote, entry_of(artifact).key):
+            raise NotWarmedError(
+                f"{job} is in this node's {shared.where}, but other nodes would not find it in {remote.where}.\n  "
+                f"{misses.outages_of(store)}Run the same warmup without --check."
+            )
+    return artifact
 
 
 def _explain_failures(failed: dict[warmup.Job, str]) -> None:

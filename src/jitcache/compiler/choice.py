@@ -28,8 +28,8 @@ def choose(wanted: Target, driver: Release | None, subject: str, min_sm: int = 0
 
     If none knows the target, the code is built for an older SM that runs there, but never for one below `min_sm`.
     """
-    survey = discovery.survey()
-    usable = [each for each in survey.toolchains if loadable(each.release, False, driver)]
+    found = discovery.discover()
+    usable = [each for each in found.toolchains if loadable(each.release, False, driver)]
     for toolchain in usable:
         if releases.has_suffix(toolchain.release, wanted) and (
             wanted.sm in releases.listed_sms(toolchain.release) or wanted.sm in known_sms(toolchain)
@@ -46,7 +46,7 @@ def choose(wanted: Target, driver: Release | None, subject: str, min_sm: int = 0
             plausible = driver or wanted.sm > max(known_sms(toolchain)) or releases.first_release_for(wanted)
             if plausible and loadable(toolchain.release, True, driver):
                 return Choice(toolchain, target, ptx_only=True)
-    raise ToolchainError(_explain(wanted, driver, subject, survey))
+    raise ToolchainError(_explain(wanted, driver, subject, found))
 
 
 @functools.cache
@@ -73,20 +73,20 @@ def _install_command(release: Release) -> str:
     compiler, headers = PACKAGES[release[0]]
     if release != releases.OLDEST_RELEASE:
         compiler = "'{}>={}.{}'".format(compiler, *release)
-    if not any(each.release[0] == release[0] for each in discovery.survey().toolchains):
+    if not any(each.release[0] == release[0] for each in discovery.discover().toolchains):
         return f"pip install {compiler} {headers}"
     # torch pins its NVRTC exactly, so a second one of that major goes into a folder of its own.
     return f"pip install --upgrade --target ~/nvrtc {compiler} {headers} && export JITCACHE_NVRTC=~/nvrtc"
 
 
-def _explain(wanted: Target, driver: Release | None, subject: str, survey: discovery.Survey) -> str:
+def _explain(wanted: Target, driver: Release | None, subject: str, found: discovery.Discovery) -> str:
     lines = [f"no installed compiler can build {subject}."]
-    lines += [f"Found {each}, which {_shortfall(each, wanted, driver)}." for each in survey.toolchains]
-    lines += [f"Passed over {reason}." for reason in survey.rejected]
-    if not survey.toolchains:
-        lines += ["Found no NVRTC in:", *(f"  {place}" for place in survey.tried)]
+    lines += [f"Found {each}, which {_shortfall(each, wanted, driver)}." for each in found.toolchains]
+    lines += [f"Passed over {reason}." for reason in found.rejected]
+    if not found.toolchains:
+        lines += ["Found no NVRTC in:", *(f"  {place}" for place in found.tried)]
     lines.append(remedy(wanted, driver))
-    if survey.tried and survey.tried[0].endswith("(JITCACHE_NVRTC)"):
+    if found.tried and found.tried[0].endswith("(JITCACHE_NVRTC)"):
         lines.append("JITCACHE_NVRTC is set, so no other install was considered.")
     return "\n  ".join(lines)
 

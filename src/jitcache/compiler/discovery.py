@@ -12,24 +12,24 @@ from jitcache.compiler.toolchain import Toolchain
 _WHEEL_DIRS = ("nvidia/cuda_nvrtc/lib", "nvidia/cu13/lib")
 
 
-class Survey(NamedTuple):
+class Discovery(NamedTuple):
     toolchains: tuple[Toolchain, ...]  # the oldest major first, and within it the newest release
     tried: tuple[str, ...]
     rejected: tuple[str, ...]  # libraries that cannot be used, each with its reason
     installs: tuple[Toolchain, ...] = ()  # with every copy of a build, where `toolchains` has the first
 
 
-def survey() -> Survey:
-    return _survey(settings.current().nvrtc)
+def discover() -> Discovery:
+    return _discover(settings.current().nvrtc)
 
 
 def copies_of(toolchain: Toolchain) -> list[str]:
     """The libraries of the same build in the usual places."""
-    return [each.library for each in _survey(None).installs if each.build_id == toolchain.build_id]
+    return [each.library for each in _discover(None).installs if each.build_id == toolchain.build_id]
 
 
 @functools.cache
-def _survey(only: str | None) -> Survey:
+def _discover(only: str | None) -> Discovery:
     if only:
         places = [only, *(os.path.join(only, folder) for folder in _WHEEL_DIRS), *_library_dirs(only)]
     else:
@@ -47,7 +47,7 @@ def _survey(only: str | None) -> Survey:
             installs.append(toolchain)
     ordered = sorted(found.values(), key=lambda toolchain: (toolchain.release[0], -toolchain.release[1]))
     tried = [f"{only} (JITCACHE_NVRTC)"] if only else [p for p in places if os.path.isdir(os.path.dirname(p))]
-    return Survey(tuple(ordered), tuple(tried), tuple(rejected), tuple(installs))
+    return Discovery(tuple(ordered), tuple(tried), tuple(rejected), tuple(installs))
 
 
 def package_dirs() -> list[str]:

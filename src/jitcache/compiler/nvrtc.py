@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jitcache import log
-from jitcache.compiler import diagnostics, implicit, inputs, libraries, pool
+from jitcache.compiler import diagnostics, implicit, libraries, pool
 from jitcache.compiler.choice import Choice
 from jitcache.errors import CompileError
-from jitcache.templates import scan
+from jitcache.templates import includes, scan
+from jitcache.templates.options import wants_line_info
 from jitcache.templates.template import Source
 from jitcache.templates.text import decode, encode
 from jitcache.wording import byte_size, indented, printable
@@ -18,6 +19,17 @@ _MACRO = re.compile(r"-D(?!_|NDEBUG\b)([^=]+)(?:=(.*))?")  # the two exceptions 
 _HAS_INCLUDE = re.compile(r'\b__has_include[ \t]*\([ \t]*["<]([^">\n]+)[">][ \t]*\)')
 _FIRST_WITH_HAS_INCLUDE = (12, 4)
 _MAX_WARNINGS = 10  # for one compile
+_MACRO_INCLUDE = "jc_include"
+
+# A remark survives -w, and the first pragma overrides --diag-suppress.
+_REPORTED_INCLUDE = f"""\
+#define jc_quote(...) #__VA_ARGS__
+#define jc_expand(...) jc_quote(__VA_ARGS__)
+#pragma nv_diag_remark 20200
+{{line}}
+#pragma message("{_MACRO_INCLUDE} " jc_expand({{operand}}))
+{{line}}
+#include {{operand}}"""
 
 
 class Program(NamedTuple):
@@ -37,7 +49,7 @@ def compile_program(source: Source, choice: Choice, subject: str, prelude: str, 
         if not (missing := [line for line in implicit.declarations(messages, source) if line not in declared]):
             break
         declared += missing
-    if found := inputs.unhashed_include(messages, source):
+    if found := _unhashed_include(messages, source):
         why = f"{found[0]}: a macro names {found[1]}, which was not hashed. Name the file in the #include itself."
         raise CompileError(printable(f"{choice.toolchain} cannot compile {subject}:\n{indented(why)}"))
     if "failure" in reply:
@@ -55,7 +67,7 @@ def compile_program(source: Source, choice: Choice, subject: str, prelude: str, 
 def _ask(
     source: Source, choice: Choice, subject: str, prelude: str, declared: Sequence[str], expressions: Sequence[str]
 ) -> Any:
-    files = inputs.files(source)
+    files = _marked_files(source)
     folders = libraries.search_path(source.unit, choice.toolchain) if source.unit.uses_toolkit or declared else []
     if choice.toolchain.release < _FIRST_WITH_HAS_INCLUDE:
         files = _with_has_include_answered(files, folders)
@@ -74,6 +86,49 @@ def _ask(
         [encode(expression) for expression in expressions],
     )
     return pool.ask(choice.toolchain, request, f"compiling {subject}")
+
+
+def _marked_files(source: Source) -> dict[str, str]:
+    """The main file and each header that is passed in memory, marked so that the log says what was read and where."""
+    unit = source.unit
+    texts = unit.files
+    for name in unit.macro_includers:
+        texts |= _with_reported_includes(source, name)
+    for name in unit.files:
+        texts[name] = f"{_line(source, name, 1)}\n{texts[name]}"
+    # A source that brings its own <stdint.h> may disagree with ours, which cuda.h would include, on uint64_t.
+    if "uint64_t" in texts.get(own := f"{includes.PREFIX}stdint.h", ""):
+        texts.setdefault("stdint.h", f'#include "{own}"')
+    if cutlass := libraries.cutlass_for(unit):
+        texts |= {name: text for name, text in libraries.patched_headers(cutlass).items() if name not in texts}
+    return texts
+
+
+def _unhashed_include(log: str, source: Source) -> tuple[str, str] | None:
+    """The place and the name of an include by a macro that may have read a file which the key knows nothing of."""
+    for match in re.finditer(rf'(?m)^(.*): [^:\n]*: #pragma message: "{_MACRO_INCLUDE} ["<] ?(.*?) ?[">]"$', log):
+        if includes.escapes(match[2].replace("\\", "/")) and match[2] not in source.unit.headers:
+            return match[1], match[2]
+    return None
+
+
+def _with_reported_includes(source: Source, name: str) -> dict[str, str]:
+    """Move each include by a macro to a header that logs the name. More lines in place would shift the file's own."""
+    text = source.unit.files[name]
+    moved = {}
+    for each in reversed(scan.references(text)):
+        if each.header is None and not each.unsupported_reason:
+            operand, header = text[each.start : each.end], f"{_MACRO_INCLUDE}/{name}/{each.start}"
+            line = _line(source, name, text.count("\n", 0, each.start) + 1)
+            moved[header] = _REPORTED_INCLUDE.format(line=line, operand=scan.blank(operand, literals=False))
+            text = f'{text[: each.start]}"{header}"' + "\n" * operand.count("\n") + text[each.end :]
+    return {name: text, **moved}
+
+
+def _line(source: Source, name: str, number: int) -> str:
+    shown = source.unit.paths.get(name, name) if wants_line_info(source.options) else name
+    shown = re.sub(r'["\\\0-\x1f]', "?", shown)  # NVRTC would copy these into the PTX unescaped
+    return f'#line {number} "{shown}"'
 
 
 def _with_has_include_answered(files: dict[str, str], folders: Sequence[str]) -> dict[str, str]:
