@@ -38,7 +38,7 @@ class Bench:
             tensor.copy_(original)
 
     def check(self, label: str, result: torch.Tensor) -> None:
-        error = min(references.relative_error(result, each) for each in (self.case.expected, *self.case.also_right))
+        error = min(references.relative_error(result, each) for each in self.case.expected)
         if not error < 0.005:
             raise AssertionError(f"{self.case.name} is wrong with {label}: its relative error is {error:.3g}.")
         result.fill_(torch.nan)  # the next variant may be given the same memory
@@ -94,7 +94,7 @@ class Bench:
         ours, peers = self.our_timers(timed=True), self.peer_timers()
         timers = ours | peers
         if self.case.least_bytes:
-            arrays = [cases.normal(self.case.least_bytes // 4) for _ in range(2)]
+            arrays = [torch.randn(self.case.least_bytes // 4, device="cuda").half() for _ in range(2)]
             timers["copy"], _ = self.timer(functools.partial(torch.Tensor.copy_, *arrays))
         times = harness.interleaved(timers, ROUNDS)
         fastest = min(peers, key=times.get, default=None)

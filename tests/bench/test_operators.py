@@ -17,10 +17,10 @@ def test_each_variant_that_a_gpu_would_time_is_right(lasting_cache, part, rows):
 
 
 def test_a_wrong_result_is_not_timed_and_does_not_stop_the_next_case(lasting_cache):
-    code = "import operators, references; references.rotate = lambda x, *rest: -x; operators.main()"
+    code = "import operators, jitcache; jitcache.ops.rotary_embedding = lambda *given: None; operators.main()"
     arguments = ("-c", code, "elementwise", "--small", "--check")
     finished = finish(start(*arguments, PYTHONPATH=ROOT / "bench", JITCACHE_EMULATE="90"), 1)
-    assert "rotary_embedding 4 x 128 is wrong" in finished.stderr
+    assert "rotary_embedding 4 x 1 x 1 x 64 x True is wrong" in finished.stderr
     assert "PASSED reshape_and_cache_flash" in finished.stdout
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import cli, cli_json, pinned_nvrtc, spy
 from support.devices import emulate
+from support.samples import BlankFactory
 
 import jitcache
 from jitcache import ops
@@ -16,6 +17,7 @@ from jitcache.artifacts.artifact import metadata_of
 from jitcache.compiler import gpus, toolchain
 from jitcache.compiler.gpus import F16_MMA, DeviceCaps
 from jitcache.ops.framework.variants import Variant, select
+from jitcache.ops.registry import BUILTINS
 from jitcache.runtime import devices
 
 KNOWN_SMS = sorted(sm for sm in toolchain.listed_sms((12, 9)) | toolchain.listed_sms((13, 5)) if sm >= 60)
@@ -23,42 +25,12 @@ MAIN_SMS = (60, 61, 70, 75, 80, 89, 90, 100, 120)  # each of the others compiles
 DTYPE = torch.bfloat16
 
 
-def blank(*shape, dtype=DTYPE, offset=0):
-    """Its pages are never touched, so real sizes cost nothing."""
-    return torch.empty(*shape[:-1], shape[-1] + offset, dtype=dtype)[..., offset:]
-
-
 def sweep(sm):
     for tokens, offset in itertools.product((1, 16, 300), (0, 1)) if sm in MAIN_SMS else [(300, 0)]:
-        for width in (128, 4096, 16384):
-            x, y, weight = blank(tokens, width, offset=offset), blank(tokens, width), blank(width)
-            yield from ((name, (x, weight), {}) for name in ("rmsnorm", "gemma_rmsnorm", "layernorm"))
-            yield from (
-                (name, (x, y, weight), {}) for name in ("fused_add_rmsnorm", "gemma_fused_add_rmsnorm", "residual_norm")
-            )
-            yield from ((f"{name}_and_mul", (x,), {}) for name in ("silu", "gelu", "gelu_tanh"))
-        yield from (("topk_softmax", (blank(tokens, experts, offset=offset), 8), {}) for experts in (8, 384))
-        indices, ends = blank(tokens, dtype=torch.int64), blank(2, dtype=torch.int32)
-        for size in (64, 128, 256):
-            q, k = blank(tokens, 32, size, offset=offset), blank(4096, 8, size)
-            yield "rotary_embedding", (indices, q, None, size, blank(99, size), True), {}
-            yield "reshape_and_cache_flash", (q, q, blank(9, 16, 32, size), blank(9, 16, 32, size), indices), {}
-            yield "flash_attn_varlen_func", (q, k, k, tokens, ends, 4096, ends), {}
-        # Mixtral-8x7B at 4-way tensor parallel
-        weights = [blank(8, *shape, dtype=torch.float8_e4m3fn, offset=offset) for shape in ((7168, 4096), (4096, 3584))]
-        routing = blank(tokens, 2), blank(tokens, 2, dtype=torch.int32)
-        yield (
-            "fused_experts",
-            (blank(tokens, 4096), *weights, *routing),
-            dict.fromkeys(("w1_scale", "w2_scale"), torch.ones(8)),
-        )
-        tensors = {"weight_packed": blank(19456, 320, dtype=torch.int32), "weight_scale": blank(19456, 20)}
-        weight = jitcache.quantized_weight("compressed-tensors", **tensors)  # Qwen3-4B's gate and up
-        yield "quantized_linear", (blank(tokens, 2560, offset=offset), weight), {}
-    # The largest documented layer, in each tile.
-    tensors = {"weight": blank(262_144, 1024, dtype=torch.float8_e4m3fn), "weight_scale": torch.ones(())}
-    for tokens in (1, 2, 9, 17, 64, 1024) if sm in MAIN_SMS else ():
-        yield "quantized_linear", (blank(tokens, 1024), jitcache.quantized_weight("fp8", **tensors)), {}
+        for name, builtin in BUILTINS.items():
+            yield from ((name, builtin.sample(BlankFactory(DTYPE, offset), tokens, *sizes)) for sizes in builtin.real)
+    for tokens in (1, 2, 9, 17, 64, 1024) if sm in MAIN_SMS else ():  # the largest documented layer, in each tile
+        yield "quantized_linear", BUILTINS["quantized_linear"].sample(BlankFactory(DTYPE), tokens, 1024, 262_144, "FP8")
 
 
 @pytest.mark.parametrize("sm", KNOWN_SMS)
@@ -66,12 +38,9 @@ def test_each_choice_compiles_fits_and_is_warmed(sm, lasting_cache):
     if sm not in toolchain.listed_sms((12, 9)) | toolchain.listed_sms((13, 0)):
         jitcache.configure(nvrtc=pinned_nvrtc("13.5"))
     emulate(sm)
-    names = set()
     with spy.planned() as planned:
-        for name, arguments, keywords in sweep(sm):
-            jitcache.get(name)(*arguments, **keywords)
-            names.add(name)
-    assert names == set(ops.__all__)
+        for name, sample in sweep(sm):
+            sample.outputs(jitcache.get(name))
 
     device = devices.host().device()
     warmed = {job.kernel for job in warmup.plan(warmup.selections([], {"dtype": DTYPE}), [device.destination])}

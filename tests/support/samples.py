@@ -1,52 +1,62 @@
-"""For each operator, the arguments and keywords of one small call."""
+"""The operators' samples, on torch tensors."""
+
+import functools
 
 import torch
 
-import jitcache
-from support import checkpoints
-from support.numerics import normal
+from jitcache.ops.registry import BUILTINS
 
 
-def halves(device, *shapes):
-    return [device.put(normal(*shape, dtype=torch.float16, seed=seed)) for seed, shape in enumerate(shapes)]
+class TensorFactory:
+    """`put` takes a tensor that was made on `place` to the device under test."""
+
+    xp = torch
+    multiplies_fp8 = False
+
+    def __init__(self, put=lambda tensor: tensor, place="cpu", dtype=torch.float16):
+        self.put, self.place, self.dtype = put, place, dtype
+        self.random = torch.Generator(place).manual_seed(0)
+
+    def named(self, dtype):
+        return getattr(torch, dtype) if dtype else self.dtype
+
+    def normal(self, *shape, dtype=None, scale=1):
+        return self.put((torch.randn(shape, generator=self.random, device=self.place) * scale).to(self.named(dtype)))
+
+    def words(self, *shape):
+        return self.put(torch.randint(1 << 32, shape, generator=self.random, device=self.place).int())
+
+    def array(self, values, dtype):
+        return self.put(torch.tensor(values, dtype=self.named(dtype), device=self.place))
+
+    def exact(self, array):
+        return array.to(self.place, torch.float64 if array.is_floating_point() else torch.int64, copy=True)
+
+    def rounded(self, values, dtype=None):
+        return values.to(self.named(dtype)).double()
 
 
-SAMPLES = {"rmsnorm": lambda device: (halves(device, (3, 64), (64,)), {})}
-SAMPLES |= {
-    "gemma_rmsnorm": SAMPLES["rmsnorm"],
-    **dict.fromkeys(
-        ("fused_add_rmsnorm", "gemma_fused_add_rmsnorm"), lambda device: (halves(device, (3, 64), (3, 64), (64,)), {})
-    ),
-    "residual_norm": lambda device: (halves(device, (3, 64), (3, 64), (64,)), {}),
-    "fused_experts": lambda device: (
-        [*halves(device, (3, 32), (2, 32, 32), (2, 32, 16), (3, 2)), ints(device, [[0, 1], [1, 0], [1, 1]])],
-        {},
-    ),
-    "topk_softmax": lambda device: ([*halves(device, (3, 8)), 2], {"renormalize": True}),
-    "quantized_linear": lambda device: ([*halves(device, (9, 1024)), act_order(device), *halves(device, (16,))], {}),
-    "layernorm": lambda device: (halves(device, (3, 64), (64,), (64,)), {}),
-    **dict.fromkeys(
-        ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"), lambda device: (halves(device, (3, 64)), {})
-    ),
-    "rotary_embedding": lambda device: (
-        [device.put(torch.tensor([2, 0, 1])), *halves(device, (3, 128), (3, 64)), 64, *halves(device, (4, 64)), True],
-        {},
-    ),
-    "reshape_and_cache_flash": lambda device: (
-        [*halves(device, *[(3, 2, 8)] * 2, *[(2, 16, 2, 8)] * 2), device.put(torch.tensor([17, -1, 2]))],
-        {},
-    ),
-    "flash_attn_varlen_func": lambda device: (
-        [*halves(device, (2, 4, 64), *[(300, 2, 64)] * 2), 2, ints(device, [0, 2]), 300, ints(device, [0, 300])],
-        {"causal": True, "return_softmax_lse": True},
-    ),
-}
+class BlankFactory(TensorFactory):
+    """Pages are never touched, so real sizes cost nothing. Rows of floats start `offset` elements late."""
+
+    def __init__(self, dtype, offset=0):
+        super().__init__(dtype=dtype)
+        self.offset = offset
+
+    def normal(self, *shape, dtype=None, scale=1):
+        return torch.empty(*shape[:-1], shape[-1] + self.offset, dtype=self.named(dtype))[..., self.offset :]
+
+    def words(self, *shape):
+        return torch.empty(shape, dtype=torch.int32)
 
 
-def act_order(device):
-    g_idx = torch.arange(1024, dtype=torch.int32) % 8
-    tensors, _ = checkpoints.four_bit("gptq", normal(1024, 16, dtype=torch.float16), 128, g_idx)
-    return jitcache.quantized_weight("gptq", **{name: device.put(tensor) for name, tensor in tensors.items()})
+def _smallest_call(builtin, device):
+    sample = builtin.sample(TensorFactory(device.put), *builtin.small[0])
+    return list(sample.arguments), dict(sample.keywords)
+
+
+# For each operator, from a device to the arguments and keywords of one small call.
+SAMPLES = {name: functools.partial(_smallest_call, builtin) for name, builtin in BUILTINS.items()}
 
 
 def ints(device, values):

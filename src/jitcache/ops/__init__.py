@@ -3,59 +3,35 @@
 import importlib
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from jitcache.ops.activation import gelu_and_mul, gelu_tanh_and_mul, silu_and_mul
-    from jitcache.ops.attention import flash_attn_varlen_func
-    from jitcache.ops.experts import fused_experts
-    from jitcache.ops.kv_cache import reshape_and_cache_flash
-    from jitcache.ops.linear import quantized_linear
-    from jitcache.ops.norm import (
-        fused_add_rmsnorm,
-        gemma_fused_add_rmsnorm,
-        gemma_rmsnorm,
-        layernorm,
-        residual_norm,
-        rmsnorm,
-    )
-    from jitcache.ops.rotary import rotary_embedding
-    from jitcache.ops.router import topk_softmax
+from jitcache.ops.registry import BUILTINS
 
-__all__ = [  # noqa: RUF022  # in the order that commands list them
-    "rmsnorm",
-    "gemma_rmsnorm",
-    "fused_add_rmsnorm",
-    "gemma_fused_add_rmsnorm",
-    "layernorm",
-    "silu_and_mul",
-    "gelu_and_mul",
-    "gelu_tanh_and_mul",
-    "residual_norm",
-    "rotary_embedding",
-    "reshape_and_cache_flash",
-    "flash_attn_varlen_func",
-    "topk_softmax",
-    "fused_experts",
-    "quantized_linear",
-]
-_MODULES = {
-    **{name: "norm" for name in __all__ if name.endswith("norm")},
-    **{name: "activation" for name in __all__ if name.endswith("_and_mul")},
-    "rotary_embedding": "rotary",
-    "reshape_and_cache_flash": "kv_cache",
-    "flash_attn_varlen_func": "attention",
-    "topk_softmax": "router",
-    "fused_experts": "experts",
-    "quantized_linear": "linear",
-}
+if TYPE_CHECKING:
+    from jitcache.ops.activation import gelu_and_mul as gelu_and_mul
+    from jitcache.ops.activation import gelu_tanh_and_mul as gelu_tanh_and_mul
+    from jitcache.ops.activation import silu_and_mul as silu_and_mul
+    from jitcache.ops.attention import flash_attn_varlen_func as flash_attn_varlen_func
+    from jitcache.ops.experts import fused_experts as fused_experts
+    from jitcache.ops.kv_cache import reshape_and_cache_flash as reshape_and_cache_flash
+    from jitcache.ops.linear import quantized_linear as quantized_linear
+    from jitcache.ops.norm import fused_add_rmsnorm as fused_add_rmsnorm
+    from jitcache.ops.norm import gemma_fused_add_rmsnorm as gemma_fused_add_rmsnorm
+    from jitcache.ops.norm import gemma_rmsnorm as gemma_rmsnorm
+    from jitcache.ops.norm import layernorm as layernorm
+    from jitcache.ops.norm import residual_norm as residual_norm
+    from jitcache.ops.norm import rmsnorm as rmsnorm
+    from jitcache.ops.rotary import rotary_embedding as rotary_embedding
+    from jitcache.ops.router import topk_softmax as topk_softmax
+
+__all__ = list(BUILTINS)
 
 if not TYPE_CHECKING:  # or a type checker would accept any name
 
     def __getattr__(name: str) -> object:
-        if name not in _MODULES:
+        if name not in BUILTINS:
             from jitcache.wording import suggest
 
-            raise AttributeError(f"there is no built-in operator {name!r}.{suggest(name, _MODULES)}")
-        module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
+            raise AttributeError(f"there is no built-in operator {name!r}.{suggest(name, BUILTINS)}")
+        module = importlib.import_module(f"{__name__}.{BUILTINS[name].module}")
         return globals().setdefault(name, getattr(module, name))
 
 
