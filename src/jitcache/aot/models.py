@@ -120,7 +120,7 @@ def _weight_kinds(quantization: object) -> set[str]:
 
 
 def _guess(config: _Config) -> Decoder:
-    """Where the fields leave a choice open, both are built."""
+    """Guess an unknown decoder from its fields. Where they leave a choice open, both options are built."""
     is_rms = any("rms" in name for name in config.fields)
     return Decoder(
         activation=None,
@@ -131,7 +131,7 @@ def _guess(config: _Config) -> Decoder:
 
 
 def _head_size(config: _Config, decoder: Decoder) -> int | None:
-    """None if it is not certain. A model that is not known may have a default of its own."""
+    """The size of a head, or None if that is uncertain, as when an unknown model may have its own default."""
     if stated := config.get(int, "head_dim"):
         return int(stated)
     width, heads = config.get(int, "hidden_size"), config.get(int, "num_attention_heads")

@@ -27,7 +27,7 @@ _VARIABLE = re.compile(r"\b__(?:device|constant|managed)__\b[^;{(]*[;=\[]")
 
 
 class UnknownVariantError(ArgumentError):
-    """No variant of an operator has the label that was asked for."""
+    """A label that matches no variant of its operator."""
 
 
 def selections(names: Sequence[Subject], settings: Mapping[str, Any]) -> list[Selection]:

@@ -82,7 +82,7 @@ def plan(selections: Sequence[Selection], destinations: Sequence[Destination]) -
 
 
 def upgrades() -> Iterator[Job]:
-    """For each built-in kernel in any tier, the jobs that build its successors for the same target."""
+    """The jobs that build the successors of the built-in kernels in any tier, each for the same target."""
     store = stores.current()
     for tier, key in stores.listing(store, [KERNEL]):
         if not (entry := store.read(tier, key, use=False)):

@@ -11,7 +11,7 @@ from jitcache.compiler.target import Target
 
 
 def audit(data: bytes, key: Key | None = None) -> Entry:
-    """Raises DamagedError, or else UntrustedError."""
+    """Unpack an entry and check all of it. Raises DamagedError, or else UntrustedError."""
     entry = unpack(data, key)
     stores.validate(entry)
     try:

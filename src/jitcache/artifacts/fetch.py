@@ -27,7 +27,7 @@ class Destination(NamedTuple):
 
 
 def fetch(source: Source, destination: Destination, for_others: bool = False) -> Artifact:
-    """With `for_others`, an entry must say which headers built it, as a host with another NVRTC will ask it to."""
+    """Find or compile an artifact. With `for_others`, a hit must name its headers, which other hosts will compare."""
     wanted = _wanted(source, destination)
     subject = f"{source.name} for {destination}"
     # Code built for sm_90a serves an H100 as well as code for sm_90 does.

@@ -44,8 +44,8 @@ def earlier_keys(source: Source, chosen: Toolchain | None, takes_any: bool) -> I
 
 
 def _earlier_toolchains(source: Source, chosen: Toolchain | None) -> Iterator[str]:
-    """The first two releases knew installed headers by their versions alone, which holds while none is edited."""
-    # The first followed guarded includes, and so may have differed on whether a source uses the toolkit.
+    """The toolchain parts of the first two releases. They knew headers by version alone, so an edit rules them out."""
+    # The first release followed guarded includes, and so may have differed on whether a source uses the toolkit.
     uses_toolkit, has_guard = source.unit.uses_toolkit, any(scan.GUARD in text for text in source.unit.files.values())
     if not chosen or not (uses_toolkit or has_guard):
         return
@@ -61,7 +61,7 @@ def _earlier_toolchains(source: Source, chosen: Toolchain | None) -> Iterator[st
 
 
 def _with_host_headers(source: Source) -> Source | None:
-    """The first release also hashed the headers behind `#ifndef __CUDACC_RTC__`. None if that changes nothing."""
+    """The source as the first release keyed it, with the headers behind its guards. None if that is no different."""
     unit = source.unit
     if unit.original is None or unit.macro_includers:  # that release refused an include by a macro
         return None
@@ -116,12 +116,13 @@ class Predecessors:
             self._successors.add((keys.request(today, Target(wanted.sm)), wanted.sm))
 
     def has_one_of(self, source: Source, sm: int) -> bool:
+        """Whether `source` is the successor of one of them, on this SM."""
         family = _family_of(source.name, source.call.params) if source.entry.startswith(builtin.NAMESPACE) else None
         return (family, sm) in self._successors or (keys.request(source, Target(sm)), sm) in self._successors
 
 
 def declared_element(parameter: Parameter, metadata: Metadata, entry: Entry) -> str:
-    """For an entry that stores no elements, recognise CUDA's own vector types by their names.
+    """Guess a struct's element for an entry that stores none, from the names of CUDA's vector types.
 
     The symbol spells out a type that the source hides behind a typedef or a template's parameter.
     """

@@ -78,7 +78,7 @@ def listing(store: Store, kinds: Sequence[str]) -> Iterator[tuple[Tier, Key]]:
 
 
 def _keyring(chosen: settings.Settings) -> "Keyring | None":
-    """Unlike a cache fault, a key that cannot be used is an error: carrying on would accept any entry."""
+    """Load the keys. One that cannot be used is an error, because carrying on would accept any entry."""
     if not (chosen.signing_key or chosen.trusted_keys):
         return None
     try:

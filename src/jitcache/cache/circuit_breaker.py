@@ -33,7 +33,7 @@ class CircuitBreaker:
         return self.run_unbounded(lambda: _bounded(work, self._seconds))
 
     def run_unbounded(self, work: Callable[[], T]) -> T:
-        """For a background thread, which keeps nobody waiting, and may run when no more threads can be started."""
+        """Run `work` with no deadline and no new thread. This suits a background thread, for which nobody waits."""
         if failure := self._failure:
             raise OSError(failure)
         try:
@@ -69,7 +69,7 @@ class CircuitBreaker:
 
 
 def _probe(reference: "weakref.ref[CircuitBreaker]") -> None:
-    """Ends when the tier is back, or is no longer in use."""
+    """Probe the tier until it is back, or is no longer in use."""
     while True:
         time.sleep(PROBE_SECONDS)
         breaker = reference()
@@ -79,7 +79,7 @@ def _probe(reference: "weakref.ref[CircuitBreaker]") -> None:
 
 
 def _bounded(work: Callable[[], T], seconds: float) -> T:
-    """`work` gets a thread, since no socket timeout bounds DNS or a slow reply."""
+    """Run `work` on a thread with a deadline, since no socket timeout bounds DNS or a slow reply."""
     outcome: dict[str, Any] = {}
 
     def attempt() -> None:

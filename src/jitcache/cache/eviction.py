@@ -19,7 +19,7 @@ LOW_WATER = 0.9  # evicting a tenth at a time keeps scans rare
 STALE_SECONDS = 600
 
 _OURS = rf"{KEY_PATTERN}(?:(\.entry)|\.lock|\.entry{files.TEMPORARY_PATTERN})"
-_RECOUNTS = 8  # on the way from empty to full
+_RESCANS = 8  # one each time that the ledger grows by an eighth of the size bound
 
 
 class File(NamedTuple):
@@ -34,7 +34,7 @@ class Inventory(NamedTuple):
 
 
 def take_inventory(shards: Iterable[str]) -> Inventory:
-    """Only regular files with names that jitcache gives: the rest is not ours to touch."""
+    """List the regular files whose names jitcache gave. Any other file is not ours to touch."""
     found, now = Inventory([], []), time.time()
     for shard in shards:
         for name in files.listing(shard):
@@ -112,14 +112,14 @@ class SizeBound:
 class Ledger:
     """A file whose length is the directory's size in KiB, so that a publish need not list the directory.
 
-    Appends need no lock. Those that NFS loses are made good at the next recount.
+    Appends need no lock. Those that NFS loses are made good at the next rescan.
     """
 
     def __init__(self, root: str) -> None:
         self.path = os.path.join(root, "usage")
 
     def charge(self, size: int, max_size: int) -> bool:
-        """Add an entry. Returns whether it is time to count the directory properly."""
+        """Add an entry, and return whether it is time to rescan the directory."""
         units, limit = _units(size), max_size // UNIT
         try:
             files.make_directories(os.path.dirname(self.path))
@@ -131,7 +131,7 @@ class Ledger:
         if total == units:
             files.join_group(self.path)
             return True
-        step = max(limit // _RECOUNTS, 1)
+        step = max(limit // _RESCANS, 1)
         return total + total // UNIT >= limit or total // step != (total - units) // step
 
     def length(self) -> int:
@@ -141,7 +141,7 @@ class Ledger:
             return 0
 
     def settle(self, entries: Iterable[File], length_before: int) -> None:
-        """Set it to what was counted, and what others have charged since the count began."""
+        """Set the ledger to what was counted, plus what others have charged since the count began."""
         units = sum(_units(entry.size) for entry in entries) + max(self.length() - length_before, 0)
         with contextlib.suppress(OSError), open(self.path, "r+b", opener=files.open_no_follow) as file:
             file.truncate(units)
@@ -152,7 +152,7 @@ def _units(size: int) -> int:
 
 
 def trim(shards: Iterable[str], ledger: Ledger, max_size: int, published: str) -> int:
-    """What a publish does when the ledger says so. Returns the number of entries evicted."""
+    """Rescan the directory after a publish, and evict if it is full. Returns the number of entries evicted."""
     length = ledger.length()
     entries, stale_files = take_inventory(shards)
     sweep(stale_files, time.time() - STALE_SECONDS)

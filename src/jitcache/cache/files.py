@@ -15,7 +15,7 @@ _FILE_MODE, _DIRECTORY_MODE = 0o664, 0o775
 
 
 def make_directories(path: str) -> None:
-    """Like `os.makedirs`, and each new directory joins its parent's group."""
+    """Make a directory and its parents. Each new one joins its parent's group."""
     if not os.path.isdir(path):
         make_directories(os.path.dirname(path))
         with contextlib.suppress(FileExistsError):

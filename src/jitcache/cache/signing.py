@@ -17,7 +17,7 @@ _CONTEXT = b"jitcache entry signature %d\0" % FORMAT_VERSION
 
 class Keyring:
     def __init__(self, private: Ed25519PrivateKey | None, trusted: Sequence[Ed25519PublicKey]) -> None:
-        """With no trusted keys, every entry is accepted."""
+        """Hold the keys. With no trusted keys, every entry is accepted."""
         self._private = private
         self._trusted = {key.public_bytes_raw().hex(): key for key in trusted}
         self._own = private.public_key().public_bytes_raw().hex() if private else None
@@ -26,7 +26,7 @@ class Keyring:
         self.trusts_itself = not trusted or self._own in self._trusted
 
     def require_signatures(self) -> None:
-        """Where no key is trusted, trust only our own, so that an entry without its signature is built again."""
+        """Trust only our own key if none is trusted yet, so that an entry without its signature is built again."""
         if self._private and self._own and not self.checks:
             self._trusted, self.checks = {self._own: self._private.public_key()}, True
 
@@ -64,7 +64,7 @@ def _message(entry: Entry) -> bytes:
 
 
 def private_key(pem: str) -> Ed25519PrivateKey:
-    """Raises ValueError, in words that quote nothing of the file."""
+    """Parse a private key. The ValueError for a bad one quotes nothing of the file."""
     try:
         key = load_pem_private_key(pem.encode(errors="replace"), None)
     except TypeError:

@@ -14,7 +14,6 @@ from jitcache.wording import byte_size
 if TYPE_CHECKING:
     from jitcache.cache.signing import Keyring
 
-
 MEMORY_BYTES = 128 << 20
 
 _METADATA_BYTES = 2048  # about
@@ -126,7 +125,7 @@ class Store:
         return entry
 
     def sign(self, entry: Entry) -> Entry:
-        """Only for what this process has built, or what its user has named: never for what a look-up has found."""
+        """Sign what this process has built, or what its user has named. Never sign what a look-up has found."""
         return self.keyring.sign(entry) if self.keyring else entry
 
     def has_signed(self, entry: Entry) -> bool:
@@ -219,7 +218,7 @@ class Store:
 
     @property
     def _cannot_sign(self) -> bool:
-        """Then what it published would serve none of its peers, and might replace an entry that serves others."""
+        """Whether it checks signatures but has no key. Its entries would serve no peer, and could replace good ones."""
         return bool(self.keyring and not self.keyring.signs)
 
     def _pass_over(self, tier: Tier, key: Key, distrust: UntrustedError) -> None:

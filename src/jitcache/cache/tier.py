@@ -25,17 +25,17 @@ class Lock(Protocol):
 
 
 class Tier(Protocol):
-    """Any method may raise anything: the store turns that into a miss and one warning."""
+    """A place that holds entries. Any method may raise anything, which the store turns into a miss and a warning."""
 
     name: str  # an artifact's origin
     where: str  # for messages; holds no secret
     writable: bool
 
     def get(self, key: Key, use: bool) -> bytes | None:
-        """`use`: count this as a use, which puts off the entry's eviction."""
+        """Read an entry. With `use`, the read puts off the entry's eviction."""
 
     def put(self, key: Key, data: bytes, readers: Readers = None) -> None:
-        """`readers` limits who can read a file. A server has its own access control."""
+        """Write an entry. `readers` limits who can read a file, while a server has its own access control."""
 
     def flush(self, key: Key) -> None:
         """Wait for a `put` that goes on in the background, and raise its error."""

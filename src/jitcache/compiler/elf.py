@@ -17,7 +17,7 @@ class Section(NamedTuple):
 
 
 def sections(image: Image) -> dict[str, Section]:
-    """Raises ValueError for anything but a whole ELF image."""
+    """The sections by name. Raises ValueError for anything but a whole ELF image."""
     if image[: len(MAGIC)] != MAGIC:
         raise ValueError("not a 64-bit little-endian ELF file")
     try:

@@ -132,7 +132,7 @@ def _line(source: Source, name: str, number: int) -> str:
 
 
 def _with_has_include_answered(files: dict[str, str], folders: Sequence[str]) -> dict[str, str]:
-    """To NVRTC 12.1 every `__has_include` is false, so a source would silently take its other branch."""
+    """Answer each `__has_include`. NVRTC 12.1 takes all as false, and would silently compile the other branch."""
 
     def answer(query: re.Match[str]) -> str:
         header = query[1]
@@ -158,7 +158,7 @@ def _options(source: Source, choice: Choice) -> list[str]:
 
 
 def _macros(source: Source) -> str:
-    """As an option, -DT=float would also rewrite NVRTC's own built-in header, and break it."""
+    """Write `-D` options as `#define` lines. As an option, -DT=float would also break NVRTC's built-in header."""
     matches = filter(None, map(_MACRO.fullmatch, source.options))
     return "".join(f"#define {match[1]} {'1' if match[2] is None else match[2]}\n" for match in matches)
 

@@ -45,7 +45,7 @@ state = _Pool()
 
 
 class _TimedOutError(Exception):
-    """Not a TimeoutError, which the caller's own alarm handler may raise in the same wait."""
+    """A worker's deadline has passed. This is no TimeoutError, which the caller's alarm may raise in the same wait."""
 
 
 class _DiedError(Exception):
@@ -121,7 +121,7 @@ class Worker:
                 raise _TimedOutError
 
     def has_hung_up(self) -> bool:
-        """Not `Popen.poll`, which discards any OSError, and with it a TimeoutError from the caller's alarm handler."""
+        """Whether the worker has gone. `Popen.poll` would swallow a TimeoutError from the caller's alarm handler."""
         poller = select.poll()
         poller.register(self.channel, select.POLLHUP)
         return bool(poller.poll(0))
@@ -138,7 +138,7 @@ class Worker:
 
 
 def _interpreter() -> str:
-    """Under uWSGI or in a frozen application, `sys.executable` is the host program, and may be empty."""
+    """Find a Python. Under uWSGI or in a frozen application, `sys.executable` is the host program, or empty."""
     own = "" if getattr(sys, "frozen", False) else sys.executable or ""
     installed = os.path.join(sys.base_exec_prefix, "bin", f"python{sys.version_info.major}.{sys.version_info.minor}")
     for path in (own, installed) if "python" in os.path.basename(own) else (installed, own):

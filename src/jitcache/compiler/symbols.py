@@ -44,7 +44,7 @@ def variables(ptx: str, texts: Iterable[str]) -> list[str]:
 
 
 def variable_spaces(ptx: str) -> dict[str, str]:
-    """For the symbol of each variable that has a C++ name, "global" or "const"."""
+    """The state space, "global" or "const", by the symbol of each variable that has a C++ name."""
     return {symbol: space for space, symbol in _VARIABLE.findall(ptx) if demangle(symbol)}
 
 

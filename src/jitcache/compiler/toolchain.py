@@ -59,7 +59,7 @@ class Toolchain(NamedTuple):
 
     @classmethod
     def at(cls, library: str) -> "Toolchain":
-        """Raises ValueError or OSError, with the reason, if `library` is not a usable NVRTC."""
+        """Identify the NVRTC at a path. Raises ValueError or OSError, with the reason, if it is not usable."""
         library = os.path.realpath(library)
         folder, filename = os.path.split(library)
         named = re.match(r"libnvrtc[^/]*\.so\.(\d+(?:\.\d+)?)", filename)

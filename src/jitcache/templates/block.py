@@ -23,7 +23,6 @@ _KEYS: dict[str, tuple[type, str]] = {
     "options": (list, "a list of strings"),
 }
 
-
 Value = str | int | float | bool
 
 

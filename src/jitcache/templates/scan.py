@@ -126,7 +126,7 @@ def undefines_guard(text: str) -> bool:
 
 
 def device_code(text: str) -> str:
-    """`text` blanked, and its host-only branches too."""
+    """Blank the comments and literals of `text`, and its host-only branches too."""
     code = blank(text)
     for span in () if undefines_guard(code) else host_only(code):
         code = code[: span.start] + " " * len(span) + code[span.stop :]

@@ -13,7 +13,7 @@ _BACKENDS: dict[str, Callable[[str], Backend]] = {"redis": Redis, "rediss": Redi
 
 
 def open_remote(url: str) -> Remote:
-    """Nothing is imported or sent until the first request."""
+    """Make the tier for a URL. Its client is not imported, and nothing is sent, until the first request."""
     try:
         if (scheme := url.partition("://")[0]) not in _BACKENDS:
             raise ValueError("it must be redis://, rediss:// or s3://")

@@ -16,7 +16,7 @@ _PAGE = 100
 
 
 class _WrongServerError(Exception):
-    """In our own words."""
+    """The server is of the wrong kind. The message is ours, so it is safe to show."""
 
 
 def prefix(kind: str) -> str:

@@ -47,7 +47,7 @@ class Remote:
         return self.ask(lambda: self._backend.get(key, use))
 
     def put(self, key: Key, data: bytes, readers: Readers = None) -> None:
-        """Returns at once. `flush` says how it went."""
+        """Start an upload, and return at once. `flush` says how it went."""
         self._queued_bytes += len(data)
         self._uploads.submit(key.request, functools.partial(self._upload, key, data))
 
@@ -177,7 +177,7 @@ class _Uploads:
         self._changed = threading.Condition()
 
     def submit(self, request: str, job: Callable[[], object]) -> None:
-        """`job` must not raise."""
+        """Queue a job, which must not raise."""
         lane = self._lanes[int(request[:2], 16) % _LANES]
         with self._changed:
             was_idle = not any(self._lanes)
