@@ -38,7 +38,7 @@ class _Region:
 
 
 class GlobalMemory:
-    """It also holds constant memory and the kernel's parameters, as extents that cannot be written."""
+    """Global memory, and also constant memory and the kernel's parameters, as extents that cannot be written."""
 
     def __init__(
         self, extents: Iterable[Extent], geometry: Geometry, profile: Profile | None, workspace: Extent | None
@@ -86,7 +86,7 @@ class GlobalMemory:
         return piece
 
     def _watch_grid_barrier(self, workspace: Extent) -> None:
-        """Its top bit flips when the last block arrives. That orders all that came before, and nothing after."""
+        """Watch for the top bit, which flips when the last block arrives. That orders only what came before."""
         phase = ctypes.c_uint32.from_address(workspace.start + 4).value >> 31
         if phase != self._grid_phase:
             self._grid_phase, self._fenced = phase, None

@@ -40,7 +40,7 @@ class Module:
         return extents
 
     def shared_variables(self, kernel: str) -> list[ptx.Variable]:
-        """Those of one kernel. The others' take no room in its blocks."""
+        """The shared variables of one kernel. The others' take no room in its blocks."""
         if kernel not in self._shared:
             declared = [each for each in self.code.variables if each.space == "shared"]
             named = ptx.named_by(self.code.kernels[kernel]) if len(self.code.kernels) > 1 else set(declared)

@@ -75,7 +75,7 @@ class EmulatedPlatform(Platform):
             and not made.invalid_reason
         ):
             ctypes.memset(made.address, POISON, len(made.span))
-            if made.library != "cupy":
+            if made.library is not arrays.CUPY:
                 on_device(result, model.device)
 
     @outside_graphs  # the C launcher comes straight here from compiled code

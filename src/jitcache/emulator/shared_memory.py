@@ -58,7 +58,7 @@ class SharedMemory:
         self._marks.reshape(-1, write.size)[piece.slots] = _IN_FLIGHT
 
     def barrier(self, blocks: Values) -> None:
-        """These blocks, given as a mask, have each synchronised their warps."""
+        """Note that these blocks, given as a mask, have each synchronised their warps."""
         self._between_warps.forget(blocks)
 
     def cluster_barrier(self, blocks: Values) -> None:
@@ -69,7 +69,7 @@ class SharedMemory:
         self.visited &= ~blocks
 
     def acquire(self, lanes: Values) -> None:
-        """These lanes have seen others' signal. Who signalled is not tracked, so all earlier accesses are trusted."""
+        """Note that these lanes have seen a signal. Its sender is not tracked, so all earlier accesses are trusted."""
         self.cluster_barrier(np.bincount(lanes // self._geometry.lanes_per_block, minlength=self._blocks) > 0)
 
     def touch(self, access: Access, counted: bool = True) -> list[Piece]:

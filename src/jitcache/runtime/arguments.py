@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from jitcache import dtypes
 from jitcache.compiler.signature import Parameter, Signature
 from jitcache.errors import ArgumentError
-from jitcache.runtime import tensor_maps
 from jitcache.runtime.arrays import Array, Pointer
 from jitcache.wording import plural
 
@@ -24,6 +23,7 @@ _FLOAT_CODES = {"float16": "<e", "bfloat16": "<f", "float32": "<f", "float64": "
 _FIELD_CODES = {"pointer": "Q", "float16": "e", "bfloat16": "H", "float32": "f", "float64": "d"}
 _INTEGER_CODES = {1: "b", 2: "h", 4: "i", 8: "q"}
 _SLOT = 16  # each argument starts at a multiple of this, which suits any type
+_TENSOR_MAP_BYTES = 128
 _HALVES = {whole: half for half, whole in dtypes.COMPLEX.items()}
 _NUMBERS = (*dtypes.ITEMSIZE, *_HALVES)
 _RAW = (bytes, bytearray, memoryview, ctypes.Structure, ctypes.Union, ctypes.Array)
@@ -229,13 +229,32 @@ def _float(parameter: Parameter, value: Any, device: object) -> float:
 
 def struct_bytes(value: Any) -> bytes | None:
     """The bytes of a described value that can stand for any struct of its size."""
-    if type(value) is Array and value.library == "numpy" and value.size == 1:
+    if type(value) is Array and value.library.is_host_only and value.size == 1:
         value = value.owner  # an array of one record is how CuPy's users pass a struct
     numpy = sys.modules.get("numpy")
     is_record = numpy and isinstance(value, (numpy.void, numpy.ndarray)) and value.dtype.kind == "V"
     if is_record:
         return None if value.dtype.hasobject else bytes(value.tobytes())
-    return bytes(value) if isinstance(value, _RAW) else tensor_maps.read(value)
+    if isinstance(value, _RAW):
+        return bytes(value)
+    address_of = tensor_map_locator(type(value))
+    return ctypes.string_at(address_of(value), _TENSOR_MAP_BYTES) if address_of else None
+
+
+def tensor_map_locator(kind: type) -> Callable[[Any], int] | None:
+    """For cuda.bindings' or cuda.core's tensor maps, which are no buffers, a function from one to its address."""
+    if not kind.__module__.startswith("cuda."):
+        return None
+    if kind.__name__ in ("CUtensorMap", "CUtensorMap_st"):
+        return kind.getPtr  # type: ignore[attr-defined, no-any-return]
+    return _address_in_cuda_core if kind.__name__ == "TensorMapDescriptor" else None
+
+
+def _address_in_cuda_core(descriptor: object) -> int:
+    """Lay it out as a launch's argument, as cuda.core's own launcher does. It has no accessor."""
+    package = type(descriptor).__module__.rpartition(".")[0]
+    holder = sys.modules[f"{package}._kernel_arg_handler"].ParamHolder([descriptor])
+    return int(ctypes.c_void_p.from_address(holder.ptr).value or 0)
 
 
 def _struct(parameter: Parameter, value: Any, device: object) -> bytes:

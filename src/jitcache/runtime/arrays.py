@@ -1,10 +1,16 @@
-"""One description for torch tensors, CuPy and NumPy arrays, `__cuda_array_interface__` and DLPack."""
+"""One description for all arrays, and an adapter for each library: torch, CuPy, NumPy, and any other.
 
+No library is imported here. One whose array has arrived is in `sys.modules` already.
+"""
+
+import contextlib
+import ctypes
 import functools
 import math
 import operator
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from ctypes import POINTER, Structure, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitcache import dtypes
@@ -13,8 +19,16 @@ from jitcache.errors import ArgumentError
 if TYPE_CHECKING:
     from jitcache.runtime.devices import Host
 
+LEGACY_STREAM = 1  # how an array interface writes the default stream, which the driver also knows as 0
+
 _TYPE_CODES = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
 _PLAIN_TYPES = frozenset([int, float, bool, type(None)])
+
+_DLPACK_CUDA_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
+_DLPACK_READ_ONLY = 1
+_DLPACK_NAMES = {4: "bfloat16", 10: "float8_e4m3fn", 12: "float8_e5m2"}  # those that an array interface has no code for
+_DLPACK_CODES = {name: code for code, name in _DLPACK_NAMES.items()} | {"int": 0, "uint": 1, "float": 2, "bool": 6}
+_DLPACK_TYPE_CODES = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}  # as an array interface writes them
 
 
 class Array(NamedTuple):
@@ -26,14 +40,14 @@ class Array(NamedTuple):
     size: int  # in elements
     is_contiguous: bool
     device: int | None  # None: not on a device
-    library: str  # "torch", "cupy", "numpy" or "other"
+    library: "Library"
     owner: Any
     readonly: bool = False
     stream: int | None = None  # where its producer may still be writing it
     invalid_reason: str | None = None  # why its bytes are not what it says it holds
 
     @classmethod
-    def invalid(cls, owner: object, library: str, dtype: str, reason: str) -> "Array":
+    def invalid(cls, owner: object, library: "Library", dtype: str, reason: str) -> "Array":
         return cls(0, dtype, 1, (), (), 1, True, None, library, owner, invalid_reason=reason)
 
     @property
@@ -77,20 +91,12 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def library_of(value: object) -> str | None:
-    """The name of an array's library, or None for any other value. No library is imported to find out."""
-    for library, kind in (("torch", "Tensor"), ("cupy", "ndarray"), ("numpy", "ndarray")):
-        if isinstance(value, getattr(sys.modules.get(library), kind, ())):
-            return library
-    return "other" if hasattr(value, "__cuda_array_interface__") or hasattr(value, "__dlpack__") else None
-
-
 def describe_all(values: Sequence[object], host: "Host") -> list[Any]:
     """The same values, with each array replaced by its `Array`, also inside a `Pointer`."""
     return [value if type(value) in _PLAIN_TYPES else _described(value, host) for value in values]
 
 
-def arrays_in(values: Sequence[object]) -> list[Array]:
+def arrays_in(values: Iterable[object]) -> list[Array]:
     """The arrays among described values."""
     found = []
     for value in values:
@@ -101,55 +107,198 @@ def arrays_in(values: Sequence[object]) -> list[Array]:
 
 
 def mark_written(values: Iterable[object]) -> None:
-    """Bump the version of each torch tensor, so that autograd refuses to use a value that it had saved."""
-    if torch := sys.modules.get("torch"):
-        for value in values:  # torch 2.4 takes one at a time, and does not pass over those that have no version
-            tensor = value.target if type(value) is Pointer else value
-            if isinstance(tensor, torch.Tensor) and not tensor.is_inference():
-                torch.autograd.graph.increment_version(tensor)
+    """Tell the library of each array among described values that it has been written."""
+    for array in arrays_in(values):
+        array.library.mark_written(array.owner)
+
+
+def library_of(value: object) -> "Library | None":
+    """The adapter for an array, or None for any other value."""
+    for library in LIBRARIES:
+        if library.owns(value):
+            return library
+    return None
 
 
 def _described(value: Any, host: "Host") -> object:
-    torch = sys.modules.get("torch")
-    if torch and isinstance(value, torch.Tensor):
-        array = _from_torch(value, torch)
-    elif type(value) is Pointer:
+    if type(value) is Pointer:
         return Pointer(_described(value.target, host), value.check_dtype)
-    else:
-        library = library_of(value)
-        if library is None or (library == "numpy" and value.dtype.names and not value.shape):  # a struct by value
-            return value
-        has_interface = library != "other" or hasattr(value, "__cuda_array_interface__")
-        array = _from_interface(value, library) if has_interface else _from_dlpack(value)
+    library = library_of(value)
+    if library is None or (array := library.describe(value)) is None:
+        return value
     return array if array.invalid_reason else host.platform.locate(array, host.driver)
+
+
+class Library:
+    """The adapter of an array library. This base serves any array with `__cuda_array_interface__` or DLPack."""
+
+    tells_device = False  # otherwise the driver is asked who holds an array's address
+    is_host_only = False  # its arrays are copied from the host, whatever the platform makes of them
+    orders_named_streams = False  # whoever names a stream also orders it with the current one
+    can_resize = False  # an array's memory can be replaced while the array lives
+    has_graph_pools = True  # memory that is freed during a capture stays the graph's
+
+    def owns(self, value: object) -> bool:
+        return hasattr(value, "__cuda_array_interface__") or hasattr(value, "__dlpack__")
+
+    def describe(self, value: Any) -> Array | None:
+        """Describe one of its arrays, or return None for one that is passed by value."""
+        if (interface := getattr(value, "__cuda_array_interface__", None)) is not None:
+            return _from_interface(value, self, interface)
+        try:
+            exported = _Exported(value)
+        except (BufferError, RuntimeError, TypeError, ValueError, AttributeError) as error:
+            return Array.invalid(value, self, "", f"cannot be exported through DLPack ({error})")
+        return _from_interface(exported, self, exported.interface)
+
+    def current_stream(self, ordinal: int) -> int | None:
+        """The handle of its current stream on that device, or None if it has none or is not in use."""
+        return None
+
+    def stream_of(self, array: Array, ordinal: int) -> int | None:
+        """The stream that may have work on the array."""
+        return array.stream
+
+    def empty(self, like: Any, shape: Sequence[int] | None, dtype: str | None) -> Any:
+        """An uninitialised dense array on the device of `like`, or None if it cannot make one."""
+        return None
+
+    def needs_placing(self, like: Any) -> bool:
+        """Whether the platform must hear of a new array like this one."""
+        return True
+
+    def mark_written(self, value: Any) -> None:
+        """Note that a kernel has written the array."""
+
+    def register(self, extension: Any, array: Array) -> bool:
+        """Teach the C launcher to read such arrays, and return whether it can."""
+        return False
+
+
+class _Torch(Library):
+    tells_device = orders_named_streams = can_resize = True
+
+    def __init__(self) -> None:
+        self._readable_in_c: dict[type, bool] = {}
+
+    def owns(self, value: object) -> bool:
+        torch = sys.modules.get("torch")
+        return torch is not None and isinstance(value, torch.Tensor)
+
+    def describe(self, tensor: Any) -> Array:
+        dtype, itemsize = _torch_dtype(tensor.dtype)
+        if reason := _why_not_plain(tensor, sys.modules["torch"], "complex" in dtype):
+            return Array.invalid(tensor, self, dtype, reason)
+        shape, strides, size, is_dense = tuple(tensor.shape), tensor.stride(), tensor.numel(), tensor.is_contiguous()
+        try:
+            address, available = tensor.data_ptr(), tensor.untyped_storage().nbytes()
+        except (RuntimeError, NotImplementedError):
+            address = available = 0
+        if size:
+            # A storage can be resized under its views, which is how FSDP frees a parameter.
+            extent = size if is_dense else 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+            needed = (tensor.storage_offset() + extent) * itemsize
+            if not (address and available):
+                reason = "has no storage, as under vmap or after its storage was freed"
+            elif needed > available:
+                reason = f"needs {needed} bytes of its storage, which was shrunk to {available}"
+            if reason:
+                return Array.invalid(tensor, self, dtype, reason)
+        device = tensor.get_device() if tensor.is_cuda else None
+        fields = (address, dtype, itemsize, shape, strides, size, is_dense, device, self, tensor, False, None, None)
+        return tuple.__new__(Array, fields)  # twice as fast as Array()
+
+    def current_stream(self, ordinal: int) -> int | None:
+        torch = sys.modules.get("torch")
+        return int(torch._C._cuda_getCurrentRawStream(ordinal)) if torch and torch.cuda.is_initialized() else None
+
+    def stream_of(self, array: Array, ordinal: int) -> int | None:
+        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(ordinal)) if array.owner.is_cuda else None
+
+    def empty(self, like: Any, shape: Sequence[int] | None, dtype: str | None) -> Any:
+        torch: Any = sys.modules.get("torch")  # torch.compile traces this method and the next
+        if shape is None and dtype is None and like.is_contiguous():
+            return torch.empty_like(like)  # much the cheaper of the two
+        return like.new_empty(like.shape if shape is None else shape, dtype=dtype and getattr(torch, dtype))
+
+    def needs_placing(self, like: Any) -> bool:
+        torch: Any = sys.modules.get("torch")
+        return not (like.is_cuda or torch.compiler.is_dynamo_compiling() or like.is_meta or hasattr(like, "fake_mode"))
+
+    def mark_written(self, tensor: Any) -> None:
+        """Bump its version, so that autograd refuses to use a value that it had saved."""
+        if not tensor.is_inference():  # torch 2.4 does not pass over those, which have no version
+            sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+    def register(self, extension: Any, array: Array) -> bool:
+        torch, tensor, kind = sys.modules["torch"], array.owner, type(array.owner)
+        if kind not in self._readable_in_c:
+            self._readable_in_c[kind] = False
+            methods = (tensor.is_neg, tensor.storage_offset, tensor.untyped_storage, tensor.untyped_storage().nbytes)
+            functions = (torch.is_grad_enabled, torch._C._increment_version, torch.empty_like)
+            with contextlib.suppress(AttributeError, ValueError):  # before torch 2.10 there is no such capsule
+                extension.register_torch(kind, kind.__dlpack_c_exchange_api__, methods, functions)
+                self._readable_in_c[kind] = True
+        return self._readable_in_c[kind]
+
+
+class _CuPy(Library):
+    tells_device, has_graph_pools = True, False
+
+    def __init__(self) -> None:
+        self._types_in_c: set[type] = set()
+        self._dtypes_in_c: dict[object, int] = {}  # C reads this very dict
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+    def describe(self, value: Any) -> Array:
+        # Its own interface is slow to build, and names only the current stream.
+        layout = {"shape": value.shape, "strides": value.strides, "typestr": value.dtype.str}
+        return _from_interface(
+            value, self, {"data": (value.data.ptr, False), **layout}, value.itemsize, value.device.id
+        )
+
+    def current_stream(self, ordinal: int) -> int | None:
+        cupy = sys.modules.get("cupy")
+        return int(cupy.cuda.get_current_stream(ordinal).ptr) if cupy else None
+
+    def stream_of(self, array: Array, ordinal: int) -> int | None:
+        return self.current_stream(ordinal)
+
+    def empty(self, like: Any, shape: Sequence[int] | None, dtype: str | None) -> Any:
+        with like.device:
+            return sys.modules["cupy"].empty(like.shape if shape is None else shape, dtype or like.dtype)
+
+    def register(self, extension: Any, array: Array) -> bool:
+        if array.dtype in dtypes.ITEMSIZE:
+            self._dtypes_in_c[array.owner.dtype] = dlpack_type(array.dtype)
+        if (kind := type(array.owner)) not in self._types_in_c:
+            extension.register_cupy(kind, self._dtypes_in_c, sys.modules["cupy"].cuda.get_current_stream)
+            self._types_in_c.add(kind)
+        return True
+
+
+class _NumPy(Library):
+    tells_device = is_host_only = True
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
+
+    def describe(self, value: Any) -> Array | None:
+        is_struct = value.dtype.names and not value.shape
+        return None if is_struct else _from_interface(value, self, value.__array_interface__, value.itemsize)
+
+    def empty(self, like: Any, shape: Sequence[int] | None, dtype: str | None) -> Any:
+        return sys.modules["numpy"].empty(like.shape if shape is None else shape, dtype or like.dtype)
+
+
+LIBRARIES = TORCH, CUPY, NUMPY, OTHER = _Torch(), _CuPy(), _NumPy(), Library()
 
 
 @functools.cache
 def _torch_dtype(dtype: Any) -> tuple[str, int]:
     return str(dtype).removeprefix("torch."), dtype.itemsize
-
-
-def _from_torch(tensor: Any, torch: Any) -> Array:
-    dtype, itemsize = _torch_dtype(tensor.dtype)
-    if reason := _why_not_plain(tensor, torch, "complex" in dtype):
-        return Array.invalid(tensor, "torch", dtype, reason)
-    shape, strides, size, is_contiguous = tuple(tensor.shape), tensor.stride(), tensor.numel(), tensor.is_contiguous()
-    try:
-        address, available = tensor.data_ptr(), tensor.untyped_storage().nbytes()
-    except (RuntimeError, NotImplementedError):
-        address = available = 0
-    if size:
-        # A storage can be resized under its views, which is how FSDP frees a parameter.
-        extent = size if is_contiguous else 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
-        needed = (tensor.storage_offset() + extent) * itemsize
-        if not (address and available):
-            return Array.invalid(tensor, "torch", dtype, "has no storage, as under vmap or after its storage was freed")
-        if needed > available:
-            reason = f"needs {needed} bytes of its storage, which was shrunk to {available}"
-            return Array.invalid(tensor, "torch", dtype, reason)
-    device = tensor.get_device() if tensor.is_cuda else None
-    fields = (address, dtype, itemsize, shape, strides, size, is_contiguous, device, "torch", tensor, False, None, None)
-    return tuple.__new__(Array, fields)  # twice as fast as Array()
 
 
 def _why_not_plain(tensor: Any, torch: Any, is_complex: bool) -> str | None:
@@ -166,29 +315,12 @@ def _why_not_plain(tensor: Any, torch: Any, is_complex: bool) -> str | None:
     return "is a lazy negative view: call .resolve_neg() first" if tensor.is_neg() else None
 
 
-def _from_dlpack(value: object) -> Array:
-    from jitcache.runtime import dlpack
-
+def _from_interface(
+    value: object, library: Library, interface: Mapping[str, Any], itemsize: int = 0, device: int | None = None
+) -> Array:
     try:
-        return _from_interface(dlpack.Exported(value), "other")
-    except (BufferError, RuntimeError, TypeError, ValueError, AttributeError) as error:
-        return Array.invalid(value, "other", "", f"cannot be exported through DLPack ({error})")
-
-
-def _from_interface(value: Any, library: str) -> Array:
-    if library == "cupy":  # its interface is slow to build, and names only the current stream
-        dtype = value.dtype
-        interface = {"data": (value.data.ptr, False), "shape": value.shape, "strides": value.strides}
-        interface["typestr"] = dtype.str
-    else:
-        interface = value.__array_interface__ if library == "numpy" else value.__cuda_array_interface__
-    try:
-        (address, readonly), shape, typestr = (
-            interface["data"],
-            tuple(interface["shape"]),
-            interface["typestr"],
-        )
-        itemsize = value.itemsize if library != "other" else int(typestr[2:])
+        (address, readonly), shape, typestr = interface["data"], tuple(interface["shape"]), interface["typestr"]
+        itemsize = itemsize or int(typestr[2:])
         byte_strides = interface.get("strides") or [itemsize * stride for stride in dense_strides(shape)]
         strides = tuple(stride // itemsize for _, stride in zip(shape, byte_strides, strict=True))
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
@@ -200,7 +332,6 @@ def _from_interface(value: Any, library: str) -> Array:
         reason = "has strides that are no multiple of its element size"
     elif typestr[1] == "O":
         reason = "holds Python objects"
-    device = value.device.id if library == "cupy" else None
     dtype = _dtype(value, typestr, itemsize)
     size = math.prod(shape)
     dense = zip(shape, strides, dense_strides(shape), strict=True)
@@ -217,3 +348,59 @@ def _dtype(value: object, typestr: str, itemsize: int) -> str:
     if typestr[1] in _TYPE_CODES:
         return f"{_TYPE_CODES[typestr[1]]}{8 * itemsize}"
     return "bool" if typestr[1] == "b" else typestr
+
+
+@functools.cache
+def dlpack_type(name: str) -> int:
+    """A dtype as the C launcher knows it: DLPack's code << 8 | bits."""
+    code = next(code for prefix, code in _DLPACK_CODES.items() if name.startswith(prefix))
+    return code << 8 | 8 * dtypes.ITEMSIZE[name]
+
+
+class _DLTensor(Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("device", c_int32 * 2),
+        ("ndim", c_int32),
+        ("code", c_uint8),
+        ("bits", c_uint8),
+        ("lanes", c_uint16),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("byte_offset", c_uint64),
+    )
+
+
+class _DLManagedTensorVersioned(Structure):
+    _fields_ = (("version", c_uint32 * 2), ("manager", c_void_p * 2), ("flags", c_uint64), ("tensor", _DLTensor))
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _Exported:
+    """An array's DLPack capsule, as an array interface. Its producer frees it when this object dies."""
+
+    def __init__(self, array: Any) -> None:
+        # The producer makes the array ready on this stream, and the launch is then ordered with that.
+        stream = LEGACY_STREAM if array.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES else None
+        try:
+            self._capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
+        except TypeError:  # the standard's way to meet a producer from before version 1
+            self._capsule = array.__dlpack__(stream=stream)
+        name = _capsule_name(self._capsule)
+        address = _capsule_pointer(self._capsule, name)
+        versioned = _DLManagedTensorVersioned.from_address(address) if name == b"dltensor_versioned" else None
+        tensor = versioned.tensor if versioned else _DLTensor.from_address(address)
+        itemsize = tensor.bits * tensor.lanes // 8
+        self.dtype = _DLPACK_NAMES.get(tensor.code)
+        self.interface = {
+            "data": ((tensor.data or 0) + tensor.byte_offset, bool(versioned and versioned.flags & _DLPACK_READ_ONLY)),
+            "shape": tensor.shape[: tensor.ndim],
+            "strides": [itemsize * each for each in tensor.strides[: tensor.ndim]] if tensor.strides else None,
+            "typestr": f"<{_DLPACK_TYPE_CODES.get(tensor.code, 'V') if tensor.lanes == 1 else 'V'}{itemsize}",
+            "stream": stream,
+        }

@@ -1,10 +1,8 @@
 """Allocate arrays: in the caller's library for an operator's results, or straight from the driver."""
 
 import array
-import contextlib
 import ctypes
 import math
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,25 +51,16 @@ class Buffer:
 
 
 def empty(like: Any, name: str, shape: Sequence[int] | None = None, dtype: str | None = None) -> Any:
-    """An uninitialised dense array of `like`'s library, on its device. It launches no kernel."""
-    torch = sys.modules.get("torch")
-    if torch and isinstance(like, torch.Tensor):  # first, and plain enough for torch.compile to trace
-        if shape is None and dtype is None and like.is_contiguous():
-            result = torch.empty_like(like)  # much the cheaper of the two
-        else:
-            result = like.new_empty(like.shape if shape is None else shape, dtype=dtype and getattr(torch, dtype))
-        if like.is_cuda or torch.compiler.is_dynamo_compiling():
-            return result
-    elif isinstance(like, Buffer):
-        return Buffer(like.device, like.shape if shape is None else shape, dtype or like.dtype)
-    elif (library := arrays.library_of(like)) in ("cupy", "numpy"):
-        with like.device if library == "cupy" else contextlib.nullcontext():
-            result = sys.modules[library].empty(like.shape if shape is None else shape, dtype or like.dtype)
-    elif library:
-        raise ArgumentError(f"{name} is a {type(like).__name__}, and jitcache cannot allocate one. Pass out=.")
-    else:
+    """An uninitialised dense array of `like`'s library, on its device. This launches no kernel."""
+    library = arrays.library_of(like)
+    if library is None:
         raise ArgumentError(f"{name} must be a torch tensor or a CuPy array, not {type(like).__name__}.")
-    if not getattr(like, "is_meta", False) and not hasattr(like, "fake_mode"):
+    if isinstance(like, Buffer):
+        return Buffer(like.device, like.shape if shape is None else shape, dtype or like.dtype)
+    result = library.empty(like, shape, dtype)
+    if result is None:
+        raise ArgumentError(f"{name} is a {type(like).__name__}, and jitcache cannot allocate one. Pass out=.")
+    if library.needs_placing(like):
         devices.host().platform.on_allocate(result, like)
     return result
 
@@ -79,8 +68,8 @@ def empty(like: Any, name: str, shape: Sequence[int] | None = None, dtype: str |
 def workspaces(name: str, sizes: Sequence[int], like: Any) -> tuple[Any, ...]:
     """Arrays of so many bytes. The caller never sees them, and so cannot keep them for as long as its graph."""
     made = tuple([empty(like, name, (size,), "uint8") for size in sizes])
-    if arrays.library_of(like) == "cupy":  # torch gives each graph a pool of its own
-        stream = sys.modules["cupy"].cuda.get_current_stream(like.device.id).ptr
+    if (library := arrays.library_of(like)) and not library.has_graph_pools:
+        stream = library.current_stream(like.device.id)
         if stream and streams.is_capturing(devices.host().driver, stream):
             _captured.append(made)
     return made
@@ -108,11 +97,8 @@ def to_ints(source: Any, name: str) -> list[int]:
 def from_ints(like: Any, name: str, numbers: Sequence[int]) -> Any:
     """As `empty`, for an int32 vector that holds `numbers`."""
     refuse_tracer(f"the copy of {name} to the device")
-    host, result, data = (
-        devices.host(),
-        empty(like, name, (len(numbers),), "int32"),
-        array.array("i", numbers).tobytes(),
-    )
+    host, result = devices.host(), empty(like, name, (len(numbers),), "int32")
+    data = array.array("i", numbers).tobytes()
     values = arrays.describe_all([result], host)
     device = host.device_for(values)
     with device.entered():

@@ -1,19 +1,21 @@
-"""A CUDA context, and the code that is loaded in it."""
+"""A CUDA context, and the code and the variables that are loaded in it."""
 
+import re
 from _thread import RLock
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from jitcache import counters, driver_api
 from jitcache.artifacts import keys
 from jitcache.artifacts.artifact import Artifact, metadata_of
 from jitcache.artifacts.fetch import fetch
+from jitcache.compiler import symbols
 from jitcache.errors import LaunchError
 from jitcache.runtime import streams
 from jitcache.runtime.driver import DriverError
 from jitcache.runtime.function import Function
 from jitcache.runtime.launch_errors import launch_error
-from jitcache.runtime.variable_users import VariableUsers
-from jitcache.templates.template import Source
+from jitcache.templates import scan
+from jitcache.templates.template import Source, label
 
 if TYPE_CHECKING:
     from jitcache.runtime.devices import Device
@@ -74,3 +76,65 @@ class Context:
 
     def __exit__(self, *exception: object) -> None:
         pass
+
+
+class VariableUse(NamedTuple):
+    name: str
+    symbol: str
+    is_written: bool
+    is_unset: bool = False  # it is a `__constant__` with no initialiser
+
+
+class VariableUsers:
+    """Who has used each variable of each file, so as to refuse a kernel that would not see what it does under nvcc.
+
+    A kernel from `get` is loaded alone, with its own copy of its file's variables, which nothing else can reach.
+    """
+
+    def __init__(self) -> None:
+        self._users: dict[object, dict[tuple[str, bool], Source]] = {}  # by variable; then by user, and if it writes
+        self._added: set[Function] = set()
+
+    def add_kernel(self, source: Source, function: Function) -> None:
+        if function not in self._added:
+            for use in variables_used(source, function):
+                self._add(source, use)
+            self._added.add(function)
+
+    def add_host(self, source: Source, name: str, is_written: bool) -> None:
+        self._add(source, VariableUse(name, "", is_written))
+
+    def _add(self, source: Source, use: VariableUse) -> None:
+        filename = source.unit.filename
+        if use.is_unset and not source.entries:
+            raise LaunchError(
+                f"{source.entry} reads the __constant__ {use.name} of {filename}, which nothing can set for a kernel "
+                "that is loaded alone. Take the kernel from jitcache.module, and set the variable with its write()."
+            )
+        users = self._users.setdefault((*source.unit.files.items(), source.options, use.name), {})
+        for (name, writes), other in list(users.items()):
+            if name != label(source) and (writes or use.is_written) and not (source.entries and other.entries):
+                raise LaunchError(
+                    f"{label(source)} and {name} both use the variable {use.name} of {filename}, but each is loaded "
+                    "with its own copy of it. Take all the kernels that share it from one jitcache.module."
+                )
+        users[label(source), use.is_written] = source
+
+
+def variables_used(source: Source, function: Function) -> list[VariableUse]:
+    """The variables of the source's own files that the function uses, but for those that are declared const."""
+    if not function.effects.variables:
+        return []
+    ptx, texts = function.artifact.ptx, source.unit.files.values()
+    declared, spaces = symbols.variables(ptx, texts), symbols.variable_spaces(ptx)
+    code, uses = "\n".join(map(scan.blank, texts)), []
+    for symbol, is_written in function.effects.variables.items():
+        if (name := symbols.demangle(symbol)) not in declared:
+            continue
+        # The PTX tells neither what is const, nor an initialiser of zeros from none.
+        pattern = rf"([^;{{}}()\n]*)\b{name.rpartition('::')[2]}\b\s*(?:\[[^\]]*\]\s*)*([=,;{{(])"
+        qualifiers, follower = match.groups() if (match := re.search(pattern, code)) else ("", ";")
+        if not re.search(r"\bconst(?:expr)?\b[^*]*$", qualifiers):
+            is_unset = spaces[symbol] == "const" and follower in ",;" and not symbols.has_initialiser(ptx, symbol)
+            uses.append(VariableUse(name, symbol, is_written, is_unset))
+    return uses

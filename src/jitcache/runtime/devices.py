@@ -5,11 +5,10 @@ import ctypes
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitcache import settings
 from jitcache.artifacts.fetch import Destination
-from jitcache.compiler.gpus import DeviceCaps
 from jitcache.compiler.target import Target
 from jitcache.driver_api import DeviceAttribute
 from jitcache.errors import ArgumentError, NoDeviceError
@@ -22,6 +21,9 @@ from jitcache.runtime.driver import Driver
 from jitcache.runtime.platform import Platform, choose
 from jitcache.tracing import outside_graphs
 from jitcache.wording import plural
+
+if TYPE_CHECKING:
+    from jitcache.compiler.gpus import DeviceCaps
 
 _ADDRESSES = range(1 << 16, 1 << 57)  # the driver need not be asked about other numbers
 
@@ -59,8 +61,10 @@ class Device:
         return Destination(Target(self.sm), self.driver.version, str(self))
 
     @cached_property
-    def caps(self) -> DeviceCaps:
-        """Its capabilities, capped at its model's usual ones so that it selects only what a build host has warmed."""
+    def caps(self) -> "DeviceCaps":
+        """The capabilities, capped at those usual for the model, so that calls select only what warmup builds."""
+        from jitcache.compiler.gpus import DeviceCaps  # only operators ask
+
         usual = DeviceCaps.of(self.sm, self.name)
         return usual._replace(shared_limit=min(self.shared_limit, usual.shared_limit))
 

@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitcache import dtypes, structs, tracing
 from jitcache.compiler.signature import Parameter
-from jitcache.runtime import arguments, streams, tensor_maps, watching
+from jitcache.runtime import arguments, arrays, streams
 from jitcache.runtime.arrays import Array, Pointer
 from jitcache.runtime.config import Launch, LaunchConfig
-from jitcache.runtime.function import Function
-from jitcache.runtime.modes import GridLimits
+from jitcache.runtime.function import Function, GridLimits
 from jitcache.structs import i32, i64, u64
 
 if TYPE_CHECKING:
@@ -40,11 +39,6 @@ _DRIVER_FUNCTIONS = (
 _KINDS = ("pointer", "integer", "float16", "bfloat16", "float32", "float64", "bytes")
 _NUMPY_SCALARS = {"i": 4, "u": 4, "f": 8, "b": 16}
 _STRUCT = 32
-
-_DLPACK_CODES = {"int": 0, "uint": 1, "bfloat": 4, "bool": 6, "float8_e4m3fn": 10, "float8_e5m2": 12, "float": 2}
-
-_known_types: dict[type, bool] = {}  # whether C can read the arrays of a type
-_cupy_dtypes: dict[Any, int] = {}
 
 
 class _LoadedRecord(NamedTuple):
@@ -133,7 +127,7 @@ def end_session() -> None:
 def _can_launch(function: Function) -> bool:
     """Whether C can launch this function. If so, C's session is started, unless it is running."""
     host = function.device.host
-    if host.settings.sync or watching.watchers or function.context is not function.device.primary:
+    if host.settings.sync or function.context is not function.device.primary:
         return False
     if len(function.signature) > _fastpath.MAX_ARGUMENTS or function.packer.size > _fastpath.MAX_BYTES:
         return False
@@ -159,31 +153,13 @@ def _register_types(values: Sequence[object]) -> bool:
     for value in values:
         target = value.target if type(value) is Pointer else value
         if type(target) is Array:
-            if target.library == "cupy" and target.dtype in dtypes.ITEMSIZE:
-                _cupy_dtypes[target.owner.dtype] = _dtype_code(target.dtype)
-            if (kind := type(target.owner)) not in _known_types:
-                _known_types[kind] = _register_array_type(kind, target)
-            if not _known_types[kind]:
+            if not target.library.register(_fastpath, target):
                 return False
-        elif getter := tensor_maps.address_getter(type(value)):
-            _fastpath.register_tensor_map(type(value), getter)
+        elif address_of := arguments.tensor_map_locator(type(value)):
+            _fastpath.register_tensor_map(type(value), address_of)
         elif isinstance(value, (ctypes.Structure, ctypes.Union)):
             _fastpath.register_value(type(value), _STRUCT)
     return True
-
-
-def _register_array_type(kind: Any, array: Array) -> bool:
-    if array.library == "cupy":
-        _fastpath.register_cupy(kind, _cupy_dtypes, sys.modules["cupy"].cuda.get_current_stream)
-        return True
-    if array.library == "torch":
-        torch, tensor = sys.modules["torch"], array.owner
-        methods = (tensor.is_neg, tensor.storage_offset, tensor.untyped_storage, tensor.untyped_storage().nbytes)
-        functions = (torch.is_grad_enabled, torch._C._increment_version, torch.empty_like)
-        with contextlib.suppress(AttributeError, ValueError):  # before torch 2.10 there is no such capsule
-            _fastpath.register_torch(kind, kind.__dlpack_c_exchange_api__, methods, functions)
-            return True
-    return False
 
 
 @functools.cache
@@ -202,15 +178,9 @@ def _register_tracers(torch: Any) -> bool:
     return False
 
 
-@functools.cache
-def _dtype_code(name: str) -> int:
-    code = next(code for prefix, code in _DLPACK_CODES.items() if name.startswith(prefix))
-    return code << 8 | 8 * dtypes.ITEMSIZE[name]
-
-
 def _dtype_bit(name: str) -> int:
     """`dtype_bit` in fastpath.h."""
-    return 1 << 4 * (_dtype_code(name) >> 8) + dtypes.ITEMSIZE[name].bit_length() - 1
+    return 1 << 4 * (arrays.dlpack_type(name) >> 8) + dtypes.ITEMSIZE[name].bit_length() - 1
 
 
 @functools.cache  # a function is never unloaded

@@ -121,7 +121,7 @@ class Kernel(KernelBase):
         return int(_launcher().occupancy(self, block, shared_bytes, device))
 
     def load(self, context: "Context", stream: int) -> "Function":
-        """Its function in `context`, which must be current. The first time, that may need a compile."""
+        """Return the kernel's function in `context`, which must be current. The first call may compile."""
         if context not in self._functions:
             self._functions[context] = context.load(self._select(context.fetch(self.source)), stream)
         return self._functions[context]

@@ -2,28 +2,68 @@
 
 import contextlib
 import ctypes
-from collections.abc import Iterator, Sequence
-from typing import Any
+import os
+from _thread import get_ident
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from jitcache import counters
 from jitcache.artifacts.artifact import metadata_of
 from jitcache.driver_api import FunctionAttribute
 from jitcache.errors import ArgumentError
-from jitcache.runtime import arrays, devices, fastpath, streams, variable_users, watching
+from jitcache.runtime import arrays, devices, fastpath, streams
 from jitcache.runtime.arrays import Array
 from jitcache.runtime.config import Launch, LaunchConfig
+from jitcache.runtime.context import variables_used
 from jitcache.runtime.devices import Device
 from jitcache.runtime.function import Function
 from jitcache.runtime.kernel import Kernel
 from jitcache.runtime.launch_errors import refuse_tracer
 
 
+class LaunchEvent(NamedTuple):
+    """A launch, or an operator's launches, that has passed its checks and is about to be made."""
+
+    kernels: tuple[Kernel, ...]  # none if the grid is empty
+    stream: int
+    written: list[Array]
+
+
+Hook = Callable[[LaunchEvent], None]
+
+hooks: dict[int, Hook] = {}  # by thread. While there is any, every launch goes through Python.
+os.register_at_fork(after_in_child=hooks.clear)
+
+
+def current_hook() -> Hook | None:
+    return hooks.get(get_ident()) if hooks else None
+
+
+@contextlib.contextmanager
+def hooked(hook: Hook | None) -> Iterator[None]:
+    """Call `hook`, or with None nothing, before each of this thread's launches. An enclosing hook does not see them."""
+    outer = current_hook()
+    _set_hook(hook)
+    try:
+        yield
+    finally:
+        _set_hook(outer)
+
+
+def _set_hook(hook: Hook | None) -> None:
+    if hook is None:
+        hooks.pop(get_ident(), None)
+    else:
+        hooks[get_ident()] = hook
+        fastpath.end_session()
+
+
 def launch(kernel: Kernel, configuration: Any, arguments: Sequence[object]) -> None:
     """Carry out `kernel[configuration](*arguments)`."""
     config, host = LaunchConfig.from_brackets(configuration), devices.host()
     refuse_tracer("a kernel's launch")
-    watcher = watching.current()
-    if watcher is None:
+    hook = current_hook()
+    if hook is None:
         kernel.record(host.settings.record)
     values = arrays.describe_all(arguments, host)
     found, device = arrays.arrays_in(values), host.named(config.device, values)
@@ -40,17 +80,17 @@ def launch(kernel: Kernel, configuration: Any, arguments: Sequence[object]) -> N
             if type(configuration) is LaunchConfig or function.mode_rules.bind_plain_launches:
                 config = function.mode_rules.complete(config)
                 limits = function.mode_rules.check(config)
-            if watcher:
-                watcher(watching.Launched((kernel,), queue.stream, _written(kernel, function, values)))
+            if hook:
+                hook(LaunchEvent((kernel,), queue.stream, _written(kernel, function, values)))
             host.platform.on_launch(function, values)
             function.launch(config, queue, fields)
-            arrays.mark_written([arguments[index] for index in function.packer.written])
+            arrays.mark_written([values[index] for index in function.packer.written])
             counters.add("python_launches")
-        elif watcher:  # as on a rank that has no tokens this step
-            watcher(watching.Launched((), queue.stream, []))
-    if watcher:
+        elif hook:  # as on a rank that has no tokens this step
+            hook(LaunchEvent((), queue.stream, []))
+    if hook:
         kernel.record(host.settings.record)  # only now, since a candidate that does not compile would spoil a manifest
-    if fastpath.available and not watching.watchers:
+    if fastpath.available and not hooks:
         if limits:
             fastpath.approve(function, configuration[4:], config, limits)
         fastpath.register_kernel(kernel, function, values)
@@ -60,12 +100,12 @@ def _written(kernel: Kernel, function: Function, values: Sequence[object]) -> li
     """The arrays and the variables that a launch can write."""
     written = arrays.arrays_in([values[index] for index in function.packer.written])
     device, module = function.device, function.context.load_module(function.artifact, 0)
-    for variable in variable_users.used_by(kernel.source, function):
+    for variable in variables_used(kernel.source, function):
         if variable.is_written:
             size = ctypes.c_size_t()
             address = device.driver.query("cuModuleGetGlobal_v2", size, module, variable.symbol.encode())
             written.append(
-                Array(address, "uint8", 1, (size.value,), (1,), size.value, True, device.ordinal, "other", None)
+                Array(address, "uint8", 1, (size.value,), (1,), size.value, True, device.ordinal, arrays.OTHER, None)
             )
     return written
 

@@ -2,17 +2,16 @@
 
 import ctypes
 import os
-import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jitcache import settings
 from jitcache.driver_api import PROTOTYPES
 from jitcache.errors import NoDeviceError
+from jitcache.runtime.arrays import LIBRARIES, Array
 
 if TYPE_CHECKING:
     from jitcache.artifacts.artifact import Artifact
-    from jitcache.runtime.arrays import Array
     from jitcache.runtime.driver import Driver
     from jitcache.runtime.function import Function
 
@@ -61,19 +60,18 @@ class Platform:
                 raise NoDeviceError(f"the NVIDIA driver is too old (it lacks {name}): jitcache needs 525 or later.")
         return {name: ctypes.CFUNCTYPE(ctypes.c_int, *types)((name, library)) for name, types in PROTOTYPES.items()}
 
-    def locate(self, array: "Array", driver: "Driver") -> "Array":
-        """The array with its device filled in. torch and CuPy have told theirs already."""
-        if array.library != "other":
+    def locate(self, array: Array, driver: "Driver") -> Array:
+        """The array with its device filled in."""
+        if array.library.tells_device:
             return array
         return array._replace(device=driver.device_holding(array.address) if array.size else None)
 
     def default_stream(self, ordinal: int) -> int:
         """The stream for a launch whose arguments name none: the current one of the library in use."""
-        torch = sys.modules.get("torch")
-        if torch and torch.cuda.is_initialized():
-            return int(torch._C._cuda_getCurrentRawStream(ordinal))
-        cupy = sys.modules.get("cupy")
-        return int(cupy.cuda.get_current_stream(ordinal).ptr) if cupy else 0
+        for library in LIBRARIES:
+            if (stream := library.current_stream(ordinal)) is not None:
+                return stream
+        return 0
 
     def take_fault(self) -> str | None:
         """What is known of this thread's last failed driver call, beyond its error code."""

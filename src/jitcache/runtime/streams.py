@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitcache.driver_api import Error, EventFlag
 from jitcache.errors import ArgumentError
-from jitcache.runtime.arrays import Array
+from jitcache.runtime.arrays import LEGACY_STREAM, Array
 from jitcache.runtime.driver import Driver
 
 if TYPE_CHECKING:
     from jitcache.runtime.devices import Device
 
-_LEGACY = 1  # how an array interface spells the default stream, which the driver also knows as 0
-_PER_THREAD = 2  # the other default stream
+_PER_THREAD = 2  # the per-thread default stream
 _MAX_SHARED_BYTES = 256 << 10  # a handle is the address of an allocation, and lies far above this
 
 
@@ -52,30 +51,24 @@ def queue_for(arrays: Sequence[Array], device: "Device", stream: object = None) 
     by_source: dict[object, int] = {}  # each library is asked once
     for array in arrays:
         source = array.stream or array.library
-        if source not in by_source and (found := _current(array, device.ordinal)) is not None:
+        if source not in by_source and (found := array.library.stream_of(array, device.ordinal)) is not None:
             by_source[source] = found
     if type(stream) is int and 0 <= stream <= _PER_THREAD:
         # This may be the 0 of `<<<grid, block, 0>>>`. Work that is ordered with both streams suits either reading.
         current = queue_for(arrays, device)
-        return Queue(current.stream, {*current.producers, stream or _LEGACY} - {current.stream or _LEGACY})
+        return Queue(current.stream, {*current.producers, stream or LEGACY_STREAM} - {current.stream or LEGACY_STREAM})
     if stream is not None:
         handle = handle_of(stream)
-        by_source.pop("torch", None)  # in torch, whoever names a stream also orders it
+        for array in arrays:
+            if array.library.orders_named_streams:
+                by_source.pop(array.library, None)
     elif by_source:
         handle = next(iter(by_source.values()))
         if len(by_source) == 1:
             return Queue(handle, ())
     else:
         handle = device.host.platform.default_stream(device.ordinal)
-    return Queue(handle, {each or _LEGACY for each in by_source.values()} - {handle or _LEGACY})
-
-
-def _current(array: Array, ordinal: int) -> int | None:
-    if array.library == "torch" and array.owner.is_cuda:
-        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(ordinal))
-    if array.library == "cupy":
-        return int(sys.modules["cupy"].cuda.get_current_stream(ordinal).ptr)
-    return array.stream
+    return Queue(handle, {each or LEGACY_STREAM for each in by_source.values()} - {handle or LEGACY_STREAM})
 
 
 @contextlib.contextmanager

@@ -30,7 +30,7 @@ def write(source: Source, name: str, value: object, given_device: object, stream
     refuse_tracer(f"the write of {name}")
     host = devices.host()
     (described,) = values = arrays.describe_all([value], host)
-    on_device = [each for each in arrays.arrays_in(values) if each.device is not None and each.library != "numpy"]
+    on_device = [each for each in arrays.arrays_in(values) if each.device is not None and not each.library.is_host_only]
     device = host.named(given_device, values)
     queue = streams.queue_for(on_device, device, stream)
     with _found(source, name, "write", device, queue.stream) as (variable, address):
@@ -114,7 +114,7 @@ def _check(array: Array, variable: Variable) -> None:
         )
     if variable.kind in dtypes.ITEMSIZE:
         _check_shape(array.shape, variable)
-    if not array.is_contiguous and array.library != "numpy":
+    if not array.is_contiguous and not array.library.is_host_only:
         raise Mismatch(f"needs a contiguous array, but got the shape {array.shape} with the strides {array.strides}")
 
 
@@ -129,7 +129,7 @@ def _host_bytes(value: Any, variable: Variable, device: Device) -> bytes:
     if type(value) is Array:
         return (
             bytes(value.owner.tobytes())
-            if value.library == "numpy"
+            if value.library.is_host_only
             else ctypes.string_at(value.address, len(value.span))
         )
     parameter = _as_parameter(variable)

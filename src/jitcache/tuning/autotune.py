@@ -1,21 +1,24 @@
 """The decorator: bind a call's arguments, and remember each key's winner."""
 
 import contextlib
+import enum
 import functools
 import inspect
 import itertools
 import math
+import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from jitcache import counters
+from jitcache import counters, dtypes
 from jitcache.artifacts.tunings import Problem
+from jitcache.cache.entry import digest
 from jitcache.errors import ArgumentError
 from jitcache.runtime import arrays, devices, streams
 from jitcache.runtime.devices import Device
+from jitcache.runtime.kernel import Kernel
 from jitcache.tracing import outside_graphs
-from jitcache.tuning import spelling
-from jitcache.tuning.search import Search, is_zero
+from jitcache.tuning.tuner import Tuner, is_zero, kernel_digest
 from jitcache.wording import suggest
 
 MAX_CANDIDATES = 10_000
@@ -79,9 +82,9 @@ class _Tuned:
     ) -> None:
         self._function, self._candidates, self._key, self._restore = function, candidates, key, restore
         self._name = getattr(function, "__qualname__", type(function).__name__)
-        self._definition = spelling.definition(function)
+        self._definition = _source_digest(function)
         self._labels = [
-            ", ".join(f"{name}={spelling.spell(value, f'space[{name!r}]')}" for name, value in each.items())
+            ", ".join(f"{name}={_stable_repr(value, f'space[{name!r}]')}" for name, value in each.items())
             for each in candidates
         ]
         self._parameters = parameters = inspect.signature(function).parameters
@@ -112,10 +115,10 @@ class _Tuned:
         try:
             winner = self._winners.get(identity)
         except TypeError:
-            identity = *identity[:2], self._spell(key), *identity[3:]
+            identity = *identity[:2], self._key_repr(key), *identity[3:]
             winner = self._winners.get(identity)
         if winner is None and (winner := self._winners.get(_with_zeros(identity, arguments, keywords))) is None:
-            return self._search(identity, key, device, arguments, keywords)
+            return self._tune(identity, key, device, arguments, keywords)
         loads = counters.value("loads")
         result = self._function(*arguments, **keywords, **winner)
         if counters.value("loads") != loads:  # a kernel may have been edited
@@ -134,10 +137,10 @@ class _Tuned:
     def _by_name(self, arguments: tuple[Any, ...], keywords: Keywords) -> Keywords:
         return {**self._defaults, **dict(zip(self._positional, arguments, strict=False)), **keywords}
 
-    def _spell(self, key: object) -> str:
-        return spelling.spell(key, f"the key of {self._name}")
+    def _key_repr(self, key: object) -> str:
+        return _stable_repr(key, f"the key of {self._name}")
 
-    def _search(
+    def _tune(
         self, identity: object, key: object, device: Device, arguments: tuple[Any, ...], keywords: Keywords
     ) -> Any:
         named = self._by_name(arguments, keywords)
@@ -146,13 +149,15 @@ class _Tuned:
         given = [*arguments, *keywords.values()]
         found = arrays.arrays_in(arrays.describe_all(given, device.host))
         stream = streams.queue_for(found, device, named.get("stream")).stream
-        problem = Problem(self._name, self._definition, self._labels, self._spell(key), device.name, f"sm_{device.sm}")
+        problem = Problem(
+            self._name, self._definition, self._labels, self._key_repr(key), device.name, f"sm_{device.sm}"
+        )
 
         def run(index: int) -> Any:
             return self._function(*arguments, **keywords, **self._candidates[index])
 
-        with contextlib.closing(Search(problem, run, given, device, stream)) as search:
-            outcome = search.settle()
+        with contextlib.closing(Tuner(problem, run, given, device, stream)) as tuner:
+            outcome = tuner.settle()
         if outcome.is_final:
             self._winners[identity] = self._candidates[outcome.winner]
         elif outcome.is_empty and any(map(is_zero, given)):  # a rank with no tokens must not search at each step
@@ -163,3 +168,39 @@ class _Tuned:
 def _with_zeros(identity: object, arguments: tuple[Any, ...], keywords: Keywords) -> object:
     """An identity that a call with no work does not share with a call that has some."""
     return identity, *(name for name, value in (*enumerate(arguments), *keywords.items()) if is_zero(value))
+
+
+def _stable_repr(value: object, what: str) -> str:
+    """Text for a key or a candidate that is the same in every process. `what` names the value in an error."""
+    if isinstance(value, enum.Enum):
+        return f"{type(value).__name__}.{value.name}"
+    if value is None or isinstance(value, bool | str):
+        return repr(str(value) if isinstance(value, str) else value)
+    if isinstance(value, numbers.Real):
+        return repr(int(value) if isinstance(value, numbers.Integral) else float(value))
+    if isinstance(value, tuple | list):
+        return f"({', '.join(_stable_repr(each, what) for each in value)}{',' * (len(value) == 1)})"
+    if isinstance(value, Mapping):
+        return (
+            "{" + ", ".join(sorted(f"{_stable_repr(k, what)}: {_stable_repr(v, what)}" for k, v in value.items())) + "}"
+        )
+    if isinstance(value, Kernel):
+        return f"{value.member or value.source.entry}@{kernel_digest(value)[:12]}"
+    if type(value).__name__.lower().endswith("dtype") or dtypes.name_of(type(value)) == "bool":
+        return str(value).removeprefix("torch.")
+    if isinstance(name := getattr(value, "__qualname__", None), str):  # a class or a function
+        return name
+    raise ArgumentError(
+        f"{what} holds a {type(value).__name__}, which other ranks could not recognise. "
+        "Use numbers, strings, dtypes, shapes, and tuples of those."
+    )
+
+
+def _source_digest(function: Callable[..., Any]) -> str:
+    """A digest of its source, which unlike bytecode is the same in each Python. Its module's name may vary by rank."""
+    try:
+        source = inspect.getsource(function)
+    except (OSError, TypeError):  # as under `python -c`
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        source = code.co_code.hex() if code else ""
+    return digest([("source", source)])

@@ -10,7 +10,7 @@ from jitcache.runtime.arrays import Array
 from jitcache.runtime.buffers import Buffer
 from jitcache.runtime.devices import Host
 from jitcache.runtime.driver import DriverError
-from jitcache.runtime.watching import Launched
+from jitcache.runtime.launcher import LaunchEvent
 
 
 class Copy:
@@ -30,7 +30,7 @@ class Copy:
         self._move(self._address, self._span.start, "cuMemcpyDtoHAsync_v2")
 
     def restore(self) -> None:
-        if arrays.library_of(self._array.owner) == "torch":
+        if self._array.library.can_resize:
             (now,) = arrays.describe_all([self._array.owner], self._host)
             if now.invalid_reason or now.span != self._span:  # it was resized, and its old memory may be another's
                 return
@@ -72,7 +72,7 @@ class Snapshot:
             if self._needs_copy(array):
                 self._arguments[array.span] = Copy(array, host)
 
-    def before_launch(self, launch: Launched, kernels: object) -> None:
+    def before_launch(self, launch: LaunchEvent, kernels: object) -> None:
         """`kernels` identifies the launch's kernels from one run to the next."""
         for array in filter(self._needs_copy, launch.written):
             write = kernels, array.span

@@ -44,7 +44,7 @@ def shape_of(op: Decoder) -> Shape:
 
 
 def warp_fragments(shape: Shape, kinds: list[str]) -> list[Fragment]:
-    """Those of D, A, B and C, whose types are `kinds`."""
+    """The fragments of D, A, B and C, whose types are `kinds`."""
     (m, n, k), (d, a, b, c) = shape, kinds
     return [
         Fragment.accumulator(d, m, n),

@@ -13,7 +13,7 @@ from jitcache.errors import ArgumentError, UnsupportedDeviceError
 from jitcache.ops.framework import overlap
 from jitcache.ops.framework.plan import Gpu, Operand, Plan, Planner
 from jitcache.ops.framework.variants import Candidates
-from jitcache.runtime import arguments, arrays, devices, launcher, streams, watching
+from jitcache.runtime import arguments, arrays, devices, launcher, streams
 from jitcache.runtime.arrays import Array
 from jitcache.runtime.buffers import empty, workspaces
 from jitcache.runtime.config import Launch
@@ -144,12 +144,15 @@ class Operator(Generic[P, R]):
             values = values + arrays.describe_all(allocate(given[0]), device.host)
             if reason := values[-1].invalid_reason:  # as under a FakeTensorMode
                 raise ArgumentError(f"{self.name}: its new workspace {reason}.")
-        if watcher := watching.current():
-            written = arrays.arrays_in([values[position] for position in self._written])
-            watcher(watching.Launched(tuple(each.kernel for each in plan.launches), queue.stream, written))
-        if plan.launches and not self._plans.add_and_replay(plan.launches, functions, allocate, given, values):
+        written = [values[position] for position in self._written]
+        if hook := launcher.current_hook():
+            kernels = tuple(each.kernel for each in plan.launches)
+            hook(launcher.LaunchEvent(kernels, queue.stream, arrays.arrays_in(written)))
+        if not plan.launches:
+            return
+        if launcher.hooks or not self._plans.add_and_replay(plan.launches, functions, allocate, given, values):
             launcher.launch_plan(plan.launches, values, device, queue)
-            arrays.mark_written([given[position] for position in self._written])
+            arrays.mark_written(written)
 
     def _recorded_candidates(self, manifest: str, **settings: Value) -> Sequence[Candidates]:
         """Add the settings to the manifest before a kernel is loaded, which a frozen process may refuse."""

@@ -5,25 +5,34 @@ holds if it launched what it did when it was timed.
 """
 
 import contextlib
+import ctypes
 import functools
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jitcache import counters, log, settings
-from jitcache.artifacts import stores
+from jitcache.artifacts import keys, stores
 from jitcache.artifacts.tunings import Problem, Tuning
 from jitcache.cache.entry import TUNING, Key, digest
 from jitcache.cache.store import Hit
+from jitcache.compiler.target import Target
 from jitcache.errors import CompileError, JitCacheError, LaunchError, NotWarmedError, UnsupportedDeviceError
 from jitcache.log import progress
-from jitcache.runtime import arrays, streams, watching
+from jitcache.runtime import arrays, launcher, streams
+from jitcache.runtime.buffers import Buffer
 from jitcache.runtime.devices import Device
+from jitcache.runtime.driver import DriverError
+from jitcache.runtime.kernel import Kernel
 from jitcache.runtime.launch_errors import is_fault
-from jitcache.tuning import spelling
 from jitcache.tuning.snapshot import Snapshot
-from jitcache.tuning.timing import Timer
 from jitcache.wording import indented, plural
+
+_ANY_TARGET = Target(0)
+_BUDGET_MILLISECONDS = 25
+_MIN_RUNS, _MAX_RUNS = 3, 50
+_FLUSH_BYTES_PER_SM = 512 << 10  # copying this much reads and writes more than any GPU's L2 holds
 
 
 class Outcome(NamedTuple):
@@ -35,7 +44,7 @@ class Outcome(NamedTuple):
 
 class _Trial(NamedTuple):
     result: Any
-    launches: list[watching.Launched]
+    launches: list[launcher.LaunchEvent]
     kernels: str | None  # a digest; None if the candidate was passed over
 
     @property
@@ -43,8 +52,8 @@ class _Trial(NamedTuple):
         return any(each.kernels for each in self.launches)
 
 
-class Search:
-    """One call of a tuned function that has no winner yet. Close it afterwards."""
+class Tuner:
+    """Finds the winner for one call of a tuned function that has none yet. Close it afterwards."""
 
     def __init__(
         self, problem: Problem, run: Callable[[int], Any], arguments: Sequence[object], device: Device, stream: int
@@ -55,7 +64,7 @@ class Search:
         self._is_capturing = streams.is_capturing(device.driver, stream)
         self._has_zero = any(map(is_zero, arguments))
         self._snapshot = Snapshot([] if self._is_capturing else arguments, device.host)
-        self._outer = watching.current()  # a tuned function that calls this one
+        self._outer = launcher.current_hook()  # a tuned function that calls this one
         self._seen: dict[int, str | None] = {}  # what each candidate that has been run launched
         self._errors: dict[int, tuple[type[JitCacheError], str]] = {}  # a traceback would keep arrays alive
 
@@ -126,7 +135,7 @@ class Search:
         times: list[float | None] = []
         try:
             with (
-                contextlib.closing(Timer(self._device)) as timer,
+                contextlib.closing(_Timer(self._device)) as timer,
                 progress(f"tuning {self._problem.name}", len(candidates)) as advance,
             ):
                 for index in range(len(candidates)):
@@ -154,12 +163,12 @@ class Search:
         )
         return winner, True
 
-    def _time(self, index: int, trial: _Trial, timer: Timer) -> float | None:
+    def _time(self, index: int, trial: _Trial, timer: "_Timer") -> float | None:
         if not trial.kernels or (trial.launches and not trial.has_launched):  # empty grids would always win
             return None
         stream = trial.launches[-1].stream if trial.launches else self._stream
         work = functools.partial(self._run, index)
-        with watching.by(None):
+        with launcher.hooked(None):
             work()  # so that the C launcher knows it
             self._snapshot.restore()
             return timer.measure(work, self._snapshot.restore, stream)
@@ -167,23 +176,23 @@ class Search:
     def _try(self, index: int, may_count: bool = True) -> _Trial:
         """A candidate's first run. An enclosing tuned function hears only of a run whose effects may remain."""
         self._snapshot.forget_launches()
-        return self._watch(index, self._outer if may_count else None)
+        return self._run_hooked(index, self._outer if may_count else None)
 
     def _undo(self, index: int, first: _Trial) -> _Trial:
         """Take back a first run's effects, and return a second run, which no longer sets anything up."""
         self._snapshot.restore()
         if not first.has_launched and not first.kernels:
             return first
-        second = self._watch(index, None)
+        second = self._run_hooked(index, None)
         self._snapshot.restore()
         return second
 
-    def _watch(self, index: int, outer: watching.Watcher | None) -> _Trial:
-        launches: list[watching.Launched] = []
+    def _run_hooked(self, index: int, outer: launcher.Hook | None) -> _Trial:
+        launches: list[launcher.LaunchEvent] = []
         identities: set[str] = set()
-        identify = functools.cache(spelling.identify)
+        identify = functools.cache(kernel_digest)
 
-        def note(launch: watching.Launched) -> None:
+        def note(launch: launcher.LaunchEvent) -> None:
             if outer:
                 outer(launch)
             identities.update(kernels := tuple(map(identify, launch.kernels)))
@@ -192,7 +201,7 @@ class Search:
             launches.append(launch._replace(written=[]))
 
         try:
-            with watching.by(note):
+            with launcher.hooked(note):
                 result = self._run(index)
         except (CompileError, UnsupportedDeviceError, NotWarmedError, LaunchError) as error:
             if is_fault(error) or (self._is_capturing and launches):
@@ -227,3 +236,50 @@ def is_zero(argument: Any) -> bool:
     return (
         0 in getattr(argument, "shape", ()) if arrays.library_of(argument) else type(argument) is int and not argument
     )
+
+
+def kernel_digest(kernel: Kernel) -> str:
+    """A digest of its source, entry and options."""
+    return digest([("request", keys.request(kernel.source, _ANY_TARGET)), ("member", kernel.member or "")])
+
+
+class _Timer:
+    """Times work on a device with events."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._flush: Buffer | None = None
+        with contextlib.suppress(DriverError):  # the framework may have taken all the memory
+            self._flush = Buffer(device, (2, device.multiprocessors * _FLUSH_BYTES_PER_SM), "uint8")
+
+    def close(self) -> None:
+        if self._flush:
+            self._flush.close()
+
+    def measure(self, work: Callable[[], object], reset: Callable[[], None], stream: int) -> float:
+        """The median time of `work` on the stream, in milliseconds. `reset` runs after each time, and is not timed."""
+        times: list[float] = []
+        while len(times) < _MIN_RUNS or (len(times) < _MAX_RUNS and sum(times) < _BUDGET_MILLISECONDS):
+            times.append(self._once(work, stream))
+            reset()
+            if len(times) == _MIN_RUNS and len(set(times)) == 1:  # more runs would say the same
+                break
+        return statistics.median(times)
+
+    def _once(self, work: Callable[[], object], stream: int) -> float:
+        driver = self._device.driver
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._device.entered())
+            start, end = (driver.query("cuEventCreate", 0) for _ in range(2))
+            for event in (start, end):
+                stack.callback(driver.functions["cuEventDestroy_v2"], event)
+            if self._flush:  # it also keeps the GPU busy while the host enqueues the work
+                half = self._flush.nbytes // 2
+                driver.call("cuMemcpyDtoDAsync_v2", self._flush.address, self._flush.address + half, half, stream)
+            driver.call("cuEventRecord", start, stream)
+            work()
+            driver.call("cuEventRecord", end, stream)
+            driver.call("cuEventSynchronize", end)
+            elapsed = ctypes.c_float()
+            driver.call("cuEventElapsedTime", ctypes.byref(elapsed), start, end)
+            return elapsed.value
