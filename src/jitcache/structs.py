@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 i32 = Annotated[int, "i"]
 i64 = Annotated[int, "q"]
-u64 = Annotated[int, "Q"]
 f32 = Annotated[float, "f"]
 
 
@@ -25,7 +24,7 @@ def _codes(kind: Any) -> str:
     if hasattr(kind, "__metadata__"):
         return str(kind.__metadata__[0])
     fields = "".join(map(_codes, kind.__annotations__.values()))
-    padding = "0q" if "q" in fields.lower() else ""  # a struct starts and ends at a multiple of its widest field
+    padding = "0q" if "q" in fields else ""  # a struct starts and ends at a multiple of its widest field
     return padding + fields + padding
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from jitcache import Operator
+from jitcache.driver_api import PROTOTYPES
 from jitcache.runtime import devices
 
 
@@ -22,7 +23,9 @@ def replacing(name, spy):
     """`spy` gets the driver's own function, and then the call's arguments. C forgets every launch that it knew."""
     host = devices.host()
     real = host.driver.functions[name]
-    host.driver.functions[name] = type(real)(lambda *arguments: spy(real, *arguments))
+    host.driver.functions[name] = ctypes.CFUNCTYPE(ctypes.c_int, *PROTOTYPES[name])(
+        lambda *arguments: spy(real, *arguments)
+    )
     host.close()
     try:
         yield

@@ -8,9 +8,9 @@ import ctypes
 import functools
 import math
 import operator
+import struct
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from ctypes import POINTER, Structure, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitcache import dtypes
@@ -25,6 +25,8 @@ _TYPE_CODES = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
 _PLAIN_TYPES = frozenset([int, float, bool, type(None)])
 
 _DLPACK_CUDA_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
+_DLPACK_HEADER = "24xQ"  # the flags of a DLManagedTensorVersioned, which its DLTensor follows
+_DLPACK_TENSOR = "P8xiBBHPPQ"  # a DLTensor's data, ndim, code, bits, lanes, shape, strides and byte_offset
 _DLPACK_READ_ONLY = 1
 _DLPACK_NAMES = {4: "bfloat16", 10: "float8_e4m3fn", 12: "float8_e5m2"}  # those that an array interface has no code for
 _DLPACK_CODES = {name: code for code, name in _DLPACK_NAMES.items()} | {"int": 0, "uint": 1, "float": 2, "bool": 6}
@@ -357,30 +359,6 @@ def dlpack_type(name: str) -> int:
     return code << 8 | 8 * dtypes.ITEMSIZE[name]
 
 
-class _DLTensor(Structure):
-    _fields_ = (
-        ("data", c_void_p),
-        ("device", c_int32 * 2),
-        ("ndim", c_int32),
-        ("code", c_uint8),
-        ("bits", c_uint8),
-        ("lanes", c_uint16),
-        ("shape", POINTER(c_int64)),
-        ("strides", POINTER(c_int64)),
-        ("byte_offset", c_uint64),
-    )
-
-
-class _DLManagedTensorVersioned(Structure):
-    _fields_ = (("version", c_uint32 * 2), ("manager", c_void_p * 2), ("flags", c_uint64), ("tensor", _DLTensor))
-
-
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
 class _Exported:
     """An array's DLPack capsule, as an array interface. Its producer frees it when this object dies."""
 
@@ -391,16 +369,22 @@ class _Exported:
             self._capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
         except TypeError:  # the standard's way to meet a producer from before version 1
             self._capsule = array.__dlpack__(stream=stream)
-        name = _capsule_name(self._capsule)
-        address = _capsule_pointer(self._capsule, name)
-        versioned = _DLManagedTensorVersioned.from_address(address) if name == b"dltensor_versioned" else None
-        tensor = versioned.tensor if versioned else _DLTensor.from_address(address)
-        itemsize = tensor.bits * tensor.lanes // 8
-        self.dtype = _DLPACK_NAMES.get(tensor.code)
+        api, capsule = ctypes.pythonapi, ctypes.py_object(self._capsule)
+        name = ctypes.PYFUNCTYPE(ctypes.c_char_p)(("PyCapsule_GetName", api))(capsule)
+        address, flags = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyCapsule_GetPointer", api))(capsule, name), 0
+        if name == b"dltensor_versioned":
+            (flags,), address = _read(_DLPACK_HEADER, address), address + struct.calcsize(_DLPACK_HEADER)
+        data, rank, code, bits, lanes, shape, strides, offset = _read(_DLPACK_TENSOR, address)
+        itemsize = bits * lanes // 8
+        self.dtype = _DLPACK_NAMES.get(code)
         self.interface = {
-            "data": ((tensor.data or 0) + tensor.byte_offset, bool(versioned and versioned.flags & _DLPACK_READ_ONLY)),
-            "shape": tensor.shape[: tensor.ndim],
-            "strides": [itemsize * each for each in tensor.strides[: tensor.ndim]] if tensor.strides else None,
-            "typestr": f"<{_DLPACK_TYPE_CODES.get(tensor.code, 'V') if tensor.lanes == 1 else 'V'}{itemsize}",
+            "data": (data + offset, bool(flags & _DLPACK_READ_ONLY)),
+            "shape": _read(f"{rank}q", shape),
+            "strides": [itemsize * each for each in _read(f"{rank}q", strides)] if strides else None,
+            "typestr": f"<{_DLPACK_TYPE_CODES.get(code, 'V') if lanes == 1 else 'V'}{itemsize}",
             "stream": stream,
         }
+
+
+def _read(layout: str, address: int) -> tuple[int, ...]:
+    return struct.unpack(layout, ctypes.string_at(address, struct.calcsize(layout)))

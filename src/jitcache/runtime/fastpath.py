@@ -5,17 +5,17 @@ import ctypes
 import functools
 import itertools
 import math
+import struct
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from jitcache import dtypes, structs, tracing
+from jitcache import dtypes, tracing
 from jitcache.compiler.signature import Parameter
 from jitcache.runtime import arguments, arrays, streams
 from jitcache.runtime.arrays import Array, Pointer
 from jitcache.runtime.config import Launch, LaunchConfig
 from jitcache.runtime.function import Function, GridLimits
-from jitcache.structs import i32, i64, u64
 
 if TYPE_CHECKING:
     from jitcache.runtime.devices import Host
@@ -41,39 +41,8 @@ _NUMPY_SCALARS = {"i": 4, "u": 4, "f": 8, "b": 16}
 _STRUCT = 32
 
 
-class _LoadedRecord(NamedTuple):
-    """`Loaded` in fastpath.h."""
-
-    function: u64
-    context: u64
-    device: i32
-    max_threads: i32
-    max_shared_bytes: i32
-    parameter_count: i32
-    written: u64
-
-
-class _ParameterRecord(NamedTuple):
-    """`Parameter` in fastpath.h."""
-
-    kind: i32
-    size: i32
-    alignment: i32
-    offset: i32
-    dtypes: u64 = 2**64 - 1
-    least: i64 = 0
-    most: i64 = 0
-
-
-class _ApprovalRecord(NamedTuple):
-    """`Approval` in fastpath.h."""
-
-    attributes: u64
-    max_blocks: i64
-    attribute_count: i32
-    multiple_x: i32
-    multiple_y: i32
-    multiple_z: i32
+# The structs of these names in fastpath.h.
+_LOADED, _PARAMETER, _APPROVAL = struct.Struct("PPiiiiQ"), struct.Struct("iiiiQqq"), struct.Struct("PqIIII")
 
 
 class PlanCache:
@@ -114,9 +83,9 @@ def register_kernel(kernel: Any, function: Function, values: Sequence[object]) -
 def approve(function: Function, given_modes: tuple[object, ...], config: LaunchConfig, limits: GridLimits) -> None:
     """Let C repeat a launch with these modes, block size and shared memory, on any grid within the limits."""
     packed = config.for_driver(0)
-    record = _ApprovalRecord(packed.attrs or 0, limits.max_blocks, packed.numAttrs, *limits.multiple)
+    record = _APPROVAL.pack(packed.attrs or 0, limits.max_blocks, packed.numAttrs, *limits.multiple)
     with contextlib.suppress(TypeError):  # a cluster that is given as a list cannot be looked up
-        function.approved[given_modes, math.prod(config.block), config.shared_bytes] = structs.pack(record)
+        function.approved[given_modes, math.prod(config.block), config.shared_bytes] = record
 
 
 def end_session() -> None:
@@ -187,20 +156,18 @@ def _dtype_bit(name: str) -> int:
 def _record(function: Function) -> bytes:
     limits = (function.max_threads, function.max_shared_bytes, len(function.signature))
     written = sum(1 << index for index in function.packer.written)
-    header = _LoadedRecord(function.handle, function.context.handle, function.device.handle, *limits, written)
-    parameters = map(_parameter_record, function.signature, function.packer.offsets)
-    return b"".join(map(structs.pack, [header, *parameters]))
+    header = _LOADED.pack(function.handle, function.context.handle, function.device.handle, *limits, written)
+    return header + b"".join(map(_parameter_record, function.signature, function.packer.offsets))
 
 
-def _parameter_record(parameter: Parameter, offset: int) -> _ParameterRecord:
-    kind = arguments.kind_of(parameter)
-    record = _ParameterRecord(_KINDS.index(kind), parameter.size, parameter.alignment, offset)
+def _parameter_record(parameter: Parameter, offset: int) -> bytes:
+    kind, dtype_bits, least, most = arguments.kind_of(parameter), 2**64 - 1, 0, 0
     if kind == "pointer" and (accepted := arguments.accepted_dtypes(parameter)):  # C takes no complex array
-        return record._replace(dtypes=sum(_dtype_bit(name) for name in accepted if name in dtypes.ITEMSIZE))
-    if kind == "integer":
+        dtype_bits = sum(_dtype_bit(name) for name in accepted if name in dtypes.ITEMSIZE)
+    elif kind == "integer":
         fitting = arguments.integer_range(parameter)
-        return record._replace(least=fitting[0], most=min(fitting[-1], 2**63 - 1))
-    return record
+        least, most = fitting[0], min(fitting[-1], 2**63 - 1)
+    return _PARAMETER.pack(_KINDS.index(kind), parameter.size, parameter.alignment, offset, dtype_bits, least, most)
 
 
 def _encoded(launch: Launch, function: Function) -> tuple[object, ...]:

@@ -55,10 +55,12 @@ class Platform:
             raise NoDeviceError(
                 f"there is no NVIDIA driver here ({error}). In a container, pass --gpus.{WITHOUT_A_GPU}"
             ) from None
-        for name in PROTOTYPES:
-            if not hasattr(library, name):
+        functions = {name: getattr(library, name, None) for name in PROTOTYPES}
+        for name, function in functions.items():
+            if function is None:
                 raise NoDeviceError(f"the NVIDIA driver is too old (it lacks {name}): jitcache needs 525 or later.")
-        return {name: ctypes.CFUNCTYPE(ctypes.c_int, *types)((name, library)) for name, types in PROTOTYPES.items()}
+            function.argtypes = PROTOTYPES[name]
+        return functions
 
     def locate(self, array: Array, driver: "Driver") -> Array:
         """The array with its device filled in."""
