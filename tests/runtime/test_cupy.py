@@ -7,7 +7,8 @@ from support import SCALE, python
 
 PRELUDE = f"""
 sys.modules["torch"] = None
-import ctypes, numpy, standin
+import ctypes, numpy
+from support import standin
 from jitcache.runtime import fastpath
 fastpath.available &= os.environ["LAUNCHER"] == "c"
 cupy = standin.import_cupy()
