@@ -108,11 +108,12 @@ typedef struct {
   bool active;
   int device_count;
   Driver driver;
-  PyObject* functions;                   // keeps the driver's alive
-  PyObject* place;                       // the platform's; None where arrays tell their own device and stream
-  PyObject* default_stream;              // the platform's
-  PyObject* stream_handle;               // from a stream that the caller named
-  PyObject *pointer_type, *config_type;  // Pointer and LaunchConfig
+  PyObject* functions;       // keeps the driver's alive
+  PyObject* place;           // the platform's; None where arrays tell their own device and stream
+  PyObject* default_stream;  // the platform's
+  PyObject* stream_handle;   // from a stream that the caller named
+  PyObject* pointer_type;
+  PyObject* config_type;  // Python's LaunchConfig
 } Session;
 extern Session session;
 

@@ -258,6 +258,8 @@ def _address_in_cuda_core(descriptor: object) -> int:
 
 
 def _struct(parameter: Parameter, value: Any, device: object) -> bytes:
+    if type(value) is bytes and len(value) == parameter.size:  # as every plan passes
+        return value
     complex_type = dtypes.COMPLEX.get(parameter.element, parameter.element)
     is_its_complex = complex_type in _HALVES and type(value).__name__ == complex_type
     if (data := bytes(value.tobytes()) if is_its_complex else struct_bytes(value)) is None:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 LEGACY_STREAM = 1  # how an array interface writes the default stream, which the driver also knows as 0
 
 _TYPE_CODES = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
-_PLAIN_TYPES = frozenset([int, float, bool, type(None)])
+PLAIN_TYPES = frozenset([int, float, bool, type(None)])
 
 _DLPACK_CUDA_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
 _DLPACK_HEADER = "24xQ"  # the flags of a DLManagedTensorVersioned, which its DLTensor follows
@@ -95,7 +95,7 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 def describe_all(values: Sequence[object], host: "Host") -> list[Any]:
     """The same values, with each array replaced by its `Array`, also inside a `Pointer`."""
-    return [value if type(value) in _PLAIN_TYPES else _described(value, host) for value in values]
+    return [value if type(value) in PLAIN_TYPES else _described(value, host) for value in values]
 
 
 def arrays_in(values: Iterable[object]) -> list[Array]:
@@ -123,10 +123,14 @@ def library_of(value: object) -> "Library | None":
 
 
 def _described(value: Any, host: "Host") -> object:
-    if type(value) is Pointer:
-        return Pointer(_described(value.target, host), value.check_dtype)
-    library = library_of(value)
-    if library is None or (array := library.describe(value)) is None:
+    if (library := _library_by_type.get(type(value))) is None:
+        if type(value) is Pointer:
+            return Pointer(_described(value.target, host), value.check_dtype)
+        if (library := library_of(value)) is None:
+            return value
+        if library is not OTHER:  # whose arrays are known by their attributes
+            _library_by_type[type(value)] = library
+    if (array := library.describe(value)) is None:
         return value
     return array if array.invalid_reason else host.platform.locate(array, host.driver)
 
@@ -296,6 +300,7 @@ class _NumPy(Library):
 
 
 LIBRARIES = TORCH, CUPY, NUMPY, OTHER = _Torch(), _CuPy(), _NumPy(), Library()
+_library_by_type: dict[type, Library] = {}
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from jitcache.errors import ArgumentError
 from jitcache.runtime import arguments, arrays, devices, streams
 from jitcache.runtime.devices import Device
 from jitcache.runtime.launch_errors import refuse_tracer
+from jitcache.tracing import outside_graphs
 
 _captured: list[object] = []  # workspaces in CuPy's graphs, any of which may yet be replayed
 
@@ -65,6 +66,7 @@ def empty(like: Any, name: str, shape: Sequence[int] | None = None, dtype: str |
     return result
 
 
+@outside_graphs  # the C launcher comes straight here from compiled code
 def workspaces(name: str, sizes: Sequence[int], like: Any) -> tuple[Any, ...]:
     """Arrays of so many bytes. The caller never sees them, and so cannot keep them for as long as its graph."""
     made = tuple([empty(like, name, (size,), "uint8") for size in sizes])

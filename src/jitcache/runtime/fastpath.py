@@ -120,6 +120,8 @@ def _register_types(values: Sequence[object]) -> bool:
     if (torch := sys.modules.get("torch")) and not _register_tracers(torch):
         return False
     for value in values:
+        if type(value) in arrays.PLAIN_TYPES:
+            continue
         target = value.target if type(value) is Pointer else value
         if type(target) is Array:
             if not target.library.register(_fastpath, target):

@@ -134,8 +134,10 @@ class Planner:
 
     def select(self, candidates: Candidates, traits: Mapping[Trait, bool] = {}, *, aligned: bool = False) -> Variant:
         """The best variant for this GPU and this call. `traits` says whether each holds."""
-        held = {Trait.ALIGNED} if aligned else set()
-        return select(candidates, self.gpu.caps, held.union(filter(traits.get, traits)))
+        held = set(filter(traits.get, traits))
+        if aligned:
+            held.add(Trait.ALIGNED)
+        return select(candidates, self.gpu.caps, held)
 
 
 def shape_of(array: Any, label: str, least_rank: int = 1) -> Any:
