@@ -146,6 +146,22 @@ def test_a_model_can_be_exported_and_run_on_meta_tensors(device):
 
 
 @on(89)
+def test_one_exported_decode_serves_both_split_and_unsplit_lengths(device):
+    class Decode(torch.nn.Module):
+        def forward(self, q, k, q_ends, k_ends):
+            return jitcache.ops.flash_attn_varlen_func(q, k, k, 1, q_ends, k.shape[0], k_ends)
+
+    def sample(keys):
+        q, k = (device.put(normal(tokens, 1, 64, dtype=torch.float16)) for tokens in (1, keys))
+        return q, k, *(device.put(torch.tensor([0, end], dtype=torch.int32)) for end in (1, keys))
+
+    dynamic = None, {0: torch.export.Dim("keys", max=1 << 20)}, None, None
+    exported = torch.export.export(Decode(), sample(40), dynamic_shapes=dynamic).module()
+    for keys in (40, 300):
+        assert torch.equal(exported(*sample(keys)), Decode()(*sample(keys)))
+
+
+@on(89)
 @pytest.mark.parametrize("early", ["op = jitcache.get('rmsnorm'); import torch", "import torch; op = None"])
 def test_the_very_first_call_can_be_inside_the_compiled_function(device, early):
     code = f"""

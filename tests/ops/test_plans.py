@@ -17,7 +17,7 @@ from jitcache.compiler.gpus import MMA, DeviceCaps
 from jitcache.ops import attention, experts, kv_cache, linear, norm, rotary, weights
 from jitcache.ops.framework.operator import Operator
 from jitcache.ops.framework.plan import Gpu, Operand, Planner
-from jitcache.runtime import buffers
+from jitcache.runtime import buffers, fastpath
 from jitcache.runtime.devices import state
 
 
@@ -64,7 +64,7 @@ def test_k_is_split_no_further_than_the_gpu_holds_blocks(multiprocessors, blocks
 
 @on(89)
 @pytest.mark.parametrize("name", ["flash_attn_varlen_func", "fused_experts", "quantized_linear"])
-def test_c_replays_a_plan_with_new_workspaces_and_keeps_none(device, name, monkeypatch):
+def test_both_launchers_give_each_call_new_workspaces_and_keep_none(device, name, monkeypatch):
     operator, (arguments, keywords), made = jitcache.get(name), SAMPLES[name](device), []
 
     def empty(*given):
@@ -78,6 +78,9 @@ def test_c_replays_a_plan_with_new_workspaces_and_keeps_none(device, name, monke
         torch.testing.assert_close(operator(*arguments, **keywords), expected, rtol=0, atol=0)
     assert len(made) == 2 * each_call > 0
     assert all(each() is None for each in made)
+    monkeypatch.setattr(fastpath, "available", False)
+    fastpath.end_session()
+    torch.testing.assert_close(operator(*arguments, **keywords), expected, rtol=0, atol=0)
 
 
 @on(STANDIN)
