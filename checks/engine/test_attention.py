@@ -23,7 +23,7 @@ def driver(tmp_path_factory):
 def metadata(**fields):
     from vllm.v1.attention.backend import CommonAttentionMetadata
 
-    from jitcache.integrations.vllm.attention import Builder
+    from jitcache.compat.vllm.attention import Builder
 
     ends = torch.tensor([0, TOKENS], dtype=torch.int32)
     table, slots = torch.zeros(1, 1, dtype=torch.int32), torch.arange(TOKENS)
@@ -34,7 +34,7 @@ def metadata(**fields):
 @pytest.mark.parametrize("window", [None, 3])
 @pytest.mark.parametrize("causal", [True, False])
 def test_a_window_reaches_forward_too_where_attention_is_not_causal(causal, window):
-    from jitcache.integrations.vllm.attention import Impl
+    from jitcache.compat.vllm.attention import Impl
 
     emulate(70)
     q, k, v = (normal(TOKENS, HEAD_SIZE, dtype=torch.float16, seed=seed) for seed in range(3))

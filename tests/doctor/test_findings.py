@@ -3,10 +3,11 @@
 import pytest
 from support.binaries import container, library
 
+from jitcache import binaries
 from jitcache.artifacts.fetch import Destination
 from jitcache.cli import doctor, doctor_text
 from jitcache.compiler.target import parse_list
-from jitcache.doctor import binaries, drivers, search
+from jitcache.doctor import drivers, search
 
 # Each library's kinds of translation unit, after the CUDA release that built it.
 TORCH = {

@@ -5,7 +5,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from jitcache.doctor import binaries
+from jitcache import binaries
 
 
 def assert_agrees(path):

@@ -6,12 +6,13 @@ from typing import Any
 import click
 
 from jitcache.artifacts.fetch import Destination
+from jitcache.binaries import verdicts
 from jitcache.cli import doctor_text
 from jitcache.cli.doctor_cures import cure_of
 from jitcache.cli.output import json_option, print_json
 from jitcache.compiler import discovery
 from jitcache.compiler.target import parse_list
-from jitcache.doctor import advice, drivers, findings, search, system, verdicts
+from jitcache.doctor import advice, drivers, findings, search, system
 from jitcache.doctor.findings import Finding
 from jitcache.errors import JitCacheError, NoDeviceError
 from jitcache.runtime import devices

@@ -31,8 +31,12 @@ def environment(force: bool) -> dict[str, str]:
     return variables
 
 
-def is_installed() -> bool:
-    return bool(os.environ.get(VARIABLE))
+def load_vllm_plugin() -> None:
+    """The entry point that vLLM calls in each of its processes. Without `jitcache run` it imports nothing."""
+    if os.environ.get(VARIABLE):
+        from jitcache.compat.vllm import plugin
+
+        plugin.start()
 
 
 def is_forced() -> bool:

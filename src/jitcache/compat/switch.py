@@ -7,10 +7,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from jitcache import log
+from jitcache import binaries, log
+from jitcache.binaries import verdicts
 from jitcache.compat import signatures
 from jitcache.compat.catalogue import Redirect
-from jitcache.doctor import binaries, verdicts
 from jitcache.runtime import devices, platform
 from jitcache.tracing import untraced
 

@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from jitcache.binaries import verdicts
 from jitcache.compiler.target import Target
 from jitcache.compiler.toolchain import Release
-from jitcache.doctor import drivers, known, search, verdicts
+from jitcache.doctor import drivers, known, search
 from jitcache.doctor.findings import Finding
 from jitcache.wording import listed
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jitcache.artifacts.fetch import Destination
+from jitcache.binaries import Binary, verdicts
+from jitcache.binaries.verdicts import Verdict
 from jitcache.compiler.toolchain import Release
-from jitcache.doctor import known, search, twins, verdicts
-from jitcache.doctor.binaries import Binary
+from jitcache.doctor import known, search, twins
 from jitcache.doctor.known import Role
-from jitcache.doctor.verdicts import Verdict
 
 _ARCH_FOLDER = re.compile(r"/(\d{2,3}[af]?(?:_\d{2,3}[af]?)*)/cached_ops/")
 

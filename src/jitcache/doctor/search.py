@@ -11,10 +11,10 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from jitcache import binaries
+from jitcache.binaries import Binary, pe
 from jitcache.cache import files
 from jitcache.compiler import elf
-from jitcache.doctor import binaries, pe
-from jitcache.doctor.binaries import Binary
 from jitcache.errors import ArgumentError
 
 FLASHINFER_CACHE, TORCH_CACHE = "FlashInfer's JIT cache", "torch's extension JIT cache"

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import PurePath
 
 from jitcache.artifacts.fetch import Destination
+from jitcache.binaries import Binary
+from jitcache.binaries.verdicts import BEST_FIRST, judge
 from jitcache.compiler.toolchain import Release
-from jitcache.doctor.binaries import Binary
-from jitcache.doctor.verdicts import BEST_FIRST, judge
 
 _CUDA = re.compile(r"(?<![a-z])cu(?:da)?_?(1[1-9])[._]?(\d)?(?!\d)")
 _SM = re.compile(r"(?<![a-z])sm_?\d{2,3}[af]?")

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jitcache.artifacts.fetch import Destination
+from jitcache.binaries.fatbin import Code, Unit
 from jitcache.compiler.toolchain import Release
-from jitcache.doctor.fatbin import Code, Unit
 from jitcache.driver_api import newest_ptx
 
 BEST_FIRST = ("ok", "ptx", "specialised", "missing")

@@ -4,8 +4,9 @@ import glob
 import os
 from typing import NamedTuple
 
+from jitcache import binaries
 from jitcache.artifacts.fetch import Destination
-from jitcache.doctor import binaries, verdicts
+from jitcache.binaries import verdicts
 
 _TRITON_TENSOR_CORES = 80  # also the first SM of vLLM's FlashAttention
 _INDUCTOR = 70

@@ -1,12 +1,12 @@
-"""Read one library or program, without loading it."""
+"""Read the CUDA code of a library or a program, without loading it."""
 
 import mmap
 from typing import BinaryIO, NamedTuple
 
+from jitcache.binaries import fatbin
+from jitcache.binaries.fatbin import Unit
 from jitcache.cache import files
 from jitcache.compiler import elf
-from jitcache.doctor import fatbin
-from jitcache.doctor.fatbin import Unit
 
 
 class Binary(NamedTuple):

@@ -1,8 +1,7 @@
 """vLLM's softmax and grouped routers. Its other routers are Triton's or torch's, or are refused by name."""
 
-from jitcache.compat.vllm import grouped_topk, topk_softmax
-from jitcache.integrations.vllm import dispatcher
-from jitcache.integrations.vllm.survey import Survey
+from jitcache.compat.vllm import dispatcher, grouped_topk, topk_softmax
+from jitcache.compat.vllm.survey import Survey
 
 
 def install(found: Survey) -> None:

@@ -11,8 +11,8 @@ from jitcache import log
 from jitcache.artifacts.fetch import Destination
 from jitcache.compat import hook
 from jitcache.compat.catalogue import PLUGIN_VLLM, REDIRECTED_VLLMS, has_vllm_plugin
+from jitcache.compat.vllm.survey import Survey, survey
 from jitcache.compiler.target import Target
-from jitcache.integrations.vllm.survey import Survey, survey
 from jitcache.runtime import driver, platform
 
 _TRIED = (*REDIRECTED_VLLMS, PLUGIN_VLLM)

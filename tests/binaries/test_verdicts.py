@@ -1,9 +1,11 @@
 import pytest
 from support.binaries import container
 
+from jitcache import binaries
 from jitcache.artifacts.fetch import Destination
+from jitcache.binaries import verdicts
 from jitcache.compiler.target import Target
-from jitcache.doctor import binaries, drivers, verdicts
+from jitcache.doctor import drivers
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import os
 import re
 from typing import Any
 
-from jitcache.integrations.vllm.survey import Survey
+from jitcache.compat.vllm.survey import Survey
 
 _FIRST_WITH_ORDERS = 70
 _GUARD = r"(?:@!?%?\w+\s+)?"

@@ -8,7 +8,8 @@ from support import cuobjdump, numbered
 from support.binaries import container, library, windows_library
 from support.mutations import mutated
 
-from jitcache.doctor import binaries, fatbin
+from jitcache import binaries
+from jitcache.binaries import fatbin
 
 
 def test_it_agrees_with_cuobjdump_on_cupys_binaries():

@@ -18,8 +18,8 @@ from vllm.vllm_flash_attn import flash_attn_interface
 from jitcache import log, ops
 from jitcache.compat import switch, vllm
 from jitcache.compat.options import refuse
+from jitcache.compat.vllm.survey import Survey
 from jitcache.errors import UnsupportedDeviceError
-from jitcache.integrations.vllm.survey import Survey
 
 
 def install(found: Survey) -> None:

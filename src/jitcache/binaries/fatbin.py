@@ -5,9 +5,9 @@ import struct
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
+from jitcache.binaries import pe
 from jitcache.compiler import cubin, elf
 from jitcache.compiler.target import Target
-from jitcache.doctor import pe
 
 _SECTIONS = (".nv_fatbin", "__nv_relfatbin", ".nv_fatb")  # the last on Windows
 _MAGIC = struct.pack("<I", 0xBA55ED50)

@@ -10,7 +10,7 @@ from vllm.platforms import current_platform
 from jitcache.compat import signatures, switch
 from jitcache.compat import vllm as ours
 from jitcache.compat.catalogue import VLLM_OPS
-from jitcache.integrations.vllm.survey import Survey
+from jitcache.compat.vllm.survey import Survey
 
 
 def install(found: Survey) -> None:

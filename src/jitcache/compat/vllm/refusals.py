@@ -11,8 +11,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from jitcache.compat import switch
+from jitcache.compat.vllm.survey import Survey
 from jitcache.errors import UnsupportedDeviceError
-from jitcache.integrations.vllm.survey import Survey
 
 _LAUNCH_NO_KERNEL = ("_C::weak_ref_tensor", "_C_cache_ops::swap_blocks")  # a view, and a cudaMemcpyAsync
 

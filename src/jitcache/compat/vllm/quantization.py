@@ -19,10 +19,10 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_s
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.models.utils import WeightsMapper
 
+from jitcache.compat.vllm.experts import JitcacheMoEMethod
+from jitcache.compat.vllm.linear import FourBit, Fp8, JitcacheLinearMethod
+from jitcache.compat.vllm.survey import Survey
 from jitcache.errors import UnsupportedDeviceError
-from jitcache.integrations.vllm.experts import JitcacheMoEMethod
-from jitcache.integrations.vllm.linear import FourBit, Fp8, JitcacheLinearMethod
-from jitcache.integrations.vllm.survey import Survey
 from jitcache.ops.framework.operator import FIRST_SM
 from jitcache.ops.gemm import SCALE_BLOCK
 

@@ -9,9 +9,9 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import Un
 from vllm.model_executor.utils import set_weight_attrs
 
 from jitcache import log
+from jitcache.compat.vllm.linear import Fp8
+from jitcache.compat.vllm.survey import Survey
 from jitcache.errors import UnsupportedDeviceError
-from jitcache.integrations.vllm.linear import Fp8
-from jitcache.integrations.vllm.survey import Survey
 from jitcache.ops.experts import fused_experts
 from jitcache.ops.gemm import SCALE_BLOCK
 

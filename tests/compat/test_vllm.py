@@ -12,10 +12,9 @@ from support.binaries import library
 from support.numerics import normal
 
 from jitcache.artifacts.fetch import Destination
-from jitcache.compat.vllm import grouped_topk
+from jitcache.compat.vllm import grouped_topk, pascal
+from jitcache.compat.vllm.survey import survey
 from jitcache.compiler.target import Target
-from jitcache.integrations.vllm import pascal
-from jitcache.integrations.vllm.survey import survey
 
 BINARIES = {  # with the SMs of the 0.35.0 wheel
     "_C_stable_libtorch.abi3.so": "75 80 90 100 120",
@@ -29,7 +28,7 @@ PLATFORM = """
         is_cuda, get_device_name = lambda: True, lambda: "a GPU"
         get_device_capability = lambda: types.SimpleNamespace(to_int=lambda: int(os.environ["JITCACHE_EMULATE"]))
 """
-LOAD = "import jitcache.integrations.vllm as plugin, sys; plugin.register(); print('vllm' in sys.modules)"
+LOAD = "import jitcache.compat.hook as hook, sys; hook.load_vllm_plugin(); print('vllm' in sys.modules)"
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +82,7 @@ def test_a_vllm_that_was_built_for_hopper_alone_is_swapped_on_ada(tmp_path):
 
 def test_without_jitcache_run_it_does_not_even_import_vllm(site):
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
-    assert declared["vllm.general_plugins"] == {"jitcache": "jitcache.integrations.vllm:register"}
+    assert declared["vllm.general_plugins"] == {"jitcache": "jitcache.compat.hook:load_vllm_plugin"}
     finished = finish(start("-c", LOAD, PYTHONPATH=site, JITCACHE_EMULATE="70"))
     assert (finished.stdout, finished.stderr) == ("False\n", "")
 
@@ -112,7 +111,7 @@ def test_the_ops_left_in_a_binary_that_cannot_run_are_refused_whatever_they_look
     """
     code = """
         import torch
-        from jitcache.integrations.vllm import refusals, survey
+        from jitcache.compat.vllm import refusals, survey
         refusals.install(survey.Survey(*[None] * 5, unusable=("_C_stable_libtorch",)))
         def outcome(op, x):
             try: return op(x).numel()
