@@ -5,7 +5,7 @@ REHEARSAL_PYTHON ?= 3.12
 RELEASES := vllm vllm-0.19.1 sgl-kernel-0.3.21 sglang-kernel-0.4.7
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
-CUDA_SOURCES := $(shell find kernels_src src bench examples rehearsal -name '*.cu' -o -name '*.cuh' -o -name '*.[ch]' 2>/dev/null)
+CUDA_SOURCES := $(shell find kernels_src src bench examples tests/rig -name '*.cu' -o -name '*.cuh' -o -name '*.[ch]' 2>/dev/null)
 
 .PHONY: demo test lint format bench static gpu gpu-kit rehearsal stacks versions
 
@@ -46,26 +46,26 @@ static: $(VENV)/.dev $(if $(NVDISASM),,.downloads/nvdisasm)
 	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge cuda-nvdisasm=12.9
 
 gpu: gpu-kit
-	$(BIN)/python hardware/run.py $(ARGS)
+	$(BIN)/python tests/hardware/run.py $(ARGS)
 
 gpu-kit: $(VENV)/.dev
-	$(BIN)/python -m hardware.kit --arch "$(GPU)"
+	PYTHONPATH=tests $(BIN)/python -m hardware.kit --arch "$(GPU)"
 
 rehearsal: rehearsal-oldest rehearsal-newest
 
 # From the unpacked kit, and then the few tests that it leaves out because they download a model.
 rehearsal-%: export CUDA_HOME = $(CURDIR)/.downloads/toolkit/nvidia/cu13
-rehearsal-%: REHEARSE = $(CURDIR)/.downloads/$*/bin/python -m rehearsal $(CURDIR)/.downloads/$*/bin/python
+rehearsal-%: REHEARSE = $(CURDIR)/.downloads/$*/bin/python tests/rig $(CURDIR)/.downloads/$*/bin/python
 rehearsal-%: gpu-kit .downloads/%/.installed .downloads/toolkit
 	rm -rf build/rehearsal reports/rehearsal-$* && mkdir -p build/rehearsal
 	tar -xf dist/jitcache-gpu-kit.tar.gz -C build/rehearsal --strip-components 1
-	$(REHEARSE) build/rehearsal/hardware/run.py --out reports/rehearsal-$* $(ARGS)
-	PYTHONPATH=$(CURDIR)/src:$$(echo $(CURDIR)/.downloads/kit/diskcache-*.whl) $(REHEARSE) -m pytest -q -m "gpu and downloads"
+	$(REHEARSE) build/rehearsal/tests/hardware/run.py --out reports/rehearsal-$* $(ARGS)
+	PYTHONPATH=$(CURDIR)/src:$$(printf %s: $(CURDIR)/.downloads/kit/*.whl) $(REHEARSE) -m pytest -q -m "gpu and downloads"
 	PYTHONPATH=src .downloads/$*/bin/python bench/launch.py --rounds 1
 
 # A CUDA build of torch, and no jitcache: about 6 GB each.
 .PRECIOUS: .downloads/%/.installed
-.downloads/%/.installed: rehearsal/%.txt rehearsal/tools.txt | $(VENV)/.dev
+.downloads/%/.installed: tests/rig/%.txt tests/rig/tools.txt | $(VENV)/.dev
 	$(BIN)/uv venv --quiet --clear --python $(REHEARSAL_PYTHON) $(@D)
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) --requirement $<
 	touch $@
@@ -78,26 +78,26 @@ rehearsal-%: gpu-kit .downloads/%/.installed .downloads/toolkit
 versions: export CUDA_HOME = $(CURDIR)/.downloads/toolkit/nvidia/cu13
 versions: export UV_PYTHON = $(REHEARSAL_PYTHON)
 versions: $(VENV)/.dev .downloads/toolkit $(addprefix .downloads/nvrtc-,12.1 12.4 12.6 12.8 13.0 13.5)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q checks/versions $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/stacks/versions $(ARGS)
 
 stacks: export CUDA_HOME = $(CURDIR)/.downloads/toolkit/nvidia/cu13
 stacks: $(RELEASES:%=.downloads/%/.installed) .downloads/vllm-0.9.2
 stacks: .downloads/stacks/.installed .downloads/nvrtc-12.8 .downloads/toolkit
-	.downloads/stacks/bin/python -m pytest -q checks --ignore checks/engine --ignore checks/versions $(ARGS)
-	OMP_NUM_THREADS=1 .downloads/vllm/bin/python -m pytest -q checks/engine $(ARGS)
+	.downloads/stacks/bin/python -m pytest -q tests/stacks/test_*.py $(ARGS)
+	OMP_NUM_THREADS=1 .downloads/vllm/bin/python -m pytest -q tests/stacks/engine $(ARGS)
 	.downloads/stacks/bin/python bench/doctor.py
 
 # vLLM with a CUDA build of torch, and FlashInfer: about 10 GB.
-.downloads/stacks/.installed: checks/requirements.txt
+.downloads/stacks/.installed: tests/stacks/requirements.txt
 	$(PYTHON) -m venv .downloads/stacks
 	.downloads/stacks/bin/pip download --quiet --no-deps --dest .downloads/wheels vllm==0.9.0
-	.downloads/stacks/bin/pip install --quiet --find-links .downloads/wheels --requirement checks/requirements.txt
+	.downloads/stacks/bin/pip install --quiet --find-links .downloads/wheels --requirement tests/stacks/requirements.txt
 	.downloads/stacks/bin/pip install --quiet --no-deps flashinfer-python==0.7.8 --editable .
 	touch $@
 
-# What checks/test_doctor.py reads: 20 wheels, about 6 GB, and the environments of stock torch.
+# What tests/stacks/test_doctor.py reads: 20 wheels, about 6 GB, and the environments of stock torch.
 stacks: .downloads/wheels/.doctor .downloads/oldest/.installed .downloads/newest/.installed
-.downloads/wheels/.doctor: checks/doctor_expected.py | $(VENV)/.installed
+.downloads/wheels/.doctor: tests/stacks/doctor_expected.py | $(VENV)/.installed
 	$(BIN)/python $<
 	touch $@
 

@@ -16,6 +16,8 @@ from support import as_a_new_process, launchers, servers, standin  # noqa: E402
 from support import devices as test_devices  # noqa: E402
 from support.system import Users, need  # noqa: E402
 
+collect_ignore = ["stacks"]  # they need the environments that `make stacks` and `make versions` build
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,

@@ -1,4 +1,4 @@
-"""The redirect, on small packages with the real ones' module names. checks/ tries the real ones."""
+"""The redirect, on small packages with the real ones' module names. tests/stacks/ tries the real ones."""
 
 import signal
 import sys

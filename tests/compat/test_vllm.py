@@ -1,4 +1,4 @@
-"""The parts of the vLLM plugin that need no vLLM. checks/engine runs all of it in the real one."""
+"""The parts of the vLLM plugin that need no vLLM. tests/stacks/engine runs all of it in the real one."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""What counts, and the advice, on small libraries with the SM lists of those in checks/doctor_expected.py."""
+"""What counts, and the advice, on small libraries with the SM lists of those in tests/stacks/doctor_expected.py."""
 
 import pytest
 from support.binaries import container, library

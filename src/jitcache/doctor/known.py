@@ -1,6 +1,6 @@
 """What headers cannot tell: which of their libraries common packages call on which GPU, and how they are built.
 
-`checks/doctor_expected.py` holds the evidence.
+`tests/stacks/doctor_expected.py` holds the evidence.
 """
 
 import re

@@ -4,7 +4,7 @@ import ctypes
 from ctypes import POINTER, c_float, c_int, c_size_t, c_uint64, c_void_p
 
 from jitcache.emulator import host
-from rehearsal.driver import Driver, Event, OutHandle, OutInt, OutSize
+from rig.driver import Driver, Event, OutHandle, OutInt, OutSize
 
 
 class PointerAttributes(ctypes.Structure):

@@ -3,11 +3,10 @@
 import functools
 import json
 
-import checkpoints
-import references
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from support import checkpoints, references
 
 SIZES = {
     "vocab_size": 256,

@@ -83,8 +83,9 @@ def run_parts(parts: Mapping[str, Part], environment: Mapping[str, str], seconds
 def environment_for(scratch: Path) -> dict[str, str]:
     """Nothing of the user's cache or settings takes part, so the emulator cannot pass for a GPU."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("JITCACHE_")}
+    folders = [str(scratch / "site"), os.environ.get("PYTHONPATH"), str(ROOT / "tests")]  # the last for progress.py
     return inherited | {
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(scratch / "site"), os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join(filter(None, folders)),
         "PYTHONUNBUFFERED": "1",
         "PYTHONDONTWRITEBYTECODE": "",
         "JITCACHE_DIR": str(scratch / "cache"),

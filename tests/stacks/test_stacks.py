@@ -7,8 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-import standin
-from support import ROOT, cli, cli_json, cuobjdump, last_json, pinned_nvrtc
+from support import ROOT, cli, cli_json, cuobjdump, last_json, pinned_nvrtc, standin
 
 WHEEL = next((ROOT / ".downloads/wheels").glob("vllm-0.9.0-*.whl"))
 VLLM = Path(importlib.util.find_spec("vllm").origin).parent
@@ -25,7 +24,7 @@ def variables(tmp_path):
         "VLLM_NO_USAGE_STATS": 1,
     }
     folders["JITCACHE_NVRTC"] = pinned_nvrtc("12.8")  # this torch pins 12.6, which does not know sm_120
-    return {"LD_LIBRARY_PATH": standin.build(tmp_path), "PYTHONPATH": ROOT / "bench", **folders}
+    return {"LD_LIBRARY_PATH": standin.build(tmp_path), "PYTHONPATH": ROOT / "tests", **folders}
 
 
 def test_the_wheel_is_missing_for_an_rtx_5090_and_whole_for_older_gpus():
@@ -52,7 +51,7 @@ def run(stack, *arguments, variables):
 
 def layers(stack, function, sm, variables):
     """What the worker printed, and the functions that were swapped."""
-    finished = run(stack, ROOT / "checks/worker.py", function, sm, variables=variables | {"JITCACHE_EMULATE": sm})
+    finished = run(stack, ROOT / "tests/stacks/worker.py", function, sm, variables=variables | {"JITCACHE_EMULATE": sm})
     output = finished.stdout + finished.stderr
     return output, sorted(re.findall(r"(\w+) now runs jitcache's kernel", output))
 

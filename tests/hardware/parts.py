@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 CARRIED = ROOT / ".downloads/kit"  # what kit.py fetches and builds for a host that cannot
 REHEARSAL = bool(os.environ.get("REHEARSAL"))
 

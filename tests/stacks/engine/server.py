@@ -47,7 +47,7 @@ def environment(gpu, folder, driver):
     variables = {
         "JITCACHE_EMULATE": gpu,
         "LD_LIBRARY_PATH": driver,
-        "PYTHONPATH": f"{ROOT}/checks/engine/rig:{ROOT}/bench",
+        "PYTHONPATH": f"{ROOT}/tests/stacks/engine/rig:{ROOT}/tests",
         "RIG_TRITON_LOG": folder / "triton.log",
         "VLLM_CACHE_ROOT": driver / "vllm",
         "TRITON_HOME": folder,

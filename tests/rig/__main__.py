@@ -36,7 +36,7 @@ def build(folder: Path) -> Path:
 
 def main() -> None:
     if len(sys.argv) < 2:
-        sys.exit("usage: python -m rehearsal COMMAND...")
+        sys.exit("usage: python tests/rig COMMAND...")
     with tempfile.TemporaryDirectory() as folder:
         variables = {
             "REHEARSAL": "1",  # for the hardware run: take small sizes, and say that no GPU was used

@@ -17,7 +17,7 @@ def program(code, **more):
 def go(tmp_path):
     def go(chosen, seconds=60):
         report = Report(tmp_path / "out", "Title")
-        passed = run.run_parts(chosen, os.environ, seconds, report)
+        passed = run.run_parts(chosen, run.environment_for(tmp_path), seconds, report)
         verdicts = {name: result["verdict"] for name, result in report.results.items()}
         return passed, verdicts, (tmp_path / "out/report.md").read_text()
 
@@ -58,6 +58,8 @@ def test_out_of_time_it_keeps_the_results_so_far_and_a_later_run_adds_to_them(go
 
 def test_it_installs_offline_and_the_emulator_cannot_pass_for_hardware(tmp_path):
     variables = {"JITCACHE_EMULATE": "sm_90", "CUDA_VISIBLE_DEVICES": ""}
-    printed = finish(start(ROOT / "hardware/run.py", "main", "--out", tmp_path / "out", **variables), status=1).stdout
+    printed = finish(
+        start(ROOT / "tests/hardware/run.py", "main", "--out", tmp_path / "out", **variables), status=1
+    ).stdout
     assert "NoDeviceError" in printed
     assert "| main | not run: it needs install" in printed

@@ -4,11 +4,10 @@ import re
 import sys
 
 import pytest
-import standin
 import torch
-from rig import small_models
-from rig.server import StartError, environment, serving
-from support import cli, finish, models, start
+from stacks.engine import small_models
+from stacks.engine.server import StartError, environment, serving
+from support import cli, finish, models, standin, start
 
 pytestmark = pytest.mark.timeout(1800)
 

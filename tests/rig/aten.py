@@ -49,7 +49,7 @@ def _alias(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _enqueue(work: Callable[[], object]) -> None:
-    from rehearsal.runtime import RUNTIME
+    from rig.runtime import RUNTIME
 
     RUNTIME._bind()
     RUNTIME.enqueue(torch.cuda.current_stream().cuda_stream, torch.inference_mode()(work))

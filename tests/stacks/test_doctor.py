@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 from click.testing import CliRunner
-from doctor_expected import DOWNLOADS, ENVIRONMENTS, GPUS, WHEELS
+from stacks.doctor_expected import DOWNLOADS, ENVIRONMENTS, GPUS, WHEELS
 from support import ROOT
 
 from jitcache.cli import main

@@ -15,11 +15,14 @@ from jitcache.compiler.target import Target
 NAME = "jitcache-gpu-kit"
 MAX_BYTES = 50_000_000
 OLDER_SMS = (60, 61, 70, 75, 80, 89)
+CARRIED_PACKAGES = ("diskcache", "tomlkit")  # the dependencies that hosts lack
 
 
 def fetch() -> None:
     CARRIED.mkdir(parents=True, exist_ok=True)
-    download = ["download", "--quiet", "--no-deps", "--dest", CARRIED, "diskcache"]  # the dependency that hosts lack
+    for wheel in CARRIED.glob("*.whl"):  # the run installs them all, and pip refuses two releases of one package
+        wheel.unlink()
+    download = ["download", "--quiet", "--no-deps", "--dest", CARRIED, *CARRIED_PACKAGES]
     subprocess.run([sys.executable, "-m", "pip", *download], check=True)
     save = "from support import models; models.save_norms()"
     subprocess.run([sys.executable, "-c", save], cwd=ROOT / "tests", check=True)

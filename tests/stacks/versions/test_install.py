@@ -13,9 +13,9 @@ from support import CARRIED, ROOT, models
 pytestmark = pytest.mark.timeout(1800)
 
 REQUIREMENTS = {
-    "torch-2.4": ROOT / "checks/versions/torch-2.4.txt",
-    "torch-2.6": ROOT / "checks/versions/torch-2.6.txt",
-    "newest": ROOT / "rehearsal/newest.txt",
+    "torch-2.4": ROOT / "tests/stacks/versions/torch-2.4.txt",
+    "torch-2.6": ROOT / "tests/stacks/versions/torch-2.6.txt",
+    "newest": ROOT / "tests/rig/newest.txt",
 }
 
 
@@ -48,7 +48,7 @@ class Environment:
 
     def pytest(self, *arguments, rehearsed=False):
         """Run some of this checkout's tests on the installed package, and return pytest's last line."""
-        rehearsal = (self.python, "-m", "rehearsal") if rehearsed else ()
+        rehearsal = (self.python, "tests/rig") if rehearsed else ()
         return run(*rehearsal, self.python, "-m", "pytest", "-q", "--no-skips", *arguments).splitlines()[-1]
 
 

@@ -1,7 +1,7 @@
 """CPU kernels, in plain torch, for those of vLLM's own ops that would run on the GPU."""
 
-import references
 import torch
+from support import references
 
 _libraries = []
 

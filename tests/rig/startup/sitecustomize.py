@@ -9,7 +9,7 @@ import sys
 
 sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))))
 
-ADAPTERS = {"torch": "rehearsal.aten", "cupy_backends.cuda.api.runtime": "tests.support.static_runtime"}
+ADAPTERS = {"torch": "rig.aten", "cupy_backends.cuda.api.runtime": "support.static_runtime"}
 
 
 class AfterImport:
@@ -28,7 +28,7 @@ class AfterImport:
 
 @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)
 def resolve(name):
-    return importlib.import_module("rehearsal.runtime").RUNTIME.address_of(name.decode())
+    return importlib.import_module("rig.runtime").RUNTIME.address_of(name.decode())
 
 
 slot = ctypes.c_void_p.in_dll(ctypes.CDLL(None), "rehearsal_resolve")

@@ -1,9 +1,8 @@
 """`quantized_linear` on weights that vLLM's own code packed, and in a whole real model."""
 
-import checkpoints
 import pytest
 import torch
-from support import models
+from support import checkpoints, models
 from support.devices import emulate
 from support.numerics import normal
 

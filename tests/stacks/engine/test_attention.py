@@ -4,8 +4,8 @@ import ctypes
 import dataclasses
 
 import pytest
-import standin
 import torch
+from support import standin
 from support.devices import emulate
 from support.numerics import normal
 

@@ -7,8 +7,8 @@ import multiprocessing
 import sys
 from types import SimpleNamespace
 
-import references
 import torch
+from support import references
 from torch.nn import functional
 
 
