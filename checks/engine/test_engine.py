@@ -78,12 +78,16 @@ def test_quantised_layers_and_experts(on, tmp_path, family, quantisation, gpu, r
     twin = small_models.save(model := tmp_path / "model", family, quantisation)
     with serving(model, frozen(model, gpu, on(gpu)), NO_TOKENIZER, run=run) as server:
         assert "experts" in swapped(server.log)
-        served = tokens(server.complete(PROMPTS))
-    if "fp8" not in str(quantisation):
-        assert served == [greedy(twin, prompt) for prompt in PROMPTS]
-    for prompt, own in zip(PROMPTS, served, strict=True):  # a step of e4m3 can turn a near tie
-        logits = twin(torch.tensor([prompt + own])).logits[0, len(prompt) - 1 : -1]
-        assert (logits.amax(-1) - logits[range(len(own)), own]).max() < 0.1 * logits.std()
+        choices = server.complete(PROMPTS, logprobs=0, return_tokens_as_token_ids=True)
+    for prompt, choice in zip(PROMPTS, choices, strict=True):
+        own = choice["token_ids"]
+        expected = twin(torch.tensor([prompt + own])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+        of_own = expected[range(len(own)), own]
+        if gpu == "L4":  # its FP8 tensor cores round the experts' inputs, which can turn a near tie
+            assert (expected.amax(-1) - of_own).max() < 0.1 * expected.std()
+        else:
+            assert own == expected.argmax(-1).tolist()
+            assert (torch.tensor(choice["logprobs"]["token_logprobs"]) - of_own).abs().max() < 0.03
 
 
 def test_a_prefix_lms_prompt_attends_both_ways(on, tmp_path):

@@ -1,10 +1,8 @@
 """Small random models, saved as checkpoints are, each with the float32 model that it stands for."""
 
-import functools
 import json
 
 import checkpoints
-import references
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -111,20 +109,11 @@ def save(folder, family, quantisation=None):
             stored[name] = weight
     save_file(plain, folder / "model.safetensors")
     twin = _load(folder)
-    for layer in twin.model.layers if family == "mixtral" and "fp8" in quantisation else ():
-        fixed = _INPUT_SCALE if quantisation == "fp8" else None
-        layer.mlp.experts.forward = functools.partial(_fp8_experts, layer.mlp.experts, fixed)
     (folder / "model.safetensors").unlink()  # the twin may have mapped it
     save_file(stored, folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings, "dtype": "float16"}))
     return twin
-
-
-def _fp8_experts(experts, fixed, x, ids, shares):
-    """FP8 experts round their inputs too. A row here is one block wide."""
-    ones = torch.ones(len(experts.down_proj))
-    return references.experts(x, experts.gate_up_proj, experts.down_proj, shares, ids, ones, ones, fixed, fixed).float()
 
 
 def _load(folder):

@@ -127,7 +127,10 @@ class JitcacheLinearMethod(LinearMethodBase):
             scales = tensors[layout.scale_name]
             scales = scales.where(~scales.isnan(), scales[0])  # a checkpoint that stores them fused has one scale
             tensors[layout.scale_name] = scales.repeat_interleave(torch.tensor(self.widths, device=scales.device))
-        layer.jitcache_weight = quantized_weight("fp8" if isinstance(layout, Fp8) else layout.format, **tensors)
+        if isinstance(layout, Fp8):
+            layer.jitcache_weight = quantized_weight("fp8", **tensors)
+        else:
+            layer.jitcache_weight = quantized_weight(layout.format, layout.group_size or -1, **tensors)
         for name in self.names:
             delattr(layer, name)
 
