@@ -1,4 +1,4 @@
-"""`pip install .` beside old and new releases of torch, and a real model's norms in the oldest and the newest."""
+"""`pip install .` beside old and new releases of torch, and then the installed package at work in each."""
 
 import importlib.metadata
 import json
@@ -84,9 +84,8 @@ class TestBesideTorch:
         assert " passed" in environment.pytest("tests/integrations/test_torch.py", "-k", "compiles_whole and sm_89")
 
     def test_locks_survive_a_fork_and_a_killed_holder(self, environment):
-        assert " passed" in environment.pytest(
-            "tests/cache/test_single_flight.py", "-k", "had_forked or locks_are_refused"
-        )
+        summary = environment.pytest("tests/cache/test_single_flight.py", "-k", "had_forked or locks_are_refused")
+        assert summary.startswith("2 passed")
 
     def test_selftest_passes_on_an_emulated_l4(self, environment, tmp_path):
         command = environment.python, "-m", "jitcache", "selftest", "--json"

@@ -29,3 +29,7 @@ def test_every_variant_compiles(release, sm, caplog):
         (sm, True, True)
     }
     assert caplog.messages == []
+
+
+def test_every_variant_for_blackwell_compiles_to_hoppers_ptx(release):
+    assert {(each.target.sm, each.cubin) for each in jitcache.warmup(arch=120)} == {(90, b"")}

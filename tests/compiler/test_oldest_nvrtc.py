@@ -21,6 +21,11 @@ def test_an_operator_runs_on_pascal():
     np.testing.assert_allclose(jitcache.get("rmsnorm")(x, weight, 0.0), [[6, 8, 0, 0]], rtol=1e-6)
 
 
+def test_fp8_experts_compile_for_ada_though_it_lacks_their_mma():
+    artifacts = jitcache.warmup("fused_experts", arch="L4", dtype="bfloat16", fp8=True)
+    assert {"release 12.1," in each.ptx for each in artifacts} == {True}
+
+
 def test_the_supplied_headers_compile_beside_its_own_and_the_cccl_extra():
     folders = [KERNELS / "std", KERNELS / "supplied/c", KERNELS / "supplied/cxx"]
     names = [path.relative_to(folder) for folder in folders for path in sorted(folder.rglob("*")) if path.is_file()]
