@@ -42,7 +42,9 @@ class Driver(EmulatedDriver):
     def __init__(self) -> None:
         super().__init__(Machine(SMS))
         self.machine.strict = True
-        major, minor, *_ = importlib.metadata.version("nvidia-cuda-nvrtc").split(".")
+        wheels = ("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")
+        nvrtc = next(each for name in wheels for each in importlib.metadata.distributions(name=name))
+        major, minor, *_ = nvrtc.version.split(".")
         self.machine.driver_version = int(major), int(minor)  # the oldest that this torch's PTX can use
         self._initialised = True
         self._callbacks: list[object] = []

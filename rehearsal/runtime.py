@@ -144,6 +144,8 @@ class Runtime(Driver):
         for result in filter(None, (identity, graph)):
             result[0] = id(self._stream(stream).capture)
 
+    cudaStreamGetCaptureInfo_v2 = cudaStreamGetCaptureInfo  # CUDA 12's name
+
     def cudaGraphGetNodes(self, graph: c_void_p, nodes: c_void_p, count: OutSize) -> None:
         count[0] = len(self._objects[graph].launches)
 

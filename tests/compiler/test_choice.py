@@ -53,7 +53,9 @@ def test_an_unknown_gpu_gets_a_cubin_of_its_major_and_one_warning(caplog):
     jitcache.configure(nvrtc=pinned_nvrtc("12.8"))
     emulate("sm_121")
     assert filled() == filled() == [7] * 4
-    assert caplog.messages == ["no usable NVRTC knows sm_121, so it gets a cubin for sm_120."]
+    (message,) = caplog.messages
+    assert message.startswith("no usable NVRTC knows sm_121, so it gets a cubin for sm_120. Install one")
+    assert "'nvidia-cuda-nvrtc-cu12>=12.9'" in message
 
 
 def test_an_unknown_major_gets_ptx(caplog):
@@ -62,6 +64,16 @@ def test_an_unknown_major_gets_ptx(caplog):
     assert filled() == [7] * 4
     assert jitcache.from_source(FILL).compile().cubin == b""
     assert "PTX" in caplog.text
+
+
+def test_a_kernel_is_never_built_for_an_sm_below_its_min_sm(write):
+    def needing(sm):
+        return jitcache.get(write(f"k{sm}.cu", f"// /// kernel\n// min_sm = {sm}\n// ///\n{FILL}"))
+
+    jitcache.configure(nvrtc=pinned_nvrtc("12.1"))
+    assert needing(90).compile(120).target.sm == 90
+    with pytest.raises(ToolchainError, match=r"nvidia-cuda-nvrtc-cu12>=12\.8"):
+        needing(100).compile(120)
 
 
 def test_a_compiler_newer_than_the_driver_is_passed_over():

@@ -66,7 +66,7 @@ def fetch(source: Source, destination: Destination, for_others: bool = False) ->
         return f"{subject} was not warmed: {label(source)} is not in the cache.\n  {why}"
 
     try:
-        choice = choosing.choose(wanted, destination.driver, subject)
+        choice = choosing.choose(wanted, destination.driver, subject, source.min_sm)
     except ToolchainError:
         if hit := find():
             return Artifact(*hit)
@@ -83,7 +83,8 @@ def fetch(source: Source, destination: Destination, for_others: bool = False) ->
     artifact = Artifact(*hit)
     if artifact.target.sm != wanted.sm:
         form = "a cubin" if artifact.cubin else "PTX, which the driver compiles,"
-        log.warn_once(wanted, f"no usable NVRTC knows {wanted}, so it gets {form} for {artifact.target}.")
+        remedy = choosing.remedy(wanted, destination.driver)
+        log.warn_once(wanted, f"no usable NVRTC knows {wanted}, so it gets {form} for {artifact.target}. {remedy}")
     return artifact
 
 

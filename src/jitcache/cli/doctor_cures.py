@@ -22,7 +22,7 @@ _PLUGIN = {
         ("norms", "activations", "rotary", "KV write", "quantised linear layers"),
         "custom all-reduce",
     ),
-    "_moe_C_stable_libtorch": Cure(("topk_softmax", "fused_experts"), ("MoE layers",), "4-bit experts"),
+    "_moe_C_stable_libtorch": Cure(("topk_softmax", "grouped_topk", "fused_experts"), ("MoE layers",), "4-bit experts"),
 }
 _PARTS = {"norm": "norms", "_ln_": "layer norm", "_and_mul": "activations", "rotary": "rotary", "cache": "KV write"}
 

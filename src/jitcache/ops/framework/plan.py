@@ -128,9 +128,10 @@ class Planner:
 
 def shape_of(array: Any, label: str, least_rank: int = 1) -> Any:
     """An array's shape, for sizing results before the plan has checked anything. torch.compile traces this."""
-    shape = getattr(array, "shape", None)
-    if shape is None:
-        raise ArgumentError(f"{label} must be a torch tensor or a CuPy array, not {type(array).__name__}.")
+    try:
+        shape = array.shape  # torch 2.4 cannot trace `getattr` with a default
+    except AttributeError:
+        raise ArgumentError(f"{label} must be a torch tensor or a CuPy array, not {type(array).__name__}.") from None
     if len(shape) < least_rank:
         raise ArgumentError(f"{label} has the shape {tuple(shape)}, which is too few dimensions.")
     return shape
