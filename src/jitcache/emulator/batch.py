@@ -10,7 +10,6 @@ import numpy as np
 from jitcache.driver_api import Error
 from jitcache.emulator import local_memory
 from jitcache.emulator.access import Access, Piece, Space
-from jitcache.emulator.async_copies import AsyncCopies
 from jitcache.emulator.faults import Fault
 from jitcache.emulator.geometry import Geometry
 from jitcache.emulator.global_memory import GlobalMemory
@@ -18,7 +17,7 @@ from jitcache.emulator.local_memory import LocalMemory
 from jitcache.emulator.mbarrier import Mbarrier
 from jitcache.emulator.profile import Profile
 from jitcache.emulator.ptx import Function, Register, Variable, lay_out
-from jitcache.emulator.shared_memory import SharedLayout, SharedMemory
+from jitcache.emulator.shared_memory import AsyncCopies, SharedLayout, SharedMemory
 from jitcache.emulator.values import Values
 
 # A generic address names its space in its top byte. Global addresses are the host's own.
