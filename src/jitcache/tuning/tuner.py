@@ -7,7 +7,6 @@ holds if it launched what it did when it was timed.
 import contextlib
 import ctypes
 import functools
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -257,14 +256,14 @@ class _Timer:
             self._flush.close()
 
     def measure(self, work: Callable[[], object], reset: Callable[[], None], stream: int) -> float:
-        """The median time of `work` on the stream, in milliseconds. `reset` runs after each time, and is not timed."""
+        """The shortest time of `work` on the stream, in milliseconds. `reset` runs after each time, and is not timed."""
         times: list[float] = []
         while len(times) < _MIN_RUNS or (len(times) < _MAX_RUNS and sum(times) < _BUDGET_MILLISECONDS):
             times.append(self._once(work, stream))
             reset()
             if len(times) == _MIN_RUNS and len(set(times)) == 1:  # more runs would say the same
                 break
-        return statistics.median(times)
+        return min(times)  # a slow host, and other processes on the GPU, only ever add time
 
     def _once(self, work: Callable[[], object], stream: int) -> float:
         driver = self._device.driver
