@@ -7,11 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import harness
-import loop_counts
-import sass
 import torch
-from loop_counts import Counts
-from support import spy
+from support import loop_counts, sass, spy
+from support.loop_counts import Counts
 
 import jitcache
 from jitcache import ops

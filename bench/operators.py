@@ -13,9 +13,8 @@ from collections.abc import Callable
 import cases
 import harness
 import torch
-import variants
 from cases import Case
-from support import references
+from support import references, variants
 
 from jitcache import counters
 

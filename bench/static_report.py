@@ -12,14 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import harness
 import main_loops
-import sass
-import torch
+from support import sass, traffic
 
 import jitcache
-from jitcache import ops
 from jitcache.aot import warmup
 from jitcache.artifacts.artifact import metadata_of
-from jitcache.emulator import machine
 from jitcache.process import default_workers
 
 SMS = (60, 61, 70, 75, 80, 89, 90, 120)
@@ -65,79 +62,6 @@ def variants(sms: Sequence[int]) -> list[list[object]]:
         return list(pool.map(variant, warmup.plan(selections, warmup.destinations(list(sms)))))
 
 
-def ones(*shape: int) -> torch.Tensor:
-    return torch.ones(shape, dtype=torch.bfloat16)
-
-
-def profiled(function, *arguments, **keywords):
-    with machine.current().profiling() as launches:
-        function(*arguments, **keywords)
-    return launches
-
-
-def traffic(width: int) -> list[list[object]]:
-    """Activation bytes moved, over the least: each input read once, and each output written once."""
-    x, y, weight, pair = ones(8, width), ones(8, width), ones(width), ones(8, 2 * width)
-    heads, others, caches = ones(8, 4, 128), ones(8, 4, 128), [ones(1, 16, 4, 128) for _ in range(2)]
-    cases = {
-        "rmsnorm": ((x, weight, 1e-6, y), [x, y], 2 * x.nbytes),
-        "fused_add_rmsnorm": ((x, y, weight), [x, y], 4 * x.nbytes),
-        "layernorm": ((x, weight, weight, 1e-6, y), [x, y], 2 * x.nbytes),
-        "silu_and_mul": ((pair, y), [pair, y], 3 * y.nbytes),
-        "rotary_embedding": (
-            (torch.arange(8), heads, others, 128, ones(8, 128), True),
-            [heads, others],
-            4 * heads.nbytes,
-        ),
-        "reshape_and_cache_flash": (
-            (heads, others, *caches, torch.arange(8)),
-            [heads, others, *caches],
-            4 * heads.nbytes,
-        ),
-    }
-    rows = []
-    for name, (arguments, activations, least) in cases.items():
-        (launch,) = profiled(jitcache.get(name), *arguments)
-        ratio = sum(launch.moved(each.data_ptr()) for each in activations) / least
-        expect(ratio <= 1.05, f"{name} moves {ratio:.2f}x the least at width {width}")
-        rows.append([name, width, f"{ratio:.2f}"])
-    return rows
-
-
-def attention(sm: int) -> list[list[object]]:
-    rows = []
-    for head_size in (64, 128):
-        for phase, queries in (("decode", 1), ("prefill", 32)):
-            runs = []
-            for keys in (64, 250):  # what the longer run adds is the main loop's
-                q, k, v = ones(queries, 8, head_size), ones(keys, 2, head_size), ones(keys, 2, head_size)
-                ends = [torch.tensor([0, each], dtype=torch.int32) for each in (queries, keys)]
-                runs += profiled(ops.flash_attn_varlen_func, q, k, v, queries, ends[0], keys, ends[1])
-            conflicts, reads = (
-                runs[1].bank_conflicts - runs[0].bank_conflicts,
-                runs[1].moved(k.data_ptr()) + runs[1].moved(v.data_ptr()),
-            )
-            expect(conflicts == 0, f"{phase} of head size {head_size} on sm_{sm} has bank conflicts in its loop")
-            expect(phase != "decode" or reads == 2 * k.nbytes, f"decode on sm_{sm} reads KV bytes again")
-            rows.append([f"sm_{sm}", phase, head_size, conflicts, f"{reads / 2 / k.nbytes:.2f}"])
-    return rows
-
-
-def experts(sm: int) -> list[list[object]]:
-    """Sixteen tokens, all on the same two of four experts."""
-    rows, ids = [], torch.tensor([[1, 3]] * 16)
-    for dtype in (torch.float8_e4m3fn, torch.bfloat16):
-        w1, w2 = ones(4, 384, 256).to(dtype), ones(4, 256, 192).to(dtype)
-        scales = dict.fromkeys(("w1_scale", "w2_scale"), torch.ones(4)) if dtype.itemsize == 1 else {}
-        launches = profiled(ops.fused_experts, ones(16, 256), w1, w2, torch.ones(16, 2), ids, **scales)
-        reads = sum(launch.moved(each.data_ptr()) for launch in launches for each in (w1, w2)) / (
-            w1[:2].nbytes + w2[:2].nbytes
-        )
-        expect(reads == 1, f"fused_experts on sm_{sm} reads its {dtype} weights {reads:.2f} times")
-        rows.append([f"sm_{sm}", str(dtype).removeprefix("torch."), f"{reads:.2f}"])
-    return rows
-
-
 def main() -> None:
     sms = [int(each) for each in sys.argv[1:]] or SMS
     with tempfile.TemporaryDirectory() as folder:
@@ -147,13 +71,13 @@ def main() -> None:
         loops, weights = [], []
         for sm in sms:
             jitcache.configure(emulate=sm)
-            loops += attention(sm)
-            weights += experts(sm)
+            loops += traffic.attention(sm, expect)
+            weights += traffic.experts(sm, expect)
         harness.table(["SM", "fused_experts' weights", "Reads of each active byte"], weights)
         harness.table(["SM", "Attention", "Head size", "Bank conflicts in the loop", "Reads of each KV byte"], loops)
         harness.table(
             ["Operator", "Width", "Bytes moved over the least"],
-            [r for w in (111, 4096, 8191, 8192) for r in traffic(w)],
+            [r for w in (111, 4096, 8191, 8192) for r in traffic.elementwise(w, expect)],
         )
     header = ["Compile (s)", "Registers", "Local bytes", "16-byte global accesses", "Tensor-core instructions"]
     harness.table(["SM", "Variant", *header], built)

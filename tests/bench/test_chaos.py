@@ -1,5 +1,4 @@
-import chaos
-from support import servers
+from support import ROOT, finish, last_json, servers, start
 from support.system import need, tmpfs
 
 
@@ -7,7 +6,7 @@ def test_a_short_chaos_run_serves_every_request_rightly(tmp_path):
     need("redis-server")
     need(servers.MINIO)
     with tmpfs(tmp_path / "probe", "size=4k"):  # skips where mounts are not to be had
-        report = chaos.run(requests=600, seed=1)
+        report = last_json(finish(start(ROOT / "bench/chaos.py", "--requests=600", "--seed=1")))
     assert [report[name] for name in ("wrong", "failed", "hung", "litter")] == [0, [], 0, []]
     assert set(report["kinds"]) == {"kernel", "module", "tuning", "triton_kernel"}
     assert set(report["counted"]) >= {"compiles", "memory_hits", "local_hits", "prebuilt_hits"}

@@ -1,7 +1,7 @@
-import loop_counts
-import main_loops
+import re
+
 import pytest
-import sass
+from support import ROOT, finish, loop_counts, python, sass, start
 
 # Each turn loads a vector, may skip a square root, and runs an inner loop of two products three times.
 LISTING = """
@@ -35,14 +35,21 @@ def test_an_inner_loop_of_unknown_length_is_refused_and_not_taken_for_the_main_o
         loop_counts.main_loop(sass.parse(LISTING.replace("0x30", "R1")))
 
 
-@pytest.mark.parametrize("name", main_loops.WORKLOADS)
-def test_each_main_loop_on_an_a100_is_within_its_limits(lasting_cache, name):
-    assert main_loops.many_tokens(name, 80).problems == main_loops.one_token(name, "A100").problems == []
+def test_each_main_loop_on_an_a100_is_within_its_limits(lasting_cache):
+    printed = finish(start(ROOT / "bench/main_loops.py", 80)).stdout
+    many_tokens, one_token = (re.findall(rf"(?m)^\| (.+?) \| {each} \|", printed) for each in ("sm_80", "A100"))
+    assert many_tokens == one_token == ["attention", "float16 experts", "FP8 experts", "4-bit linear", "FP8 linear"]
 
 
-def test_attention_is_counted_over_its_whole_tile_and_a_broken_limit_is_named(lasting_cache, monkeypatch):
-    loop = main_loops.main_loop(main_loops.WORKLOADS["attention"], main_loops.MANY_TOKENS, 80)
-    assert loop_counts.flop(loop.turn) == 2 * 2 * 16 * loop.params["BlockN"] * main_loops.HEAD_SIZE
-    monkeypatch.setitem(main_loops.ATTENTION_LIMITS, 80, 1)
-    (problem,) = main_loops.many_tokens("attention", 80).problems
+def test_attention_is_counted_over_its_whole_tile_and_a_broken_limit_is_named(lasting_cache):
+    code = """
+        import main_loops
+        from support import loop_counts
+        loop = main_loops.main_loop(main_loops.WORKLOADS["attention"], main_loops.MANY_TOKENS, 80)
+        main_loops.ATTENTION_LIMITS[80] = 1
+        tile = 16 * loop.params["BlockN"] * main_loops.HEAD_SIZE
+        print(json.dumps([loop_counts.flop(loop.turn), tile, main_loops.many_tokens("attention", 80).problems]))
+    """
+    flop, tile, (problem,) = python(code, PYTHONPATH=ROOT / "bench")
+    assert flop == 2 * 2 * tile
     assert problem.endswith("instructions for 4096 FLOP, over 1")

@@ -1,9 +1,7 @@
 import functools
 
 import pytest
-import static_report
-import variants
-from support import ROOT, finish, spy, start
+from support import ROOT, finish, spy, start, traffic, variants
 from support.devices import Emulated, emulate
 from support.samples import SAMPLES
 
@@ -38,14 +36,10 @@ def test_every_other_variant_is_offered_and_really_runs(lasting_cache):
 
 @pytest.mark.parametrize("sm", [61, 90])
 def test_no_byte_moves_twice_and_attentions_loop_has_no_bank_conflict(lasting_cache, sm):
+    def expect(holds, problem):
+        assert holds, problem
+
     emulate(sm)
-    assert (
-        len(
-            static_report.attention(sm)
-            + static_report.traffic(8191)
-            + static_report.traffic(8192)
-            + static_report.experts(sm)
-        )
-        == 18
-    )
-    assert static_report.problems == []
+    rows = traffic.attention(sm, expect) + traffic.experts(sm, expect)
+    rows += traffic.elementwise(8191, expect) + traffic.elementwise(8192, expect)
+    assert len(rows) == 18

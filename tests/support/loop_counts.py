@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from sass import Instruction
+from support.sass import Instruction
 
 Code = Sequence[Instruction]
 Counts = Counter[str]  # of each opcode, and of the totals that `_counts_of` names
