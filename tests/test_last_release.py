@@ -1,4 +1,4 @@
-"""Both promises, against the last release itself: its programs keep working, and what it stored keeps opening."""
+"""Both promises, against the releases themselves: their programs keep working, and what they stored keeps opening."""
 
 import io
 import json
@@ -12,13 +12,14 @@ import tarfile
 
 import numpy as np
 import pytest
-from support import FILL, ROOT, cli, cli_json, entry_files, servers
+from support import FILL, ROOT, cli, cli_json, entry_files, finish, last_json, servers, start
 
 import jitcache
 from jitcache.aot import replay, warmup
 from jitcache.artifacts.manifest import HEADER, format_kernel
 
-RELEASE = "dda678f"
+FIRST, LAST = "dda678f", "e60cb55"
+of_the_last_release = pytest.mark.parametrize("installed", [LAST], indirect=True)
 TEMPLATE = """\
 // /// kernel
 // entry = "twice<T>"
@@ -53,10 +54,11 @@ print(json.dumps(found))
 
 
 @pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
+def installed(request, tmp_path_factory):
+    commit = getattr(request, "param", FIRST)
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)
     if archive.returncode:
-        pytest.skip(f"the git history does not reach {RELEASE}")
+        pytest.skip(f"the git history does not reach {commit}")
     source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
         tar.extractall(source, filter="data")
@@ -91,11 +93,16 @@ def fields(value, path=""):
     return {each for name, item in value.items() for each in fields(item, f"{path}.{name}")}
 
 
+@of_the_last_release
 def test_every_function_argument_flag_and_setting_is_still_there(release):
     today = subprocess.run([sys.executable, "-c", SURFACE], capture_output=True, check=True).stdout
     released = json.loads(release("-c", SURFACE))
     assert len(released) > 200
-    assert sorted(set(released) - set(json.loads(today))) == []
+    in_the_changelog = [
+        "pointer 1 check_dtype KEYWORD_ONLY False",
+        "quantized_weight 1 tensors VAR_KEYWORD <class 'inspect._empty'>",
+    ]
+    assert sorted(set(released) - set(json.loads(today))) == in_the_changelog
 
 
 def test_every_json_field_is_still_there_and_a_manifest_with_any_released_label_builds(release, write):
@@ -243,3 +250,35 @@ def test_the_release_hits_verifies_and_exports_signed_entries(release, write, tm
     for arguments in ((*command, "--check"), ("verify",), ("export", tmp_path / "b.bundle")):
         release("-m", "jitcache", *arguments)
     cli("import", tmp_path / "b.bundle", JITCACHE_TRUSTED_KEYS=public, JITCACHE_DIR=tmp_path / "node")
+
+
+EVERY_KIND = """
+import json, jitcache, numpy as np
+module = jitcache.module(source="__device__ int step; __global__ void add(int2* x) { x->y += step; }")
+module.write("step", 3)
+
+@jitcache.autotune({"name": ["add"], "block": [1]}, restore=["x"])
+def add(x, *, name, block):
+    module[name][1, block](x)
+
+add(x := np.zeros(2, np.int32))
+print(json.dumps([x.tolist(), jitcache.stats()["compiles"], jitcache.stats()["tunings"], jitcache.stats()["remote_hits"]]))
+"""
+
+
+@of_the_last_release
+def test_signed_modules_and_tunings_in_the_last_releases_bucket_serve_a_frozen_node(release, s3, write, tmp_path):
+    (private, public), program = servers.write_keys(tmp_path), write("program.py", EVERY_KIND)
+    shared = s3.variables | {"JITCACHE_EMULATE": 89, "JITCACHE_LOCAL_DIR": "off"}
+    stored = release(program, **shared, JITCACHE_SIGNING_KEY=private, JITCACHE_DIR=tmp_path / "builder")
+    assert json.loads(stored) == [[0, 3], 1, 1, 0]
+    served = finish(start(program, **shared, JITCACHE_TRUSTED_KEYS=public, JITCACHE_ON_MISS="error"))
+    assert (last_json(served), served.stderr) == ([[0, 3], 0, 0, 2], "")
+
+
+@of_the_last_release
+def test_a_triton_kernel_that_the_last_release_stored_serves_a_frozen_node(release, write):
+    code = f"import sys; sys.path.append({str(ROOT / 'tests/support')!r}); import triton_kernels as k; print(k.fingerprint())"
+    program, manager = write("program.py", code), {"TRITON_CACHE_MANAGER": "jitcache.compat.triton:CacheManager"}
+    stored = release(program, **manager)
+    assert finish(start(program, **manager, JITCACHE_ON_MISS="error")).stdout == stored
