@@ -1,5 +1,7 @@
 """The parts of the vLLM plugin that need no vLLM. tests/stacks/engine runs all of it in the real one."""
 
+import re
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -7,14 +9,17 @@ import tomllib
 
 import pytest
 import torch
-from support import ROOT, cli, finish, python, start
+from support import ROOT, cli, finish, python, start, start_python
 from support.binaries import library
 from support.numerics import normal
 
+from jitcache import binaries
 from jitcache.artifacts.fetch import Destination
-from jitcache.compat.vllm import grouped_topk, pascal
-from jitcache.compat.vllm.survey import survey
+from jitcache.compat import stack
+from jitcache.compat.triton import pascal
+from jitcache.compat.vllm import grouped_topk
 from jitcache.compiler.target import Target
+from jitcache.doctor import advice, findings
 
 BINARIES = {  # with the SMs of the 0.35.0 wheel
     "_C_stable_libtorch.abi3.so": "75 80 90 100 120",
@@ -24,9 +29,10 @@ BINARIES = {  # with the SMs of the 0.35.0 wheel
 }
 PLATFORM = """
     import os, types
-    class current_platform:
-        is_cuda, get_device_name = lambda: True, lambda: "a GPU"
-        get_device_capability = lambda: types.SimpleNamespace(to_int=lambda: int(os.environ["JITCACHE_EMULATE"]))
+    class Platform:
+        is_cuda, get_device_name = lambda self: True, lambda self: "a GPU"
+        get_device_capability = lambda self: types.SimpleNamespace(to_int=lambda: int(os.environ["JITCACHE_EMULATE"]))
+    current_platform = Platform()
 """
 LOAD = "import jitcache.compat.hook as hook, sys; hook.load_vllm_plugin(); print('vllm' in sys.modules)"
 
@@ -42,42 +48,65 @@ def site(tmp_path_factory):
     return folder.parent
 
 
+def installed(folder):
+    return [binaries.read(str(path), "vllm") for path in sorted(folder.rglob("*.so"))]
+
+
+def decisions(folder, sm, driver=(13, 0), is_forced=False):
+    """Each part that is replaced, by the first word of its name."""
+    where, found = Destination(Target(sm), driver), {}
+    for part in stack.VLLM.parts:
+        own = [each for each in installed(folder) if part.is_in(each.path, sm)]
+        found[part.names[0].split()[0]] = stack.decide(part, own, where, is_forced)
+    return {name: decision for name, decision in found.items() if decision.reason}
+
+
 @pytest.mark.parametrize(
     ("sm", "driver", "is_forced", "swapped"),
     [
-        (61, (12, 6), False, "attention ops routing experts pascal"),
-        (70, (13, 0), False, "attention ops routing experts"),
+        (61, (12, 6), False, "attention norms quantised expert experts Triton's"),
+        (70, (13, 0), False, "attention norms quantised expert experts"),
         (75, (13, 0), False, "attention experts"),
         (80, (13, 0), False, ""),
-        (89, (13, 0), True, "attention ops routing experts"),
+        (89, (13, 0), True, "attention norms quantised expert experts"),
         (90, (13, 0), False, ""),
+        (100, (13, 0), False, ""),
         (120, (13, 0), False, ""),
-        (110, (13, 0), False, "ops routing experts"),
+        (110, (13, 0), False, "norms quantised expert experts"),
     ],
 )
 def test_only_what_cannot_run_or_has_no_tensor_cores_is_swapped(site, sm, driver, is_forced, swapped):
-    found = survey(str(site / "vllm"), Destination(Target(sm), driver), is_forced)
-    assert [part for part, why in found._replace(unusable=())._asdict().items() if why] == swapped.split()
+    assert list(decisions(site, sm, driver, is_forced)) == swapped.split()
 
 
 def test_attention_alone_is_swapped_where_only_it_lacks_the_gpu(tmp_path):
-    library(tmp_path / "_C_stable_libtorch.abi3.so", "80 120")
-    library(tmp_path / "vllm_flash_attn/_vllm_fa2_C.abi3.so", "80")
-    attention, *others, unusable = survey(str(tmp_path), Destination(Target(120), (13, 0)), False)
-    assert attention == "_vllm_fa2_C.abi3.so cannot run (it has no code for sm_120)"
-    assert not any(others)
-    assert unusable == ("vllm_flash_attn._vllm_fa2_C",)
+    library(tmp_path / "vllm/_C_stable_libtorch.abi3.so", "80 120")
+    path = str(library(tmp_path / "vllm/vllm_flash_attn/_vllm_fa2_C.abi3.so", "80"))
+    assert decisions(tmp_path, 120) == {"attention": (f"{path} cannot run (it has no code for sm_120)", (path,))}
 
 
 def test_force_does_not_change_which_binaries_cannot_run(site):
-    on_volta, on_ada = (survey(str(site / "vllm"), Destination(Target(sm), (13, 0)), True) for sm in (70, 89))
-    assert on_volta.unusable == ("vllm_flash_attn._vllm_fa2_C", "_C_stable_libtorch", "_moe_C_stable_libtorch")
-    assert on_ada.unusable == ()
+    on_volta, on_ada = (decisions(site, sm, is_forced=True).values() for sm in (70, 89))
+    assert len({path for each in on_volta for path in each.unusable}) == 3
+    assert not any(each.unusable for each in on_ada)
 
 
 def test_a_vllm_that_was_built_for_hopper_alone_is_swapped_on_ada(tmp_path):
-    library(tmp_path / "_C_stable_libtorch.abi3.so", "90a")
-    assert "no code for sm_89" in survey(str(tmp_path), Destination(Target(89), (13, 0)), False).ops
+    library(tmp_path / "vllm/_C_stable_libtorch.abi3.so", "90a")
+    assert "no code for sm_89" in decisions(tmp_path, 89)["norms"].reason
+
+
+@pytest.mark.parametrize("sm", [70, 75, 80, 90, 110])
+def test_the_doctor_promises_just_what_the_plugin_swaps(site, sm):
+    examined = findings.examine(installed(site), [Destination(Target(sm), (13, 0))])
+    promised = {name.split()[0] for each in examined for name in advice.replacement_of(each).names}
+    assert promised - {"activations", "rotary", "KV"} == set(decisions(site, sm))
+
+
+def test_a_wheel_is_the_same_stack_as_its_folder_whatever_its_version(tmp_path):
+    library(tmp_path / "site/vllm/_C.abi3.so", "80")
+    wheel = shutil.move(shutil.make_archive(tmp_path / "a", "zip", tmp_path / "site"), tmp_path / "vllm-0.21.0-any.whl")
+    assert stack.vllm_in(f"{wheel}/vllm") is stack.vllm_in(str(tmp_path / "site/vllm")) is stack.OLD_VLLM
 
 
 def test_without_jitcache_run_it_does_not_even_import_vllm(site):
@@ -87,11 +116,65 @@ def test_without_jitcache_run_it_does_not_even_import_vllm(site):
     assert (finished.stdout, finished.stderr) == ("False\n", "")
 
 
-@pytest.mark.parametrize(("sm", "said"), [(80, "nothing is swapped"), (70, "but NOT attention, though")])
+@pytest.mark.parametrize(("sm", "said"), [(80, "nothing is swapped"), (61, "but NOT attention, though")])
 def test_a_version_that_has_drifted_starts_and_is_told_so_once(site, sm, said):
     code = f"{LOAD}; import subprocess; subprocess.run([sys.executable, '-c', {LOAD!r}], check=True)"
     printed = cli("run", "--", sys.executable, "-c", code, PYTHONPATH=site, JITCACHE_EMULATE=sm).stderr
     assert printed.count(said) == printed.count("has not been tried with this version") == 1
+    assert ("This vLLM differs" in printed) == (sm == 61)
+
+
+ANY_VLLM = """
+    import importlib.machinery, importlib.util, pkgutil, torch, vllm.platforms
+
+    class Anything(type):
+        "A class that has every attribute, and works as a decorator or returns one."
+        __getattr__ = lambda cls, name: type.__getattribute__(cls, name) if name[0] == "_" else Anything(name, (), {})
+        __call__ = lambda cls, first=None, *rest: first if isinstance(first, type) else cls
+
+    class Finder:
+        find_spec = lambda name, *_: importlib.machinery.ModuleSpec(name, Finder, is_package=True) if name.startswith("vllm.") else None
+        create_module = lambda spec: None
+        exec_module = lambda module: setattr(module, "__getattr__", lambda name: Anything.__getattr__(Anything, name))
+
+    sys.meta_path.insert(0, Finder)
+    from jitcache.compat import hook, switch
+    switch.attach = lambda *arguments: True
+    hook.install()
+"""
+
+
+def test_every_adapter_installs_in_a_vllm_that_has_every_name(site):
+    code = ANY_VLLM + "    hook.load_vllm_plugin()"
+    printed = finish(start_python(code, PYTHONPATH=site, JITCACHE_EMULATE=61)).stderr
+    assert "NOT" not in printed
+    assert len("; ".join(re.findall(r"(?m)^  (.*), because ", printed)).split("; ")) == len(stack.VLLM.parts)
+
+
+@pytest.mark.parametrize(
+    ("version", "adapter", "error"),
+    [
+        ("9.0.0", "def install(:", "SyntaxError"),
+        ("9.0.0", "from jitcache.compat import misspelt", "ImportError"),
+        ("9.0.0", "def install(part, swapped): part.misspelt", "AttributeError"),
+        (stack.TRIED_VLLMS[-1], "from vllm import misspelt", "ImportError"),
+    ],
+)
+def test_a_bug_in_an_adapter_is_reported_as_ours_with_its_traceback(site, write, version, adapter, error):
+    folder = write("adapters/attention.py", adapter).parent
+    write("adapters/experts.py", "import vllm\ndef install(part, swapped): pass")
+    write("adapters/dispatcher.py", "def refuse_the_rest(module): pass")
+    code = f"""
+        import vllm, jitcache.compat.vllm as ours
+        vllm.__version__, ours.__path__ = {version!r}, [{str(folder)!r}, *ours.__path__]
+        jitcache.compat.install()
+        jitcache.compat.hook.load_vllm_plugin()
+    """
+    printed = finish(start_python(code, PYTHONPATH=site, JITCACHE_EMULATE=75)).stderr
+    assert re.search(
+        rf"(?s)NOT attention.*jitcache's plugin failed.*Traceback.*adapters/attention.py.*{error}", printed
+    )
+    assert "differs" not in printed
 
 
 def test_the_ops_left_in_a_binary_that_cannot_run_are_refused_whatever_they_look_like(write):
@@ -111,8 +194,8 @@ def test_the_ops_left_in_a_binary_that_cannot_run_are_refused_whatever_they_look
     """
     code = """
         import torch
-        from jitcache.compat.vllm import refusals, survey
-        refusals.install(survey.Survey(*[None] * 5, unusable=("_C_stable_libtorch",)))
+        from jitcache.compat.vllm import dispatcher
+        dispatcher.refuse_the_rest("_C_stable_libtorch")
         def outcome(op, x):
             try: return op(x).numel()
             except jitcache.UnsupportedDeviceError as error: return str(error).split(",")[0].split()[-1]

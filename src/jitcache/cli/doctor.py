@@ -8,7 +8,6 @@ import click
 from jitcache.artifacts.fetch import Destination
 from jitcache.binaries import verdicts
 from jitcache.cli import doctor_text
-from jitcache.cli.doctor_cures import cure_of
 from jitcache.cli.output import json_option, print_json
 from jitcache.compiler import discovery
 from jitcache.compiler.target import parse_list
@@ -66,14 +65,14 @@ def judged(found: search.Found, places: list[Destination]) -> dict[str, Any]:
         "unused": [each.path for each in found.binaries if places and each.units and each.path not in by_path],
         "skipped": [{"path": each.path, "problem": each.problem} for each in found.binaries if each.problem],
         "unread": [{"input": name, "problem": problem} for name, problem in found.unread.items()],
-        "advice": [each._asdict() for each in advice.advise(examined, cure_of)],
+        "advice": [each._asdict() for each in advice.advise(examined)],
     }
 
 
 def _row(own: list[Finding]) -> dict[str, Any]:
     """One binary, over all the GPUs."""
     gravest = max(own, key=lambda each: (each.counts, each.is_suspect, each.role != "guarded", each.cannot_run))
-    binary, cure = gravest.binary, cure_of(gravest)
+    binary, replacement = gravest.binary, advice.replacement_of(gravest)
     codes = {code for unit in binary.units for code in unit}
     limited = [each for each in own if each.verdict.units_too_new or each.verdict.verdict == "ptx"]
     release = advice.driver_needed(limited) if limited else None
@@ -92,6 +91,6 @@ def _row(own: list[Finding]) -> dict[str, Any]:
         "sass": [str(target) for target in sorted({code.target for code in codes if not code.ptx})],
         "ptx": [str(target) for target in sorted({code.target for code in codes if code.ptx})],
         "units": len(binary.units),
-        "replaced": list(cure.functions),
-        "not_replaced": cure.left,
+        "replaced": list(replacement.functions),
+        "not_replaced": replacement.left,
     }

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-from jitcache.compat.catalogue import REDIRECTS, has_vllm_plugin
+from jitcache.compat.stack import OLD_VLLM, REDIRECTS, vllm_in
 
 VARIABLE = "_JITCACHE_COMPAT"  # read by startup/sitecustomize.py
 STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
@@ -46,8 +46,9 @@ def is_forced() -> bool:
 def _redirect(module: ModuleType) -> None:
     from jitcache.compat import switch
 
-    if not module.__name__.startswith("vllm.") or not has_vllm_plugin(next(iter(sys.modules["vllm"].__path__))):
-        switch.apply(REDIRECTS[module.__name__], module, is_forced)
+    part = REDIRECTS[module.__name__]
+    if part not in OLD_VLLM.parts or vllm_in(next(iter(sys.modules["vllm"].__path__))) is OLD_VLLM:
+        switch.apply(part, module, is_forced)
 
 
 class _Finder:

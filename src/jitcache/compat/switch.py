@@ -8,9 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from jitcache import binaries, log
-from jitcache.binaries import verdicts
-from jitcache.compat import signatures
-from jitcache.compat.catalogue import Redirect
+from jitcache.compat import signatures, stack
 from jitcache.runtime import devices, platform
 from jitcache.tracing import untraced
 
@@ -18,11 +16,11 @@ _deciders: dict[str, Callable[[int], bool]] = {}
 _libraries: list[Any] = []  # a registration lasts as long as its library
 
 
-def apply(redirect: Redirect, module: ModuleType, is_forced: Callable[[], bool]) -> None:
-    ours, found = importlib.import_module(f"jitcache.compat.{redirect.ours}"), False
-    for function in redirect.functions:
+def apply(part: stack.Part, module: ModuleType, is_forced: Callable[[], bool]) -> None:
+    ours, found = importlib.import_module(f"jitcache.compat.{part.adapter}"), False
+    for function in part.functions:
         name = function.rpartition("::")[2]
-        decide = functools.partial(_decide, redirect, module, name, _label(module, function), is_forced)
+        decide = functools.partial(_decide, part, module, function, is_forced)
         try:
             found |= attach(module, function, getattr(ours, name), functools.cache(decide))
         except signatures.DriftError as drift:
@@ -33,7 +31,7 @@ def apply(redirect: Redirect, module: ModuleType, is_forced: Callable[[], bool])
 
 
 def attach(module: ModuleType, function: str, ours: Callable[..., Any], decide: Callable[[int], bool]) -> bool:
-    """Send a function's calls to `ours` on the devices that `decide` picks by ordinal. False if there is no such."""
+    """Send a function's calls to `ours` on the devices that `decide` picks by ordinal. Return whether it exists."""
     (namespace, _, name), label = function.rpartition("::"), _label(module, function)
     theirs = getattr(getattr(sys.modules["torch"].ops, namespace) if namespace else module, name, None)
     if theirs is None:
@@ -55,16 +53,10 @@ def _label(module: ModuleType, function: str) -> str:
     return f"torch.ops.{function.replace('::', '.')}" if "::" in function else f"{module.__name__}.{function}"
 
 
-def _decide(
-    redirect: Redirect, module: ModuleType, name: str, label: str, is_forced: Callable[[], bool], ordinal: int
-) -> bool:
-    device = devices.host().device(ordinal)
-    why = "it was forced" if is_forced() else None
-    if not why and device.sm < redirect.min_sm:
-        why = f"its own starts at sm_{redirect.min_sm}"
-    if not why and (path := redirect.binary(module, name)) and (units := binaries.read(path).units):
-        verdict = verdicts.judge(units, device.destination)
-        why = None if verdict.runs else f"{path} cannot run there: {verdict.reason}"
+def _decide(part: stack.Part, module: ModuleType, function: str, is_forced: Callable[[], bool], ordinal: int) -> bool:
+    device, label = devices.host().device(ordinal), _label(module, function)
+    path = part.locate(module, function.rpartition("::")[2])
+    why = stack.decide(part, [binaries.read(path)] if path else [], device.destination, is_forced()).reason
     if why:
         log.warn_once((label, ordinal), f"{label} now runs jitcache's kernel on {device}, because {why}.")
     return bool(why)

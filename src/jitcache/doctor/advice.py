@@ -1,11 +1,14 @@
 """What to do about the binaries that are needed and cannot run."""
 
+import glob
 import os
+import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jitcache.binaries import verdicts
+from jitcache.compat import stack
 from jitcache.compiler.target import Target
 from jitcache.compiler.toolchain import Release
 from jitcache.doctor import drivers, known, search
@@ -19,11 +22,11 @@ _CUDA_12_8 = {75, 80, 86, 87, 89, 90, 100, 101, 120}  # its SMs from Turing on
 _JETSON = (53, 62, 72, 87)
 
 
-class Cure(NamedTuple):
+class Replacement(NamedTuple):
     """What `jitcache run` does about a binary on a GPU."""
 
     functions: tuple[str, ...] = ()  # those that it replaces; none if it does not help
-    parts: tuple[str, ...] = ()  # the same in a few words
+    names: tuple[str, ...] = ()  # the same in a few words
     left: str = "any of its kernels"
     caveat: str = ""  # a sentence
 
@@ -35,7 +38,7 @@ class Advice(NamedTuple):
     remedies: list[str]  # alternatives, the best first
 
 
-def advise(findings: Sequence[Finding], cure_of: Callable[[Finding], Cure]) -> list[Advice]:
+def advise(findings: Sequence[Finding]) -> list[Advice]:
     """One piece of advice for each cause, in the order to follow them."""
     failed = [each for each in findings if each.counts]
     cuda13 = [each for each in failed if each.verdict.reason == verdicts.NEEDS_CUDA_13]
@@ -43,11 +46,42 @@ def advise(findings: Sequence[Finding], cure_of: Callable[[Finding], Cure]) -> l
     for each in failed:
         if each.verdict.reason != verdicts.NEEDS_CUDA_13:
             by_owner[each.owner].append(each)
-    advice = [_for_cuda_13(cuda13, cure_of)] if cuda13 else []
+    advice = [_for_cuda_13(cuda13)] if cuda13 else []
     if torch := by_owner.pop(known.TORCH.name, None):
         followers = [owner for owner, own in by_owner.items() if _follows(own, torch)]
         advice.append(_for_torch([*torch, *(each for owner in followers for each in by_owner.pop(owner))]))
-    return advice + [_for_package(own, cure_of) for _, own in sorted(by_owner.items())]
+    return advice + [_for_package(own) for _, own in sorted(by_owner.items())]
+
+
+def replacement_of(finding: Finding) -> Replacement:
+    binary, sm, caveat = finding.binary, finding.where.target.sm, ""
+    parts = list(stack.REDIRECTS.values())
+    if in_vllm := re.search(stack.VLLM.pattern, binary.path):
+        root = binary.path[: in_vllm.start()]
+        vllm, version = stack.vllm_in(f"{root}/vllm"), _vllm_version(root)
+        if sm < vllm.first_served_sm:
+            served = f"`jitcache run` serves vLLM {stack.TRIED_VLLMS[-1]} and not this version"
+            return Replacement(caveat=f"Below sm_{vllm.first_served_sm}, {served}.")
+        parts = list(vllm.parts)
+        if version and version not in stack.TRIED_VLLMS:
+            caveat = f"It has been tried on vLLM {listed(stack.TRIED_VLLMS)}, and not on {version}."
+        elif sm < _CUDA_13_FIRST_SM:
+            caveat = "It needs torch's cu126 build here, which has not been tried beside this vLLM."
+    parts = [
+        each for each in parts if each.is_in(binary.path, sm) and stack.decide(each, [binary], finding.where).reason
+    ]
+    if not parts:
+        return Replacement()
+    functions = tuple(name.rpartition("::")[2] for part in parts for name in part.functions)
+    left = ", nor ".join(part.left for part in parts if part.left)
+    return Replacement(functions, tuple(name for part in parts for name in part.names), left, caveat)
+
+
+def _vllm_version(root: str) -> str | None:
+    """Read the version from the name of the wheel, or of the metadata beside the package."""
+    names = [os.path.basename(root)] if root.endswith(".whl") else glob.glob("vllm-*.dist-info", root_dir=root)
+    match = re.match(r"vllm-(\d+\.\d+(?:\.\d+)?)", names[0]) if names else None
+    return match[1] if match else None
 
 
 def driver_needed(findings: Sequence[Finding]) -> Release | None:
@@ -76,10 +110,9 @@ def _follows(own: list[Finding], torch: list[Finding]) -> bool:
     return bool(project and project.follows_torch) and set(_sms(own)) <= set(_sms(torch))
 
 
-def _for_cuda_13(failed: list[Finding], cure_of: Callable[[Finding], Cure]) -> Advice:
+def _for_cuda_13(failed: list[Finding]) -> Advice:
     update = f"Update to {drivers.described(driver_needed(failed) or (13, 0))} or later, or install builds for CUDA 12."
-    is_curable = all(cure_of(each).functions for each in failed)
-    run = _run(failed, cure_of) if is_curable else ""
+    run = _run(failed) if all(replacement_of(each).functions for each in failed) else ""
     return _advice(failed, "built with CUDA 13, too new for the driver", [update, run])
 
 
@@ -103,8 +136,8 @@ def _for_torch(failed: list[Finding]) -> Advice:
     return _advice(failed, _problem(failed), [f"torch itself fails, and jitcache cannot fix that. {remedy}{others}"])
 
 
-def _for_package(failed: list[Finding], cure_of: Callable[[Finding], Cure]) -> Advice:
-    remedies = [_run(failed, cure_of)]
+def _for_package(failed: list[Finding]) -> Advice:
+    remedies = [_run(failed)]
     too_new = [each for each in failed if each.verdict.driver_too_old]
     if failed[0].owner == search.FLASHINFER_CACHE:
         folder = failed[0].binary.path.partition("/.cache/flashinfer/")[0] + "/.cache/flashinfer"
@@ -125,20 +158,20 @@ def _problem(failed: list[Finding]) -> str:
     return "no code for the GPU"
 
 
-def _run(failed: list[Finding], cure_of: Callable[[Finding], Cure]) -> str:
-    cures = [cure_of(each) for each in failed]
+def _run(failed: list[Finding]) -> str:
+    replacements = [replacement_of(each) for each in failed]
     sentences = []
-    if parts := dict.fromkeys(part for cure in cures for part in cure.parts):
-        sentences.append(f"Start the server as `jitcache run -- COMMAND`, which replaces its {listed(parts)}.")
-        left = [cure.left for cure in cures if cure.functions and cure.left]
+    if names := dict.fromkeys(name for each in replacements for name in each.names):
+        sentences.append(f"Start the server as `jitcache run -- COMMAND`, which replaces its {listed(names)}.")
+        left = [each.left for each in replacements if each.functions and each.left]
         left += [
             f"anything in {os.path.basename(finding.binary.path)}"
-            for finding, cure in zip(failed, cures, strict=True)
-            if not cure.functions and not cure.caveat
+            for finding, each in zip(failed, replacements, strict=True)
+            if not each.functions and not each.caveat
         ]
         if left:
             sentences.append(f"It does not replace {', nor '.join(dict.fromkeys(left))}.")
-    return " ".join([*sentences, *dict.fromkeys(cure.caveat for cure in cures if cure.caveat)])
+    return " ".join([*sentences, *dict.fromkeys(each.caveat for each in replacements if each.caveat)])
 
 
 def _other_builds(failed: list[Finding]) -> list[str]:
@@ -165,7 +198,7 @@ def _other_build(failed: list[Finding], project: known.Project | None) -> str:
         toolkit = "CUDA 13"
     if project and not project.build:
         return f"Install a release that has {targets}{f', built with {toolkit}' if toolkit else ''}."
-    general = known.TORCH_EXTENSION if failed[0].binary.links_torch else known.CMAKE
+    general = stack.TORCH_EXTENSION if failed[0].binary.links_torch else known.CMAKE
     setting = (project and project.build) or general
     setting = setting.format(dotted=";".join(f"{sm // 10}.{sm % 10}" for sm in sms), plain=";".join(map(str, sms)))
     build = "build it" if project else "if you have its source, build it"

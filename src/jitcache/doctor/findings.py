@@ -7,9 +7,9 @@ from typing import NamedTuple
 from jitcache.artifacts.fetch import Destination
 from jitcache.binaries import Binary, verdicts
 from jitcache.binaries.verdicts import Verdict
+from jitcache.compat.stack import Role
 from jitcache.compiler.toolchain import Release
 from jitcache.doctor import known, search, twins
-from jitcache.doctor.known import Role
 
 _ARCH_FOLDER = re.compile(r"/(\d{2,3}[af]?(?:_\d{2,3}[af]?)*)/cached_ops/")
 

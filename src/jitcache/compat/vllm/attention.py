@@ -1,6 +1,7 @@
 """An attention backend for vLLM, which takes the place of FLASH_ATTN."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,14 +17,13 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_b
 from vllm.vllm_flash_attn import flash_attn_interface
 
 from jitcache import log, ops
-from jitcache.compat import switch, vllm
+from jitcache.compat import stack, switch, vllm
 from jitcache.compat.options import refuse
-from jitcache.compat.vllm.survey import Survey
 from jitcache.errors import UnsupportedDeviceError
 
 
-def install(found: Survey) -> None:
-    Backend.is_last_resort = bool(found.ops)
+def install(part: stack.Part, swapped: Sequence[stack.Part]) -> None:
+    Backend.is_last_resort = stack.VLLM_ELEMENTWISE in swapped
     # Vision encoders call this function themselves once they see that FLASH_ATTN runs.
     switch.attach(flash_attn_interface, "flash_attn_varlen_func", vllm.flash_attn_varlen_func, lambda ordinal: True)
     register_backend(AttentionBackendEnum.FLASH_ATTN, f"{__name__}.Backend")

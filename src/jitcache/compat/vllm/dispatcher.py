@@ -1,26 +1,58 @@
-"""vLLM's ops in torch's dispatcher: norms, activations, rotary and the KV write."""
+"""Replace vLLM's ops in torch's dispatcher, and refuse those that are left in a binary that cannot run."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import functools
+import importlib
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
+import torch
 import vllm
-from vllm import _custom_ops
-from vllm.platforms import current_platform
+from torch.utils._pytree import tree_leaves
 
-from jitcache.compat import signatures, switch
+from jitcache.compat import signatures, stack, switch
 from jitcache.compat import vllm as ours
-from jitcache.compat.catalogue import VLLM_OPS
-from jitcache.compat.vllm.survey import Survey
+from jitcache.errors import UnsupportedDeviceError
+
+_LAUNCH_NO_KERNEL = ("_C::weak_ref_tensor", "_C_cache_ops::swap_blocks")  # a view, and a cudaMemcpyAsync
 
 
-def install(found: Survey) -> None:
-    replacements = {name: getattr(ours, name.partition("::")[2]) for name in (*VLLM_OPS, "_C::rotary_embedding_out")}
-    replacements["_C::apply_repetition_penalties_"] = _custom_ops.apply_repetition_penalties_torch
-    replace(replacements)
-    type(current_platform).use_custom_allreduce = classmethod(lambda cls: False)  # NCCL takes over
+def install(part: stack.Part, swapped: Sequence[stack.Part]) -> None:
+    from vllm import _custom_ops  # which defines the ops
+    from vllm.platforms import current_platform
 
-
-def replace(replacements: Mapping[str, Callable[..., Any]]) -> None:
-    for name, function in replacements.items():
-        if not switch.attach(vllm, name, function, lambda ordinal: True):
+    replacements = vars(ours) | {"apply_repetition_penalties_": _custom_ops.apply_repetition_penalties_torch}
+    for name in part.functions:
+        if not switch.attach(vllm, name, replacements[name.partition("::")[2]], lambda ordinal: True):
             raise signatures.DriftError(f"it has no op {name}")
+    if part is stack.VLLM_ELEMENTWISE:
+        type(current_platform).use_custom_allreduce = classmethod(lambda cls: False)  # NCCL takes over
+
+
+def refuse_the_rest(module: str) -> None:
+    """Refuse each op of an extension module that was not replaced.
+
+    Most of vLLM's ops do not check their launch, so their results would otherwise be uninitialised memory.
+    """
+    importlib.import_module(f"vllm.{module}")
+    prefix = module.rpartition(".")[2].removesuffix("_stable_libtorch")  # of `_C`, `_C_cache_ops` and so on
+    for name in torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"):
+        is_replaced = torch._C._dispatch_has_kernel_for_dispatch_key(name, "BackendSelect")
+        if name.startswith((f"{prefix}::", f"{prefix}_")) and not is_replaced and name not in _LAUNCH_NO_KERNEL:
+            switch.intercept(_op(name), _has_data, functools.partial(_refuse, name))
+
+
+def _op(name: str) -> Any:
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
+def _has_data(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    """vLLM's compiler passes trace many ops on meta tensors that the model never runs."""
+    return not any(each.is_meta for each in tree_leaves((arguments, keywords)) if isinstance(each, torch.Tensor))
+
+
+def _refuse(name: str, /, *arguments: object, **keywords: object) -> NoReturn:
+    raise UnsupportedDeviceError(
+        f"this model needs vLLM's op {name}, which cannot run here, and jitcache has no other."
+    )

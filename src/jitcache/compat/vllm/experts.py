@@ -1,5 +1,6 @@
 """vLLM's expert layers on `fused_experts`, in 16 bits and in FP8."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,15 +10,15 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import Un
 from vllm.model_executor.utils import set_weight_attrs
 
 from jitcache import log
+from jitcache.compat import stack
 from jitcache.compat.vllm.linear import Fp8
-from jitcache.compat.vllm.survey import Survey
 from jitcache.errors import UnsupportedDeviceError
 from jitcache.ops.experts import fused_experts
 from jitcache.ops.gemm import SCALE_BLOCK
 
 
-def install(found: Survey) -> None:
-    JitcacheRoutedExperts.is_last_resort = bool(found.routing)
+def install(part: stack.Part, swapped: Sequence[stack.Part]) -> None:
+    JitcacheRoutedExperts.is_last_resort = stack.VLLM_ROUTING in swapped
     RoutedExperts.register_oot(JitcacheRoutedExperts)
 
 

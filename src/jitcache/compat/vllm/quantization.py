@@ -1,5 +1,6 @@
 """vLLM's quantisation configurations, past their capability gates. They still decide which layers are quantised."""
 
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -19,15 +20,15 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_s
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.models.utils import WeightsMapper
 
+from jitcache.compat import stack
 from jitcache.compat.vllm.experts import JitcacheMoEMethod
 from jitcache.compat.vllm.linear import FourBit, Fp8, JitcacheLinearMethod
-from jitcache.compat.vllm.survey import Survey
 from jitcache.errors import UnsupportedDeviceError
 from jitcache.ops.framework.operator import FIRST_SM
 from jitcache.ops.gemm import SCALE_BLOCK
 
 
-def install(found: Survey) -> None:
+def install(part: stack.Part, swapped: Sequence[stack.Part]) -> None:
     for config, names in (
         (GPTQ, ("auto_gptq", "gptq", "gptq_marlin")),
         (AWQ, ("auto_awq", "awq", "awq_marlin")),

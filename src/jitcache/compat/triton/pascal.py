@@ -1,10 +1,11 @@
-"""Get vLLM past what Pascal lacks: Inductor refuses it, and Triton emits memory orders that it does not have."""
+"""Get a server past what Pascal lacks: Inductor refuses it, and Triton emits memory orders that it does not have."""
 
 import os
 import re
+from collections.abc import Sequence
 from typing import Any
 
-from jitcache.compat.vllm.survey import Survey
+from jitcache.compat import stack
 
 _FIRST_WITH_ORDERS = 70
 _GUARD = r"(?:@!?%?\w+\s+)?"
@@ -12,7 +13,7 @@ _ORDERED_ATOMIC = re.compile(rf"({_GUARD}\b(?:atom|red)\.[\w.]*?)\.(?:acq_rel|ac
 _ACQUIRING_LOAD = re.compile(r"\bld\.global\.(?:cta|gpu|sys)\.(?:acquire|relaxed)\b([^;]*;)")
 
 
-def install(found: Survey) -> None:
+def install(part: stack.Part, swapped: Sequence[stack.Part]) -> None:
     import torch._dynamo
     from triton.backends.nvidia.compiler import CUDABackend
 
