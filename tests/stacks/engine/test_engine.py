@@ -150,7 +150,7 @@ from vllm.vllm_flash_attn import flash_attn_varlen_func
 assert AttentionBackendEnum.FLASH_ATTN.get_path().startswith("vllm.")
 assert not hasattr(flash_attn_varlen_func, "__wrapped__")
 assert not torch._C._dispatch_has_kernel_for_dispatch_key("_C::rms_norm", "BackendSelect")
-assert "jitcache.compat.vllm.linear" not in sys.modules
+assert "jitcache.compat.vllm.quantization" not in sys.modules
 """
 
 

@@ -1,10 +1,8 @@
 """An attention backend for vLLM, which takes the place of FLASH_ATTN."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from vllm import _custom_ops
 from vllm.v1.attention.backend import (
     AttentionBackend,
@@ -16,8 +14,9 @@ from vllm.v1.attention.backend import (
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.vllm_flash_attn import flash_attn_interface
 
-from jitcache import log, ops
+from jitcache import log
 from jitcache.compat import stack, switch, vllm
+from jitcache.compat.layers.attention import Batch, PagedAttention, supports_head_size
 from jitcache.compat.options import refuse
 from jitcache.errors import UnsupportedDeviceError
 
@@ -29,18 +28,6 @@ def install(part: stack.Part, swapped: Sequence[stack.Part]) -> None:
     register_backend(AttentionBackendEnum.FLASH_ATTN, f"{__name__}.Backend")
 
 
-@dataclasses.dataclass
-class Metadata:
-    num_actual_tokens: int
-    max_query_len: int
-    query_start_loc: Any
-    max_seq_len: int
-    seq_lens: Any
-    block_table: Any
-    slot_mapping: Any
-    causal: bool
-
-
 class Builder(AttentionMetadataBuilder):
     # A graph fixes the longest query. The kernels read every other length from the device.
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
@@ -48,14 +35,14 @@ class Builder(AttentionMetadataBuilder):
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Metadata:
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Batch:
         batch = common_attn_metadata
         # The batch's other masks follow from the configuration, for which vLLM has passed this backend over.
         if not isinstance(batch.causal, bool):
             raise UnsupportedDeviceError("jitcache has no attention that is causal for only some requests.")
         if any((batch.mm_req_doc_ranges or {}).values()):
             raise UnsupportedDeviceError("jitcache has no attention that is bidirectional within an image's tokens.")
-        return Metadata(
+        return Batch(
             batch.num_actual_tokens,
             batch.max_query_len,
             batch.query_start_loc,
@@ -67,7 +54,7 @@ class Builder(AttentionMetadataBuilder):
         )
 
 
-class Impl(AttentionImpl):
+class Impl(PagedAttention, AttentionImpl):
     def __init__(
         self,
         num_heads: int,
@@ -81,14 +68,12 @@ class Impl(AttentionImpl):
         attn_type: str = "decoder",
         kv_sharing_target_layer_name: str | None = None,
     ) -> None:
+        super().__init__(scale, sliding_window, alibi_slopes, logits_soft_cap)
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
-        self.scale, self.logits_soft_cap = float(scale), logits_soft_cap or 0.0
-        self.alibi_slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
-        self.sliding_window = (-1, -1) if sliding_window is None else (sliding_window - 1, 0)
         self.kv_cache_dtype, self.kv_sharing_target_layer_name = kv_cache_dtype, kv_sharing_target_layer_name
 
     def do_kv_cache_update(self, layer: Any, key: Any, value: Any, kv_cache: Any, slot_mapping: Any) -> None:
-        """By vLLM's op, which is its own kernel wherever that runs."""
+        """Write keys and values to the cache, through vLLM's op."""
         scales = layer._k_scale, layer._v_scale
         _custom_ops.reshape_and_cache_flash(
             key, value, *self._pages(kv_cache), slot_mapping, self.kv_cache_dtype, *scales
@@ -101,31 +86,15 @@ class Impl(AttentionImpl):
         key: Any,
         value: Any,
         kv_cache: Any,
-        attn_metadata: Metadata | None,
+        attn_metadata: Batch | None,
         output: Any,
         output_scale: Any = None,
         output_block_scale: Any = None,
     ) -> Any:
         refuse("attention", output_scale=output_scale is not None, output_block_scale=output_block_scale is not None)
-        if (batch := attn_metadata) is None:  # a profiling run, before there is a cache
+        if attn_metadata is None:  # a profiling run, before there is a cache
             return output.zero_()
-        left, right = self.sliding_window
-        ops.flash_attn_varlen_func(
-            query[: batch.num_actual_tokens],
-            *self._pages(kv_cache),
-            max_seqlen_q=batch.max_query_len,
-            cu_seqlens_q=batch.query_start_loc,
-            max_seqlen_k=batch.max_seq_len,
-            seqused_k=batch.seq_lens,
-            softmax_scale=self.scale,
-            causal=batch.causal,
-            window_size=(left, right if batch.causal else left),
-            softcap=self.logits_soft_cap,
-            alibi_slopes=self.alibi_slopes,
-            block_table=batch.block_table,
-            out=output[: batch.num_actual_tokens],
-        )
-        return output
+        return self.attend(query, *self._pages(kv_cache), attn_metadata, output)
 
     def _pages(self, kv_cache: Any) -> tuple[Any, Any]:
         """The cache is (blocks, heads, page, 2 * head_size), with each key beside its value."""
@@ -157,7 +126,7 @@ class Backend(AttentionBackend):
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
-        return head_size % 8 == 0 and head_size <= 256
+        return supports_head_size(head_size)
 
     @classmethod
     def supports_sliding_window(cls) -> bool:

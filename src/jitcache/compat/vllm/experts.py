@@ -1,4 +1,4 @@
-"""vLLM's expert layers on `fused_experts`, in 16 bits and in FP8."""
+"""vLLM's expert layers on ours, in 16 bits and in FP8."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,10 +11,9 @@ from vllm.model_executor.utils import set_weight_attrs
 
 from jitcache import log
 from jitcache.compat import stack
-from jitcache.compat.vllm.linear import Fp8
+from jitcache.compat.layers.experts import Experts
+from jitcache.compat.layers.quantization import FourBit, Fp8
 from jitcache.errors import UnsupportedDeviceError
-from jitcache.ops.experts import fused_experts
-from jitcache.ops.gemm import SCALE_BLOCK
 
 
 def install(part: stack.Part, swapped: Sequence[stack.Part]) -> None:
@@ -51,10 +50,9 @@ class JitcacheRoutedExperts(RoutedExperts):
 
 
 class JitcacheMoEMethod(FusedMoEMethodBase):
-    def __init__(self, moe: Any, fp8: Fp8 | None = None) -> None:
+    def __init__(self, moe: Any, layout: FourBit | Fp8 | None = None) -> None:
         super().__init__(moe)
-        self.fp8 = fp8
-        self.scales: dict[str, Any] = {}
+        self.ours = Experts(layout)
 
     def create_weights(
         self,
@@ -65,33 +63,14 @@ class JitcacheMoEMethod(FusedMoEMethodBase):
         params_dtype: Any,
         **extra_weight_attrs: Any,
     ) -> None:
-        def register(name: str, *shape: int, dtype: Any = torch.float32) -> None:
-            layer.register_parameter(name, torch.nn.Parameter(torch.empty(num_experts, *shape, dtype=dtype), False))
-            set_weight_attrs(getattr(layer, name), extra_weight_attrs | {"quant_method": fp8 and fp8.scaled_by})
-
-        fp8, middle = self.fp8, intermediate_size_per_partition
-        if fp8 and fp8.scaled_by == "block" and middle % SCALE_BLOCK:
-            raise UnsupportedDeviceError(f"FP8 blocks of {SCALE_BLOCK} do not divide a rank's experts of {middle}.")
-        for name, n, k in (("w13", 2 * middle, hidden_size), ("w2", hidden_size, middle)):
-            register(f"{name}_weight", n, k, dtype=torch.float8_e4m3fn if fp8 else params_dtype)
-            if fp8:
-                blocks = -(-n // SCALE_BLOCK), -(-k // SCALE_BLOCK)
-                shapes = {"tensor": (2,) if name == "w13" else (), "channel": (n, 1), "block": blocks}
-                register(f"{name}_{fp8.scale_name}", *shapes[fp8.scaled_by])
-            if fp8 and fp8.has_input_scale:
-                register(f"{name}_input_scale")
+        tensors = self.ours.allocate(num_experts, hidden_size, intermediate_size_per_partition, params_dtype)
+        attributes = extra_weight_attrs | {"quant_method": self.ours.fp8 and self.ours.fp8.scaled_by}
+        for name, tensor in tensors.items():
+            layer.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
+            set_weight_attrs(getattr(layer, name), attributes)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if not (fp8 := self.fp8):
-            return
-        first, second = (getattr(layer, f"{name}_{fp8.scale_name}").data for name in ("w13", "w2"))
-        if fp8.scaled_by == "tensor":  # the gate and the up projection each keep their own
-            first = first.repeat_interleave(layer.w2_weight.shape[2], 1)
-        self.scales = {"w1_scale": first, "w2_scale": second}
-        if fp8.scaled_by == "block":
-            self.scales["block_shape"] = [SCALE_BLOCK] * 2
-        if fp8.has_input_scale:
-            self.scales |= {"a1_scale": layer.w13_input_scale.data.max(), "a2_scale": layer.w2_input_scale.data.max()}
+        self.ours.prepare({name: each.data for name, each in layer.named_parameters(recurse=False)})
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
@@ -100,5 +79,4 @@ class JitcacheMoEMethod(FusedMoEMethodBase):
         self, layer: Any, x: Any, topk_weights: Any, topk_ids: Any, shared_experts: Any, shared_experts_input: Any
     ) -> Any:
         """vLLM's runner computes the shared experts."""
-        weights = layer.w13_weight.data, layer.w2_weight.data
-        return fused_experts(x, *weights, topk_weights, topk_ids, expert_map=layer.expert_map, **self.scales)
+        return self.ours.apply(x, layer.w13_weight.data, layer.w2_weight.data, topk_weights, topk_ids, layer.expert_map)

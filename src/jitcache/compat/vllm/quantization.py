@@ -1,11 +1,17 @@
-"""vLLM's quantisation configurations, past their capability gates. They still decide which layers are quantised."""
+"""vLLM's quantised layers on ours. Its configurations still decide which layers are quantised."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
+from vllm.model_executor import parameter
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import (
+    LinearBase,
+    LinearMethodBase,
+    UnquantizedLinearMethod,
+    register_weight_loader_v2_supported_method,
+)
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.auto_awq import (
     AutoAWQConfig,
@@ -21,11 +27,13 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.models.utils import WeightsMapper
 
 from jitcache.compat import stack
+from jitcache.compat.layers import linear
+from jitcache.compat.layers.quantization import FourBit, Fp8, read_compressed_tensors, read_fp8, read_gptq, refuse
 from jitcache.compat.vllm.experts import JitcacheMoEMethod
-from jitcache.compat.vllm.linear import FourBit, Fp8, JitcacheLinearMethod
-from jitcache.errors import UnsupportedDeviceError
 from jitcache.ops.framework.operator import FIRST_SM
 from jitcache.ops.gemm import SCALE_BLOCK
+from jitcache.ops.linear import quantized_linear
+from jitcache.ops.weights import PACK_FACTOR
 
 
 def install(part: stack.Part, swapped: Sequence[stack.Part]) -> None:
@@ -39,21 +47,60 @@ def install(part: stack.Part, swapped: Sequence[stack.Part]) -> None:
             register_quantization_config(name)(config)
 
 
-def _refuse(what: str) -> NoReturn:
-    raise UnsupportedDeviceError(f"jitcache cannot serve {what}. It has 4-bit and FP8 linear layers, and FP8 experts.")
+def _parameter(spec: linear.Parameter, weight_loader: Any) -> Any:
+    """Wrap a tensor in the class that makes vLLM's loaders cut it along the right dimensions."""
+    dims = spec.dims
+    options = {name: dims.index(letter) for name, letter in (("input_dim", "k"), ("output_dim", "n")) if letter in dims}
+    if spec.packed:
+        kind = parameter.PackedvLLMParameter if "k" in dims else parameter.PackedColumnParameter
+        options |= {"packed_dim": dims.index(spec.packed), "packed_factor": PACK_FACTOR}
+    elif spec.is_blockwise:
+        kind = parameter.BlockQuantScaleParameter
+    elif "n" in dims:
+        kind = parameter.ModelWeightParameter if "k" in dims else parameter.ChannelQuantScaleParameter
+    else:
+        kind = {"k": parameter.RowvLLMParameter, "p": parameter.PerTensorScaleParameter}.get(
+            dims, parameter.BasevLLMParameter
+        )
+    return kind(data=spec.allocate(), weight_loader=weight_loader, **options)
+
+
+@register_weight_loader_v2_supported_method
+class JitcacheLinearMethod(LinearMethodBase):
+    def __init__(self, layout: FourBit | Fp8) -> None:
+        self.layout = layout
+
+    def create_weights(
+        self,
+        layer: Any,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: Any,
+        **extra_weight_attrs: Any,
+    ) -> None:
+        self.shard = linear.Shard(
+            self.layout, input_size_per_partition, output_partition_sizes, input_size, params_dtype
+        )
+        specs = self.shard.parameters()
+        for name, spec in specs.items():
+            layer.register_parameter(name, _parameter(spec, extra_weight_attrs["weight_loader"]))
+        layer.weight_block_size = [SCALE_BLOCK] * 2 if any(each.is_blockwise for each in specs.values()) else None
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        names = self.shard.parameters()
+        layer.jitcache_weight = self.shard.weight({name: getattr(layer, name).data for name in names})
+        for name in names:
+            delattr(layer, name)
+
+    def apply(self, layer: Any, x: Any, bias: Any = None) -> Any:
+        return quantized_linear(x, layer.jitcache_weight, bias)
 
 
 def _method(layer: Any, layout: FourBit | Fp8) -> Any:
-    if not isinstance(layer, RoutedExperts):
-        return JitcacheLinearMethod(layout)
-    if isinstance(layout, FourBit):
-        _refuse("4-bit experts")
-    return JitcacheMoEMethod(layer.moe_config, layout)
-
-
-def _check_blocks(size: list[int] | None) -> None:
-    if size and list(size) != [SCALE_BLOCK] * 2:
-        _refuse(f"FP8 blocks of {size}")
+    is_experts = isinstance(layer, RoutedExperts)
+    return JitcacheMoEMethod(layer.moe_config, layout) if is_experts else JitcacheLinearMethod(layout)
 
 
 class _FromPascal:
@@ -69,24 +116,20 @@ class GPTQ(_FromPascal, AutoGPTQConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
         """vLLM's kernels take neither act-order nor zero points, so its parser is not shown them."""
-        if config.get("bits") != 4:
-            _refuse(f"{config.get('bits')}-bit GPTQ")
+        layout = read_gptq(config)
         parsed = super().from_config(config | {"desc_act": False, "sym": True})
-        parsed.act_order = bool(config.get("desc_act")) and parsed.group_size > 0
-        parsed.format = config.get("checkpoint_format") or "gptq"
-        if parsed.format not in ("gptq", "gptq_v2"):
-            _refuse(f"the GPTQ checkpoint format {parsed.format!r}")
+        parsed.layout = layout
         return parsed
 
     def get_checkpoint_weight_mapper(self) -> Any:
-        """vLLM's drops every g_idx."""
-        return WeightsMapper() if self.act_order else super().get_checkpoint_weight_mapper()
+        """Keep each g_idx, which vLLM's own mapper drops."""
+        return WeightsMapper() if self.layout.act_order else super().get_checkpoint_weight_mapper()
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         def method(own: Any) -> Any:  # with the checkpoint's overrides for this layer
             if own.weight_bits != 4:
-                _refuse(f"the {own.weight_bits}-bit layer {prefix}")
-            return _method(layer, FourBit(self.format, own.group_size, self.act_order))
+                refuse(f"the {own.weight_bits}-bit layer {prefix}")
+            return _method(layer, self.layout._replace(group_size=own.group_size))
 
         return (
             method(self) if isinstance(layer, RoutedExperts) else get_linear_quant_method(self, layer, prefix, method)
@@ -110,16 +153,13 @@ class FP8(_FromPascal, Fp8Config):
             prefix, self.ignored_layers, self.packed_modules_mapping, match_mode=self.ignored_layers_match_mode
         ):
             return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
-        _check_blocks(self.weight_block_size)
-        if self.weight_block_size:
-            return _method(layer, Fp8("weight_scale_inv", "block", False))
-        return _method(layer, Fp8("weight_scale", "tensor", self.activation_scheme == "static"))
+        return _method(layer, read_fp8(self.weight_block_size, self.activation_scheme))
 
 
 class CompressedTensors(_FromPascal, CompressedTensorsConfig):
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         if self.transform_config:
-            _refuse("compressed-tensors' transforms")
+            refuse("compressed-tensors' transforms")
         if isinstance(layer, RoutedExperts):
             self._add_fused_moe_to_target_scheme_map()
             scheme = self.get_scheme_dict(layer, f"{prefix}.0.gate_proj")
@@ -129,11 +169,4 @@ class CompressedTensors(_FromPascal, CompressedTensorsConfig):
             return super().get_quant_method(layer, prefix)
         if not (weights := scheme and scheme.get("weights")):
             return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
-        inputs = scheme.get("input_activations")
-        if (weights.type, weights.num_bits, inputs) == ("int", 4, None):
-            act_order = weights.actorder == "group"
-            return _method(layer, FourBit("compressed-tensors", weights.group_size, act_order, not weights.symmetric))
-        if (weights.type, weights.num_bits) == ("float", 8) and weights.strategy in ("tensor", "channel", "block"):
-            _check_blocks(weights.block_structure)
-            return _method(layer, Fp8("weight_scale", weights.strategy, bool(inputs and not inputs.dynamic)))
-        return _refuse(f"the {weights.num_bits}-bit {weights.type} scheme of {prefix}")
+        return _method(layer, read_compressed_tensors(weights, scheme.get("input_activations"), prefix))
