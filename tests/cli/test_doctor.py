@@ -6,8 +6,12 @@ import sys
 import zipfile
 
 import pytest
+from click.testing import CliRunner
 from support import cli, cli_json, entry_files, origins
 from support.binaries import container, library, windows_library
+
+from jitcache.cli import doctor
+from jitcache.runtime import fastpath
 
 
 def verdicts(report):
@@ -37,6 +41,14 @@ def test_the_text_leads_with_the_conclusion_and_says_what_run_replaces(site):
     assert printed.startswith("Nothing is missing for sm_80")
     assert f"{site}/vllm/_C.abi3.so" in printed
     assert "1 of 2 units are specialised" in printed
+
+
+@pytest.mark.parametrize("is_built", [True, False])
+def test_a_missing_c_extension_is_named(site, monkeypatch, is_built):
+    monkeypatch.setattr(fastpath, "available", is_built)
+    result = CliRunner().invoke(doctor.command, [str(site), "--arch=80"])
+    assert result.exit_code == 0
+    assert ("Reinstall jitcache with a C compiler" in result.output) != is_built
 
 
 def test_a_terminal_gets_colour(site):

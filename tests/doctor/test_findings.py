@@ -7,7 +7,7 @@ from jitcache import binaries
 from jitcache.artifacts.fetch import Destination
 from jitcache.cli import doctor, doctor_text
 from jitcache.compiler.target import parse_list
-from jitcache.doctor import drivers, search
+from jitcache.doctor import drivers, scanner
 
 # Each library's kinds of translation unit, after the CUDA release that built it.
 TORCH = {
@@ -74,10 +74,10 @@ def diagnose(write, tmp_path, capsys):
             write(f"site/{name}", content)
         release = driver and drivers.parse(driver).release
         places = [Destination(target, release) for target in parse_list(gpus)]
-        report = doctor.judged(search.scan([str(tmp_path / "site")]), places)
+        report = doctor.judged(scanner.scan([str(tmp_path / "site")]), places)
         report |= {"targets": [str(each.target) for each in places], "driver": driver, "driver_is_lower_bound": False}
         report |= {"gpus": [], "no_gpu": "", "nvrtc": [], "trial_compiles": [], "cache": {"problem": "none"}}
-        doctor_text.show(report, is_full=False)
+        doctor_text.show(report | {"c_extension": True}, is_full=False)
         printed = capsys.readouterr().out
         assert len(printed.splitlines()) <= 24
         return bool(report["advice"]), " ".join(printed.split("\n\n")[0].split())
@@ -144,7 +144,7 @@ def test_run_is_not_promised_for_a_vllm_that_it_was_not_tried_on(diagnose):
 @pytest.mark.parametrize(("folder", "counts"), [("80", False), ("80_90a", True), ("0.7.8", True)])
 def test_flashinfers_cache_counts_unless_its_folder_is_for_other_gpus(write, folder, counts):
     path = write(f".cache/flashinfer/{folder}/cached_ops/norm/norm.so", container("80"))
-    found = search.Found([binaries.read(str(path), search.FLASHINFER_CACHE)], {})
+    found = scanner.Scan([binaries.read(str(path), scanner.FLASHINFER_CACHE)], {})
     (row,) = doctor.judged(found, [Destination(*parse_list("H20"))])["binaries"]
     assert (row["verdict"], row["counts"], row["suspect"]) == ("missing", counts, not counts)
 
@@ -153,5 +153,5 @@ def test_a_torch_extension_is_told_from_other_libraries(tmp_path):
     path = library(tmp_path / "ext/ext.so", "80")
     assert not binaries.read(str(path)).links_torch
     path.write_bytes(path.read_bytes().replace(b"__gmon_start__", b"libc10_cuda.so"))
-    (advice,) = doctor.judged(search.scan([str(path)]), [Destination(*parse_list("H20"))])["advice"]
+    (advice,) = doctor.judged(scanner.scan([str(path)]), [Destination(*parse_list("H20"))])["advice"]
     assert 'TORCH_CUDA_ARCH_LIST="9.0"' in advice["remedies"][0]

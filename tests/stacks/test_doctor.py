@@ -12,7 +12,7 @@ from stacks.doctor_expected import DOWNLOADS, ENVIRONMENTS, GPUS, WHEELS
 from support import ROOT
 
 from jitcache.cli import main
-from jitcache.doctor import search
+from jitcache.doctor import scanner
 
 SCREEN_LINES = 24
 each_input = pytest.mark.parametrize(
@@ -23,10 +23,10 @@ each_input = pytest.mark.parametrize(
 @pytest.fixture
 def doctor(monkeypatch, tmp_path):
     """The command, which reads its input once for all the GPUs, and does not see this interpreter's torch."""
-    scan = functools.cache(search.scan)
-    monkeypatch.setattr(search, "scan", scan)
+    scan = functools.cache(scanner.scan)
+    monkeypatch.setattr(scanner, "scan", scan)
     monkeypatch.setenv("JITCACHE_DIR", str(tmp_path))
-    monkeypatch.setattr("jitcache.doctor.twins.sys", type("NoPath", (), {"path": []}))
+    monkeypatch.setattr("jitcache.doctor.findings.sys", type("NoPath", (), {"path": []}))
     monkeypatch.setattr("jitcache.doctor.system.trial_compile", trial_compile)
 
     def run(expected, gpu, *options):

@@ -5,7 +5,6 @@ import struct
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
-from jitcache.binaries import pe
 from jitcache.compiler import cubin, elf
 from jitcache.compiler.target import Target
 
@@ -18,6 +17,9 @@ _SUFFIXES = {0x100000: "a", 0x200000: "f"}
 # In bytes. A cubin with no kernel has under 900, or under 2,000 with the notes of ELF ABI 8.
 _SMALLEST_WITH_A_KERNEL, _SMALLEST_WITH_NOTES = 1200, 2400
 _CUDA_MACHINE = 190  # in an ELF header
+PE_MAGIC = b"MZ"
+_PE_HEADER = struct.Struct("<4s2xH12xH2x")  # signature, number of sections, size of the optional header
+_PE_SECTION = struct.Struct("<8s8xII16x")  # name, size in the file, offset in the file
 
 
 class Code(NamedTuple):
@@ -36,14 +38,30 @@ def read(file: BinaryIO) -> list[Unit]:
         try:
             if image[:4] == _MAGIC:
                 return list(_units(image, 0, len(image)))
-            is_windows = image[: len(pe.MAGIC)] == pe.MAGIC
-            sections = pe.sections(image) if is_windows else elf.sections(image)
+            is_windows = image[: len(PE_MAGIC)] == PE_MAGIC
+            sections = _pe_sections(image) if is_windows else elf.sections(image)
             if not is_windows and struct.unpack_from("<H", image, 18) == (_CUDA_MACHINE,):
                 return [frozenset([_machine_code(cubin.target_of(image[:]), image[8])])]
             found = [sections[name] for name in _SECTIONS if name in sections]
             return [unit for offset, size in found for unit in _units(image, offset, offset + size)]
         except (struct.error, OverflowError):
             raise ValueError("its CUDA code is cut short") from None
+
+
+def _pe_sections(image: mmap.mmap) -> dict[str, elf.Section]:
+    """Read the section table of a Windows binary, whose names are cut to eight characters."""
+    try:
+        (start,) = struct.unpack_from("<I", image, 0x3C)
+        signature, count, optional_size = _PE_HEADER.unpack_from(image, start)
+        if signature != b"PE\0\0":
+            raise ValueError("not a Windows PE file")
+        table = start + _PE_HEADER.size + optional_size
+        rows = [_PE_SECTION.unpack_from(image, table + index * _PE_SECTION.size) for index in range(count)]
+    except struct.error:
+        raise ValueError("a truncated PE file") from None
+    if any(offset + size > len(image) for _, size, offset in rows):
+        raise ValueError("a truncated PE file")
+    return {name.rstrip(b"\0").decode("ascii", "replace"): elf.Section(offset, size) for name, size, offset in rows}
 
 
 def _units(image: mmap.mmap, position: int, end: int) -> Iterator[Unit]:

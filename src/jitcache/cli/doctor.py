@@ -11,10 +11,10 @@ from jitcache.cli import doctor_text
 from jitcache.cli.output import json_option, print_json
 from jitcache.compiler import discovery
 from jitcache.compiler.target import parse_list
-from jitcache.doctor import advice, drivers, findings, search, system
+from jitcache.doctor import advice, drivers, findings, scanner, system
 from jitcache.doctor.findings import Finding
 from jitcache.errors import JitCacheError, NoDeviceError
-from jitcache.runtime import devices
+from jitcache.runtime import devices, fastpath
 
 
 @click.command("doctor")
@@ -41,13 +41,16 @@ def command(wanted: tuple[str, ...], arch: tuple[str, ...], driver: str | None, 
     report["driver"] = "{}.{}".format(*places[0].driver) if places and places[0].driver else None
     report["driver_is_lower_bound"] = is_lower_bound
     report["nvrtc"] = [{"name": str(each), "path": each.library} for each in discovery.discover().toolchains]
+    report["c_extension"] = fastpath.available
     report["trial_compiles"] = [system.trial_compile(each) for each in places]
     try:
         report["cache"] = system.cache_health()
     except (JitCacheError, OSError) as error:
         report["cache"] = {"problem": str(error)}
     # No PTX is known to be too new for a driver whose release is not known.
-    report |= judged(search.scan(wanted), [each._replace(driver=None) for each in places] if is_lower_bound else places)
+    report |= judged(
+        scanner.scan(wanted), [each._replace(driver=None) for each in places] if is_lower_bound else places
+    )
     if as_json:
         print_json(report)
     else:
@@ -55,7 +58,7 @@ def command(wanted: tuple[str, ...], arch: tuple[str, ...], driver: str | None, 
     raise SystemExit(1 if report["advice"] or report["unread"] or not places else 0)
 
 
-def judged(found: search.Found, places: list[Destination]) -> dict[str, Any]:
+def judged(found: scanner.Scan, places: list[Destination]) -> dict[str, Any]:
     """The part of the report that is about binaries."""
     examined, by_path = findings.examine(found.binaries, places), defaultdict(list)
     for finding in examined:

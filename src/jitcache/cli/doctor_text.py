@@ -179,6 +179,8 @@ def _machine(report: Report, is_full: bool) -> list[list[str]]:
     for each in report["trial_compiles"]:
         outcome = f"failed for {each['target']}" if each["problem"] else f"{each['chosen']} built {each['built']}"
         rows.append(["Trial compile", outcome])
+    if not report["c_extension"]:
+        rows.append(["C extension", "missing, so launches are slower. Reinstall jitcache with a C compiler."])
     cache = report["cache"]
     if "problem" in cache:
         return [*rows, ["Cache", cache["problem"]]]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from jitcache import ops
-from jitcache.compat.options import refuse
+from jitcache.compat.signatures import refuse
 
 __all__ = ["dropout_add_ln_fwd"]
 

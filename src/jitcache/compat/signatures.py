@@ -1,10 +1,10 @@
-"""Fit one of our functions to the signature that another library's release gives it."""
+"""Fit one of our functions to the signature that another library's release gives it, and refuse what does not fit."""
 
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jitcache.compat.options import refuse
+from jitcache.errors import ArgumentError
 
 REQUIRED = inspect.Parameter.empty
 _OUTPUTS = ("out", "output", "result")  # one argument, which releases of a library spell differently
@@ -12,6 +12,13 @@ _OUTPUTS = ("out", "output", "result")  # one argument, which releases of a libr
 
 class DriftError(Exception):
     """Their signature has changed in a way that ours cannot follow."""
+
+
+def refuse(function: str, **given: bool) -> None:
+    """Refuse the options that would change the result, and that are not implemented."""
+    for name, is_given in given.items():
+        if is_given:
+            raise ArgumentError(f"jitcache's {function} does not implement {name}. Leave it at its default.")
 
 
 def of_function(function: Callable[..., Any]) -> dict[str, object] | None:
@@ -30,7 +37,7 @@ def of_op(op: Any) -> dict[str, object]:
 
 
 def fit(ours: Callable[..., Any], theirs: Mapping[str, object] | None) -> Callable[..., Any]:
-    """`ours`, with their order and their defaults. An argument that only they have is accepted at its default."""
+    """Give `ours` their order and their defaults. An argument that only they have is accepted at its default."""
     parameters = inspect.signature(ours).parameters
     if theirs is None or any(each.kind is each.VAR_POSITIONAL for each in parameters.values()):
         return ours

@@ -11,7 +11,7 @@ from jitcache.binaries import verdicts
 from jitcache.compat import stack
 from jitcache.compiler.target import Target
 from jitcache.compiler.toolchain import Release
-from jitcache.doctor import drivers, known, search
+from jitcache.doctor import drivers, known, scanner
 from jitcache.doctor.findings import Finding
 from jitcache.wording import listed
 
@@ -139,7 +139,7 @@ def _for_torch(failed: list[Finding]) -> Advice:
 def _for_package(failed: list[Finding]) -> Advice:
     remedies = [_run(failed)]
     too_new = [each for each in failed if each.verdict.driver_too_old]
-    if failed[0].owner == search.FLASHINFER_CACHE:
+    if failed[0].owner == scanner.FLASHINFER_CACHE:
         folder = failed[0].binary.path.partition("/.cache/flashinfer/")[0] + "/.cache/flashinfer"
         remedies.insert(0, f"Remove {folder}, so that FlashInfer builds its kernels again.")
     elif len(too_new) < len(failed):

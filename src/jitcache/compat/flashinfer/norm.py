@@ -3,7 +3,7 @@
 from typing import Any
 
 from jitcache import ops
-from jitcache.compat.options import refuse
+from jitcache.compat.signatures import refuse
 
 __all__ = ["fused_add_rmsnorm", "gemma_fused_add_rmsnorm", "gemma_rmsnorm", "layernorm", "rmsnorm"]
 

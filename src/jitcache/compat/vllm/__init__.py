@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from jitcache import ops
-from jitcache.compat.options import refuse
+from jitcache.compat.signatures import refuse
 
 _NO_ACTIVATION, _SIGMOID = 0, 1  # grouped_topk's scoring functions
 
@@ -41,7 +41,7 @@ def flash_attn_varlen_func(
     cp_rank: int = 0,
     **others: Any,
 ) -> Any:
-    """It is always deterministic, and schedules its own work. The descales belong to FP8 inputs, which it refuses."""
+    """Attend deterministically, on our own schedule. The descales belong to FP8 inputs, which are refused."""
     refuse(
         "flash_attn_varlen_func",
         q_v=q_v is not None,

@@ -17,7 +17,7 @@ from vllm.vllm_flash_attn import flash_attn_interface
 from jitcache import log
 from jitcache.compat import stack, switch, vllm
 from jitcache.compat.layers.attention import Batch, PagedAttention, supports_head_size
-from jitcache.compat.options import refuse
+from jitcache.compat.signatures import refuse
 from jitcache.errors import UnsupportedDeviceError
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jitcache import binaries
-from jitcache.binaries import Binary, pe
+from jitcache.binaries import Binary, fatbin
 from jitcache.cache import files
 from jitcache.compiler import elf
 from jitcache.errors import ArgumentError
@@ -22,16 +22,16 @@ FLASHINFER_CACHE, TORCH_CACHE = "FlashInfer's JIT cache", "torch's extension JIT
 _LIBRARY = re.compile(r"\.(so(\.[\d.]+)?|dll|pyd)$", re.IGNORECASE)
 # Only its first bytes tell a program. To open few files, those with another kind's extension are not looked at.
 _NO_PROGRAM = re.compile(r"\.(?!(exe|out|bin|run)$)[a-z][a-z0-9]*$", re.IGNORECASE)
-_MAGICS = (elf.MAGIC, pe.MAGIC + b"\x90\x00")
+_MAGICS = (elf.MAGIC, fatbin.PE_MAGIC + b"\x90\x00")
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/([^/.]+)")
 
 
-class Found(NamedTuple):
+class Scan(NamedTuple):
     binaries: list[Binary]  # those that have CUDA code or cannot be read
     unread: dict[str, str]  # each input that gave nothing to judge and may yet hold CUDA code, and why
 
 
-def scan(wanted: Sequence[str]) -> Found:
+def scan(wanted: Sequence[str]) -> Scan:
     """Read these files, folders, wheels and packages; or, given none, all that Python could load."""
     found, unread = [] if wanted else list(_environment()), {}
     for name in wanted:
@@ -40,7 +40,7 @@ def scan(wanted: Sequence[str]) -> Found:
         if reason := _unread_reason(own, os.path.abspath(os.path.expanduser(name))):
             unread[name] = reason
     kept = {os.path.realpath(each.path): each for each in found if each.units or each.problem}
-    return Found(list(kept.values()), unread)
+    return Scan(list(kept.values()), unread)
 
 
 def _unread_reason(found: list[Binary], path: str) -> str | None:
