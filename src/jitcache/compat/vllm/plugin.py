@@ -15,6 +15,7 @@ from jitcache.artifacts.fetch import Destination
 from jitcache.compat import hook, stack
 from jitcache.compat.signatures import DriftError
 from jitcache.compiler.target import Target
+from jitcache.errors import NoDeviceError
 from jitcache.runtime import driver, platform
 from jitcache.wording import indented
 
@@ -26,6 +27,8 @@ _OUR_FAULT = "jitcache's plugin failed. Please report this:"
 def start() -> None:
     try:
         lines = list(_swap(os.path.dirname(vllm.__file__)))
+    except NoDeviceError as error:
+        lines = [f"nothing is swapped, because the driver could not be read: {error}"]
     except Exception as error:  # a healthy server must start, whatever went wrong
         lines = [f"nothing is swapped. {_explain(error)}"]
     if _VERSION not in stack.TRIED_VLLMS:
