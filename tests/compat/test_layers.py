@@ -89,6 +89,12 @@ def test_the_second_of_two_ranks_multiplies_by_its_half_of_k(layout):
     assert_multiplies_by(shard.weight(load(shard, stored, rank=1)), matrix[128:])
 
 
+def test_a_group_size_that_the_shapes_do_not_tell_is_passed_on():
+    stored, matrix = checkpoints.four_bit("awq", normal(192, 64, dtype=HALF), 96)
+    shard = Shard(FourBit("awq", 96), 192, [64], 192, HALF)
+    assert_multiplies_by(shard.weight(load(shard, stored)), matrix)
+
+
 @pytest.mark.parametrize("widths", [[16, 32], [48]], ids=["stored apart", "stored fused"])
 def test_fused_projections_keep_their_own_fp8_scales(widths):
     parts = [checkpoints.fp8(normal(128, n, dtype=HALF) * n / 16, "tensor") for n in widths]

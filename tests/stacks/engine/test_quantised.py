@@ -37,20 +37,6 @@ def test_it_agrees_with_vllms_packing_and_dequantising(quant_utils, format):
     assert (out - expected).norm() < 0.002 * expected.norm()
 
 
-def test_the_plugin_passes_on_a_group_size_that_the_shapes_do_not_tell():
-    from jitcache.integrations.vllm.linear import FourBit, JitcacheLinearMethod
-
-    emulate(70)
-    tensors, matrix = checkpoints.four_bit("awq", normal(192, 64, dtype=torch.float16), 96)
-    layer, method = torch.nn.ParameterDict(), JitcacheLinearMethod(FourBit("awq", 96))
-    layer.update({name: torch.nn.Parameter(each, requires_grad=False) for name, each in tensors.items()})
-    method.names, method.widths = list(tensors), [64]
-    method.process_weights_after_loading(layer)
-    x = normal(3, 192, dtype=torch.float16)
-    expected = x.double() @ matrix.double()
-    assert (method.apply(layer, x) - expected).norm() < 0.002 * expected.norm()
-
-
 class Quantised(torch.nn.Module):
     def __init__(self, tensors):
         super().__init__()

@@ -40,11 +40,13 @@ class Shard(NamedTuple):
         """Repack the loaded parameters for `quantized_linear`."""
         # weight_shape is that of whichever whole projection was loaded last.
         layout, tensors = self.layout, {name: each for name, each in loaded.items() if name != "weight_shape"}
-        if isinstance(layout, Fp8) and layout.scaled_by == "tensor":
+        if isinstance(layout, FourBit):
+            return quantized_weight(layout.format, layout.group_size or -1, **tensors)
+        if layout.scaled_by == "tensor":
             scales = tensors[layout.scale_name]
             scales = scales.where(~scales.isnan(), scales[0])  # a checkpoint that stores them fused has one scale
             tensors[layout.scale_name] = scales.repeat_interleave(torch.tensor(self.widths, device=scales.device))
-        return quantized_weight("fp8" if isinstance(layout, Fp8) else layout.format, **tensors)
+        return quantized_weight("fp8", **tensors)
 
     def _four_bit(self, layout: FourBit) -> dict[str, Parameter]:
         k, n = self.k, sum(self.widths)
