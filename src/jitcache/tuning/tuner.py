@@ -256,7 +256,7 @@ class _Timer:
             self._flush.close()
 
     def measure(self, work: Callable[[], object], reset: Callable[[], None], stream: int) -> float:
-        """The shortest time of `work` on the stream, in milliseconds. `reset` runs after each time, and is not timed."""
+        """The shortest time of `work` on the stream, in milliseconds. `reset` follows each run, and is not timed."""
         times: list[float] = []
         while len(times) < _MIN_RUNS or (len(times) < _MAX_RUNS and sum(times) < _BUDGET_MILLISECONDS):
             times.append(self._once(work, stream))
