@@ -84,7 +84,7 @@ stacks: export CUDA_HOME = $(CURDIR)/.downloads/toolkit/nvidia/cu13
 stacks: $(RELEASES:%=.downloads/%/.installed) .downloads/vllm-0.9.2
 stacks: .downloads/stacks/.installed .downloads/nvrtc-12.8 .downloads/toolkit
 	.downloads/stacks/bin/python -m pytest -q tests/stacks/test_*.py $(ARGS)
-	OMP_NUM_THREADS=1 .downloads/vllm/bin/python -m pytest -q tests/stacks/engine $(ARGS)
+	OMP_NUM_THREADS=1 .downloads/vllm/bin/python tests/rig .downloads/vllm/bin/python -m pytest -q tests/stacks/engine $(ARGS)
 	.downloads/stacks/bin/python bench/doctor.py
 
 # vLLM with a CUDA build of torch, and FlashInfer: about 10 GB.

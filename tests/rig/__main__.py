@@ -1,4 +1,4 @@
-"""Build the library that stands in for libcuda and libcudart, and run a command with it preloaded."""
+"""Build the library that stands in for libcuda, libcudart and NVML, and run a command with it preloaded."""
 
 import os
 import re
@@ -17,21 +17,27 @@ def torchs_headers() -> Path:
     for wheel in ("cu13", "cuda_runtime"):
         if (WHEELS / wheel / "include/cuda_runtime_api.h").exists():
             return WHEELS / wheel / "include"
-    sys.exit(f"The rehearsal needs a CUDA build of torch, and {sys.executable} has none. Run `make rehearsal`.")
+    sys.exit(f"The rig needs a CUDA build of torch, and {sys.executable} has none. Run `make rehearsal`.")
 
 
 def build(folder: Path) -> Path:
-    """Each function that forward.c does not define becomes a call into Python."""
+    """Each function that the C files do not define becomes a call into Python."""
     include = torchs_headers()
     headers = "".join((include / name).read_text() for name in ("cuda.h", "cuda_runtime_api.h"))
     names = re.findall(r"\bcu(?:da)?[A-Z]\w+", headers)  # the names of types too, which does no harm
+    names += re.findall(r"\bnvml[A-Z]\w+", (HERE / "nvml.py").read_text())
     forwarded = folder / "forwarded.c"
     forwarded.write_text('#include "forward.h"\n' + "".join(f"FORWARD({name})\n" for name in sorted(set(names))))
     includes = [HERE, include, Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include")]
     library = folder / "libcuda.so.1"
     flags = ["-shared", "-fPIC", f"-Wl,-soname,{library.name}", *(f"-I{each}" for each in includes)]
-    subprocess.run(["cc", *flags, HERE / "forward.c", forwarded, "-o", library], check=True)
+    subprocess.run(["cc", *flags, *HERE.glob("*.c"), forwarded, "-o", library], check=True)
+    (folder / "libnvidia-ml.so.1").symlink_to(library)
     return library
+
+
+def put_first(folder: object, variable: str) -> str:
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))
 
 
 def main() -> None:
@@ -41,7 +47,8 @@ def main() -> None:
         variables = {
             "REHEARSAL": "1",  # for the hardware run: take small sizes, and say that no GPU was used
             "LD_PRELOAD": str(build(Path(folder))),
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(HERE / "startup"), os.environ.get("PYTHONPATH")])),
+            "LD_LIBRARY_PATH": put_first(folder, "LD_LIBRARY_PATH"),
+            "PYTHONPATH": put_first(HERE / "startup", "PYTHONPATH"),
             "TRITON_LIBCUDA_PATH": folder,
             "TRITON_CACHE_DIR": f"{folder}/triton",
             "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor",

@@ -16,6 +16,8 @@ from jitcache.tracing import outside_graphs
 _KEPT = ("empty", "resize", "set_", "as_strided", "view", "_reshape_alias", "unfold", "record_stream", "is_", "_pin")
 _TAKE_HOST_TENSORS = ("index.", "_index_put", "index_put", "copy_")
 _library = torch.library.Library("aten", "IMPL")
+_cuda = ctypes.CDLL("libcuda.so.1")
+_cuda.cudaGetErrorString.restype = ctypes.c_char_p
 
 
 def adapt(module: ModuleType) -> None:
@@ -36,7 +38,7 @@ def adapt(module: ModuleType) -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
-def _alias(tensor: torch.Tensor) -> torch.Tensor:
+def alias(tensor: torch.Tensor) -> torch.Tensor:
     """A CPU tensor over the same bytes. Like a graph's node, it does not keep them alive."""
     if not tensor.is_cuda:
         return tensor
@@ -48,16 +50,19 @@ def _alias(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=tensor.dtype).set_(memory.untyped_storage(), *layout)
 
 
-def _enqueue(work: Callable[[], object]) -> None:
+def enqueue(work: Callable[[], object]) -> None:
+    """Stand in for a launch. Like torch's own, it reports the error that an earlier launch left behind."""
     from rig.runtime import RUNTIME
 
+    if error := _cuda.cudaGetLastError():
+        raise RuntimeError(f"CUDA error: {_cuda.cudaGetErrorString(error).decode()}")
     RUNTIME._bind()
     RUNTIME.enqueue(torch.cuda.current_stream().cuda_stream, torch.inference_mode()(work))
 
 
-def _copy(destination: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
-    target, origin = _alias(destination), _alias(source)
-    _enqueue(lambda: target.copy_(origin))
+def _copy(destination: torch.Tensor, source: torch.Tensor | float, non_blocking: bool = False) -> torch.Tensor:
+    target, origin = alias(destination), tree_map_only(torch.Tensor, alias, source)
+    enqueue(lambda: target.copy_(origin))
     return destination
 
 
@@ -96,7 +101,7 @@ def _run(op: Any, arguments: Any, keywords: Any, device: torch.device) -> Any:
         original = originals[id(result)]
         return original if original.shape == result.shape else original.resize_(result.shape)
 
-    on_host, host_keywords = moved(_alias, "cpu")
+    on_host, host_keywords = moved(alias, "cpu")
     capturing = torch.cuda.is_current_stream_capturing()
     if capturing:  # nothing runs yet, so only shapes can be known
         shapes, shape_keywords = moved(lambda each: each.to("meta") if each.is_cuda else each, "meta")
@@ -104,7 +109,7 @@ def _run(op: Any, arguments: Any, keywords: Any, device: torch.device) -> Any:
     else:
         found = op(*on_host, **host_keywords)
     results = tree_map_only(torch.Tensor, placed, found)
-    targets = tree_map_only(torch.Tensor, _alias, results)
+    targets = tree_map_only(torch.Tensor, alias, results)
 
     def deliver() -> None:
         values = op(*on_host, **host_keywords) if capturing else found
@@ -112,7 +117,7 @@ def _run(op: Any, arguments: Any, keywords: Any, device: torch.device) -> Any:
             if isinstance(target, torch.Tensor) and target.data_ptr() != value.data_ptr():
                 target.copy_(value)
 
-    _enqueue(deliver)
+    enqueue(deliver)
     return results
 
 

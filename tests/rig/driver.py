@@ -1,21 +1,14 @@
-"""The rehearsal's driver: the emulator's, with what torch, CuPy and Triton need beyond jitcache.
-
-A method with annotations of ctypes defines a function that `driver_api` does not list.
-"""
+"""The rig's driver: the emulator's, with what torch, CuPy and Triton need beyond jitcache."""
 
 import ctypes
-import importlib.metadata
-import inspect
 import os
-import sys
 import time
-import traceback
 from collections.abc import Callable
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import c_char_p, c_int, c_uint64, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 
-from jitcache import driver_api
+from jitcache.cache import location
 from jitcache.driver_api import DeviceAttribute, Error, EventFlag, FunctionAttribute, PointerAttribute
 from jitcache.emulator.driver import EmulatedDriver, streams
 from jitcache.emulator.driver.kernels import read_elf
@@ -23,10 +16,8 @@ from jitcache.emulator.driver.state import require
 from jitcache.emulator.faults import Fault
 from jitcache.emulator.machine import Machine
 from jitcache.runtime.platform import Platform
-from jitcache.tracing import outside_graphs
-
-SMS = (90, 89)  # two that differ, so that a launch on the wrong one fails
-OutInt, OutHandle, OutSize = POINTER(c_int), POINTER(c_void_p), POINTER(c_size_t)
+from rig import gpus
+from rig.exports import OutHandle, OutInt, OutSize
 
 _STREAM_CAPTURE_ISOLATION = 905
 _DEVICE_POINTER = 3  # CU_POINTER_ATTRIBUTE_*
@@ -40,40 +31,12 @@ class Event(streams.Event):
 
 class Driver(EmulatedDriver):
     def __init__(self) -> None:
-        super().__init__(Machine(SMS))
+        super().__init__(Machine(gpus.sms()))
         self.machine.strict = True
-        wheels = ("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")
-        nvrtc = next(each for name in wheels for each in importlib.metadata.distributions(name=name))
-        major, minor, *_ = nvrtc.version.split(".")
-        self.machine.driver_version = int(major), int(minor)  # the oldest that this torch's PTX can use
+        self.machine.driver_version = gpus.driver_version()
         self._initialised = True
-        self._callbacks: list[object] = []
         # The emulator runs PTX, and a real driver is given only the cubin. Nothing else in jitcache is patched.
         Platform.on_load = lambda _, artifact: self.machine.ptx_by_cubin.update({artifact.cubin: artifact.ptx})
-
-    def address_of(self, name: str) -> int | None:
-        """Of a C function for `name`, or None, after saying so, if there is no such method."""
-        if not (method := getattr(self, name, None)):
-            print(f"rehearsal: {name} is not implemented", file=sys.stderr)
-            return None
-        types = driver_api.PROTOTYPES.get(name)
-        if types is None:
-            types = [parameter.annotation for parameter in inspect.signature(method).parameters.values()]
-
-        def call(*arguments: object) -> int:
-            try:
-                method(*arguments)
-            except Fault as fault:
-                if str(fault):
-                    print(f"rehearsal: {fault}", file=sys.stderr)
-                return fault.code
-            except Exception:
-                traceback.print_exc()
-                return Error.LAUNCH_FAILED
-            return 0
-
-        self._callbacks.append(ctypes.CFUNCTYPE(c_int, *types)(outside_graphs(call)))
-        return ctypes.cast(self._callbacks[-1], c_void_p).value
 
     def enqueue(self, stream: int | None, work: Callable[[], object]) -> None:
         """Do it now, or at each replay if the stream is capturing."""
@@ -103,8 +66,7 @@ class Driver(EmulatedDriver):
     # Devices and contexts
 
     def cuDeviceGetName(self, name, size, device) -> None:
-        text = b"rehearsal GPU\0"
-        ctypes.memmove(name, text, len(text))
+        ctypes.memmove(name, gpus.NAME.encode(), len(gpus.NAME) + 1)
 
     def cuDeviceGetAttribute(self, value, attribute, device) -> None:
         if attribute in list(DeviceAttribute):
@@ -172,8 +134,9 @@ class Driver(EmulatedDriver):
 
 
 def _ptx_from_triton(cubin: bytes) -> str:
-    """Triton keeps the two side by side."""
-    for path in Path(os.environ["TRITON_CACHE_DIR"]).rglob("*.cubin"):
+    """Triton keeps the two side by side, in its own cache or where jitcache's cache manager unpacks them."""
+    folder = location.private_temporary("jitcache-triton") if os.getenv("TRITON_CACHE_MANAGER") else None
+    for path in Path(folder or os.environ["TRITON_CACHE_DIR"]).rglob("*.cubin"):
         if path.read_bytes().startswith(cubin):
             return path.with_suffix(".ptx").read_text()
     raise Fault(Error.NOT_SUPPORTED, "a cubin was loaded that neither jitcache nor Triton had compiled")

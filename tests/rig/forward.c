@@ -1,9 +1,8 @@
-// The few functions of the rehearsal's driver and runtime that cannot be Python's.
+// The few functions of the rig's driver and runtime that cannot be Python's.
 #include "forward.h"
 
 #include <cuda_runtime_api.h>
 #include <stdio.h>
-#include <string.h>
 
 // Weak, since the library is preloaded into compilers and shells too.
 #define WEAK __attribute__((weak))
@@ -13,34 +12,27 @@ WEAK void PyErr_Fetch(void**, void**, void**);
 WEAK void PyErr_Restore(void*, void*, void*);
 
 // Set by startup/sitecustomize.py, and cleared before the interpreter exits.
-Function (*rehearsal_resolve)(const char* name);
+Function (*rig_resolve)(const char* name);
 
 int forward(Function* function, const char* name, PARAMETERS) {
-  if (!rehearsal_resolve) return cudaSuccess;  // what is left is destructors
+  if (!rig_resolve) return cudaSuccess;  // what is left is destructors
   void *type, *value, *traceback;
   const int gil = PyGILState_Ensure();
   PyErr_Fetch(&type, &value, &traceback);  // destructors call the runtime while an exception unwinds
-  if (!*function) *function = rehearsal_resolve(name);
+  if (!*function) *function = rig_resolve(name);
   const int code = *function ? (*function)(ARGUMENTS) : cudaErrorNotSupported;
   PyErr_Restore(type, value, traceback);
   PyGILState_Release(gil);
   return code;
 }
 
-// torch's libraries register their kernels as they load. None is ever launched.
-void** __cudaRegisterFatBinary(void* binary) { return binary; }
-void __cudaRegisterFatBinaryEnd(void) {}
-void __cudaRegisterFunction(void) {}
-void __cudaRegisterVar(void) {}
-void __cudaUnregisterFatBinary(void) {}
-
-cudaError_t cudaGetLastError(void) { return cudaSuccess; }
-cudaError_t cudaPeekAtLastError(void) { return cudaSuccess; }
 const char* cudaGetErrorName(cudaError_t error) { return cudaGetErrorString(error); }
 
 const char* cudaGetErrorString(cudaError_t error) {
+  if (error == cudaErrorNoKernelImageForDevice) return "no kernel image is available for execution on the device";
+  if (error == cudaErrorUnsupportedPtxVersion) return "the provided PTX was compiled with an unsupported toolchain.";
   static __thread char text[32];
-  snprintf(text, sizeof text, "rehearsal error %d", error);
+  snprintf(text, sizeof text, "rig error %d", error);
   return text;
 }
 

@@ -1,10 +1,25 @@
-"""The rehearsal's CUDA runtime, built on its driver as the real one is."""
+"""The rig's CUDA runtime, built on its driver as the real one is."""
 
+import contextlib
 import ctypes
+import functools
+import struct
+import tempfile
+from collections.abc import Iterator
 from ctypes import POINTER, c_float, c_int, c_size_t, c_uint64, c_void_p
 
+from jitcache import driver_api
+from jitcache.binaries import fatbin
+from jitcache.driver_api import Error
 from jitcache.emulator import host
-from rig.driver import Driver, Event, OutHandle, OutInt, OutSize
+from jitcache.emulator.driver.state import require
+from jitcache.emulator.faults import Fault
+from jitcache.emulator.global_memory import Extent
+from rig import gpus
+from rig.driver import Driver, Event
+from rig.exports import OutHandle, OutInt, OutSize
+
+_HOST_MEMORY, _DEVICE_MEMORY = 1, 2  # cudaMemoryType
 
 
 class PointerAttributes(ctypes.Structure):
@@ -14,7 +29,8 @@ class PointerAttributes(ctypes.Structure):
 class Runtime(Driver):
     def __init__(self) -> None:
         super().__init__()
-        self._pinned: list[object] = []
+        self._pinned: list[Extent] = []
+        self._skips_launches = False
 
     def _bind(self) -> None:
         """The runtime gives a thread a context when it first needs one."""
@@ -72,12 +88,26 @@ class Runtime(Driver):
         self._pinned.append(extent := host.allocate(size, "pinned memory"))
         address[0] = extent.start
 
+    def cudaHostGetDevicePointer(self, mapped: OutHandle, address: c_void_p) -> None:
+        require(extent := self._pinned_at(address), Error.INVALID_VALUE)
+        self._bind()
+        self.machine.placements.add(extent, self._device())
+        mapped[0] = address
+
+    def _pinned_at(self, address: int | None) -> Extent | None:
+        return next((each for each in self._pinned if each.start <= (address or 0) < each.end), None)
+
     def cudaMemGetInfo(self, free: OutSize, total: OutSize) -> None:
-        free[0] = total[0] = 16 << 30
+        free[0] = total[0] = gpus.MEMORY_BYTES
 
     def cudaPointerGetAttributes(self, attributes: POINTER(PointerAttributes), address: c_void_p) -> None:
         device = self.machine.device_of(address or 0)
-        attributes[0] = PointerAttributes() if device is None else PointerAttributes(2, device, address)
+        if self._pinned_at(address):
+            attributes[0] = PointerAttributes(_HOST_MEMORY, device or 0, address, address)
+        elif device is not None:
+            attributes[0] = PointerAttributes(_DEVICE_MEMORY, device, address)
+        else:
+            attributes[0] = PointerAttributes()
 
     def cudaMemcpy(self, destination: c_void_p, source: c_void_p, size: c_size_t) -> None:
         ctypes.memmove(destination, source, size)
@@ -91,6 +121,31 @@ class Runtime(Driver):
     def cudaMemsetAsync(self, address: c_void_p, value: c_int, size: c_size_t, stream: c_void_p) -> None:
         self._bind()
         self.enqueue(stream, lambda: ctypes.memset(address, value, size))
+
+    # The kernels that libraries register
+
+    cudaFuncSetAttribute = Driver.ignore
+
+    def launch_registered(self, image: c_void_p, name: ctypes.c_char_p) -> None:
+        """Fail as a GPU would if the kernel's fatbin has no code for it. kernels.c sends each launch here."""
+        self._bind()
+        sm, driver, unit = self._sm(self._device()), self.machine.driver_version, _unit_at(image)
+        cubins = [each for each in unit if not each.ptx and each.target.runs_on(sm)]
+        if not any(driver >= (13, 0) or not each.cuda13 for each in cubins):
+            versions = [each.ptx for each in unit if each.ptx and each.target.ptx_runs_on(sm)]
+            require(versions, Error.NO_BINARY_FOR_GPU)
+            require(min(versions) <= driver_api.newest_ptx(driver), Error.UNSUPPORTED_PTX_VERSION)
+        if not self._skips_launches:
+            raise Fault(Error.NOT_SUPPORTED, f"{name.decode()} would run on sm_{sm}, but nothing stands in for it")
+
+    @contextlib.contextmanager
+    def skipping_launches(self) -> Iterator[None]:
+        """Let a registered kernel that has code for the GPU succeed without running, since the caller does its work."""
+        self._skips_launches = True
+        try:
+            yield
+        finally:
+            self._skips_launches = False
 
     # Streams and events
 
@@ -156,6 +211,14 @@ class Runtime(Driver):
 
     def cudaGraphLaunch(self, executable: c_void_p, stream: c_void_p) -> None:
         self.cuGraphLaunch(executable, stream)
+
+
+@functools.cache
+def _unit_at(image: int) -> fatbin.Unit:
+    header_size, size = struct.unpack("<6xHQ", ctypes.string_at(image, 16))
+    with tempfile.TemporaryFile(buffering=0) as file:
+        file.write(ctypes.string_at(image, header_size + size))
+        return frozenset().union(*fatbin.read(file))
 
 
 RUNTIME = Runtime()

@@ -1,4 +1,4 @@
-"""On the PYTHONPATH of a rehearsal: connect the preloaded library to Python, and adapt libraries as they load."""
+"""On the PYTHONPATH under the rig: connect the preloaded library to Python, and adapt libraries as they load."""
 
 import atexit
 import ctypes
@@ -9,7 +9,12 @@ import sys
 
 sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))))
 
-ADAPTERS = {"torch": "rig.aten", "cupy_backends.cuda.api.runtime": "support.static_runtime"}
+ADAPTERS = {
+    "torch": "rig.aten",
+    "cupy_backends.cuda.api.runtime": "support.static_runtime",
+    "vllm._C_stable_libtorch": "rig.vllm_ops",
+    "vllm._moe_C_stable_libtorch": "rig.vllm_ops",
+}
 
 
 class AfterImport:
@@ -28,10 +33,14 @@ class AfterImport:
 
 @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)
 def resolve(name):
-    return importlib.import_module("rig.runtime").RUNTIME.address_of(name.decode())
+    from rig.exports import address_of
+
+    if name.startswith(b"nvml"):
+        return address_of(importlib.import_module("rig.nvml"), name.decode())
+    return address_of(importlib.import_module("rig.runtime").RUNTIME, name.decode())
 
 
-slot = ctypes.c_void_p.in_dll(ctypes.CDLL(None), "rehearsal_resolve")
+slot = ctypes.c_void_p.in_dll(ctypes.CDLL(None), "rig_resolve")
 slot.value = ctypes.cast(resolve, ctypes.c_void_p).value
 atexit.register(setattr, slot, "value", None)
 sys.meta_path.insert(0, AfterImport())

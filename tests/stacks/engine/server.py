@@ -1,21 +1,19 @@
-"""Start `vllm serve` on loopback, over the rig."""
+"""Start `vllm serve` on loopback, on the rig."""
 
 import contextlib
 import json
 import os
+import select
 import signal
 import socket
 import subprocess
 import sys
-import time
 import urllib.request
 from pathlib import Path
+from subprocess import PIPE
 
-from support import ROOT
-
-BIN = Path(sys.executable).parent
 # What a CPU needs. The batch is smaller than the longest prompt, so that prefill is chunked.
-LIMITS = "--enforce-eager --max-model-len 64 --max-num-seqs 2 --max-num-batched-tokens 16 --kv-cache-memory-bytes 4M"
+LIMITS = "--max-model-len 64 --max-num-seqs 2 --max-num-batched-tokens 16 --kv-cache-memory-bytes 4M"
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -42,62 +40,56 @@ class Server:
         return json.load(_DIRECT.open(request))["choices"]
 
 
-def environment(gpu, folder, driver):
-    """vLLM's binaries link to libcuda, so they get the stand-in in the folder `driver`. They are loaded, and never run."""
-    variables = {
-        "JITCACHE_EMULATE": gpu,
-        "LD_LIBRARY_PATH": driver,
-        "PYTHONPATH": f"{ROOT}/tests/stacks/engine/rig:{ROOT}/tests",
-        "RIG_TRITON_LOG": folder / "triton.log",
-        "VLLM_CACHE_ROOT": driver / "vllm",
-        "TRITON_HOME": folder,
-        "VLLM_USE_FLASHINFER_SAMPLER": 0,
-        "VLLM_DISABLE_SHARED_EXPERTS_STREAM": 1,  # a CPU has no second stream
-        "VLLM_NO_USAGE_STATS": 1,
-        "HF_HUB_OFFLINE": 1,
+def environment(gpu):
+    """The variables that give vLLM one GPU, keep it on loopback and turn its telemetry off."""
+    return {
+        "RIG_GPUS": gpu,
+        "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+        "VLLM_USE_FLASHINFER_SAMPLER": "0",
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "HF_HUB_OFFLINE": "1",
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": 1,
+        "NCCL_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
         "PYTHONDONTWRITEBYTECODE": "",
     }
-    return {name: str(value) for name, value in variables.items()}
 
 
-@contextlib.contextmanager
-def serving(model, variables, *options, run=()):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    log = Path(variables["RIG_TRITON_LOG"]).with_name("server.log")
-    command = [
-        BIN / "jitcache",
-        "run",
-        *run,
-        "--",
-        BIN / "vllm",
-        "serve",
-        model,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-    ]
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            [*command, *LIMITS.split(), *options],
-            env=os.environ | variables,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-    server = Server(port, log)
-    try:
-        while "Application startup complete" not in server.log:
-            if process.poll() is not None:
-                raise StartError(server.log)
-            time.sleep(0.5)
-        yield server
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-        print(server.log[-20_000:])
+class ForkServer:
+    """fork_server.py under `jitcache run`. vLLM asks about the GPU as it is imported, so each GPU needs its own."""
+
+    def __init__(self, gpu, run_options, folder):
+        program = Path(__file__).with_name("fork_server.py")
+        command = [sys.executable, "-m", "jitcache", "run", *run_options, "--", sys.executable, program]
+        variables = os.environ | environment(gpu) | {"VLLM_CACHE_ROOT": str(folder)}
+        self._log = folder / "imports.log"
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(command, bufsize=0, env=variables, stdin=PIPE, stdout=PIPE, stderr=log)
+
+    def close(self):
+        self._process.kill()
+        self._process.communicate()
+
+    @contextlib.contextmanager
+    def serving(self, model, options, variables, log):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        arguments = ["serve", str(model), "--host", "127.0.0.1", "--port", str(port), *LIMITS.split(), *options]
+        request = {"arguments": arguments, "variables": variables, "log": str(log)}
+        log.write_text("")
+        self._process.stdin.write(f"{json.dumps(request)}\n".encode())
+        answers, server = self._process.stdout, Server(port, log)
+        pid = answers.readline()
+        assert pid, self._log.read_text()
+        try:
+            while "Application startup complete" not in server.log:
+                if select.select([answers], [], [], 0.5)[0]:  # it has exited
+                    raise StartError(server.log)
+            yield server
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(int(pid), signal.SIGKILL)
+            answers.readline()
+            print(server.log[-20_000:])

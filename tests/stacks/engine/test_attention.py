@@ -1,23 +1,15 @@
 """The attention backend, given each mask that vLLM's batches can ask for."""
 
-import ctypes
 import dataclasses
 
 import pytest
 import torch
-from support import standin
 from support.devices import emulate
 from support.numerics import normal
 
 from jitcache import UnsupportedDeviceError
 
 TOKENS, HEAD_SIZE = 16, 64
-
-
-@pytest.fixture(scope="module", autouse=True)
-def driver(tmp_path_factory):
-    """vLLM's binaries link to libcuda. They are loaded, and never run."""
-    ctypes.CDLL(standin.build(tmp_path_factory.mktemp("driver")) / "libcuda.so.1")
 
 
 def metadata(**fields):

@@ -1,13 +1,16 @@
-"""`jitcache run -- vllm serve` on the unedited vLLM 0.35.0 wheel, through its whole engine, on emulated GPUs."""
+"""`jitcache run -- vllm serve` on the unedited vLLM 0.35.0 wheel, through its whole engine, on the rig's GPUs."""
 
+import contextlib
+import functools
 import re
 import sys
 
 import pytest
 import torch
+import transformers
 from stacks.engine import small_models
-from stacks.engine.server import StartError, environment, serving
-from support import cli, finish, models, standin, start
+from stacks.engine.server import ForkServer, StartError, environment
+from support import cli, finish, models, start
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -15,19 +18,35 @@ PROMPTS = [[5, 9, 200, 31, 77], list(range(100, 121))]
 NO_TOKENIZER = "--skip-tokenizer-init"
 
 
-@pytest.fixture(scope="session")
-def driver(tmp_path_factory):
-    return standin.build(tmp_path_factory.mktemp("driver"))
+@pytest.fixture(scope="module")
+def fork_server(tmp_path_factory):
+    """Find the fork server for a GPU and the options of `jitcache run`, and start it if this is its first use."""
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def find(gpu, run):
+            return stack.enter_context(contextlib.closing(ForkServer(gpu, run, tmp_path_factory.mktemp("vllm"))))
+
+        yield find
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("JITCACHE_DIR", folder := str(tmp_path / "cache"))
+    return folder
 
 
 @pytest.fixture
-def on(tmp_path, driver):
-    return lambda gpu: environment(gpu, tmp_path, driver) | {"JITCACHE_DIR": str(tmp_path / "cache")}
+def serving(fork_server, cache, tmp_path):
+    """Start a server on a cache of the test's own. A frozen one may use only what `warmup --model` built."""
 
+    def serving(model, gpu, *options, run=(), frozen=False, **variables):
+        if frozen:
+            cli("warmup", "--model", model, "--arch", gpu)
+        own = {"JITCACHE_DIR": cache, "JITCACHE_ON_MISS": "error" if frozen else "compile"}
+        return fork_server(gpu, run).serving(model, options, own | variables, tmp_path / "server.log")
 
-def frozen(model, gpu, variables):
-    cli("warmup", "--model", model, "--arch", gpu, **variables)
-    return variables | {"JITCACHE_ON_MISS": "error"}
+    return serving
 
 
 def greedy(model, prompt, count=6):
@@ -44,13 +63,18 @@ def swapped(log):
     return "; ".join(re.findall(r"(?m)^  (.*), because ", log))
 
 
-@pytest.mark.parametrize(("gpu", "parts"), [("P40", 6), ("V100", 5), ("RTX 5090", 1)])
-def test_a_small_qwen3(on, tmp_path, gpu, parts):
+@pytest.mark.parametrize(
+    ("gpu", "parts", "options"), [("P40", 6, []), ("V100", 5, []), ("RTX 5090", 1, ["--enforce-eager"])]
+)
+def test_a_small_qwen3(serving, tmp_path, gpu, parts, options):
+    """Inductor's bfloat16 turns a near tie in this model, so the next test covers it on the RTX 5090."""
     twin = small_models.save(model := tmp_path / "model", "qwen3")
     expected = [greedy(twin, prompt) for prompt in PROMPTS]
-    with serving(model, frozen(model, gpu, on(gpu)), NO_TOKENIZER, "--block-size", "16") as server:
+    with serving(model, gpu, NO_TOKENIZER, "--block-size", "16", *options, frozen=True) as server:
         assert swapped(server.log).split("; ")[0] == "attention"
         assert len(swapped(server.log).split("; ")) == parts
+        assert ("Capturing CUDA graphs (FULL)" in server.log) == (not options)
+        assert ("Starting torch.compile" in server.log) == (gpu == "V100")  # Inductor needs sm_70
         assert tokens(server.complete(PROMPTS)) == expected
         assert tokens(server.complete(PROMPTS[1])) == expected[1:]
         assert float(re.search(r"vllm:prefix_cache_hits_total{.*} (.*)", server.get("/metrics"))[1]) >= 16
@@ -60,27 +84,47 @@ def test_a_small_qwen3(on, tmp_path, gpu, parts):
         assert first in twin(torch.tensor([prompt])).logits[0, -1].topk(4).indices
 
 
+def log_probabilities(model, prompt, completion):
+    """The model's distribution over each token of the completion."""
+    return model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1].float().log_softmax(-1)
+
+
+def test_compiled_bfloat16_errs_no_more_than_transformers_does(serving, tmp_path):
+    twin = small_models.save(model := tmp_path / "model", "qwen3")
+    plain = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
+    with serving(model, "RTX 5090", NO_TOKENIZER, frozen=True) as server:
+        assert "Starting torch.compile" in server.log
+        choices = server.complete(PROMPTS, logprobs=0, return_tokens_as_token_ids=True)
+    for prompt, choice in zip(PROMPTS, choices, strict=True):
+        own = choice["token_ids"]
+        expected = log_probabilities(twin, prompt, own)
+        bound = (log_probabilities(plain, prompt, own) - expected).abs().max()
+        of_own = expected[range(len(own)), own]
+        assert (expected.amax(-1) - of_own).max() <= bound
+        assert (torch.tensor(choice["logprobs"]["token_logprobs"]) - of_own).abs().max() <= bound
+
+
 @pytest.mark.parametrize(
     ("family", "quantisation", "gpu", "run"),
     [
-        ("qwen3", "gptq", "P100", []),
-        ("qwen3", "awq", "V100", []),
-        ("qwen3", "compressed-tensors", "P40", []),
-        ("mixtral", "fp8", "V100", []),
-        ("mixtral", "fp8 blocks", "L4", ["--force"]),
-        ("mixtral", "fp8 channels", "P40", []),
-        ("mixtral", None, "T4", []),
-        ("glm4_moe", None, "V100", []),
+        ("qwen3", "gptq", "P100", ()),
+        ("qwen3", "awq", "V100", ()),
+        ("qwen3", "compressed-tensors", "P40", ()),
+        ("mixtral", "fp8", "V100", ()),
+        ("mixtral", "fp8 blocks", "L4", ("--force",)),
+        ("mixtral", "fp8 channels", "P40", ()),
+        ("mixtral", None, "T4", ()),
+        ("glm4_moe", None, "V100", ()),
     ],
 )
-def test_quantised_layers_and_experts(on, tmp_path, family, quantisation, gpu, run):
+def test_quantised_layers_and_experts(serving, tmp_path, family, quantisation, gpu, run):
     twin = small_models.save(model := tmp_path / "model", family, quantisation)
-    with serving(model, frozen(model, gpu, on(gpu)), NO_TOKENIZER, run=run) as server:
+    with serving(model, gpu, NO_TOKENIZER, run=run, frozen=True) as server:
         assert "experts" in swapped(server.log)
         choices = server.complete(PROMPTS, logprobs=0, return_tokens_as_token_ids=True)
     for prompt, choice in zip(PROMPTS, choices, strict=True):
         own = choice["token_ids"]
-        expected = twin(torch.tensor([prompt + own])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+        expected = log_probabilities(twin, prompt, own)
         of_own = expected[range(len(own)), own]
         if gpu == "L4":  # its FP8 tensor cores round the experts' inputs, which can turn a near tie
             assert (expected.amax(-1) - of_own).max() < 0.1 * expected.std()
@@ -89,9 +133,9 @@ def test_quantised_layers_and_experts(on, tmp_path, family, quantisation, gpu, r
             assert (torch.tensor(choice["logprobs"]["token_logprobs"]) - of_own).abs().max() < 0.03
 
 
-def test_a_prefix_lms_prompt_attends_both_ways(on, tmp_path):
+def test_a_prefix_lms_prompt_attends_both_ways(serving, tmp_path):
     twin = small_models.save(model := tmp_path / "model", "hrm_text")
-    with serving(model, on("V100"), NO_TOKENIZER, "--max-num-batched-tokens", "64") as server:  # it cannot chunk
+    with serving(model, "V100", NO_TOKENIZER, "--max-num-batched-tokens", "64") as server:  # it cannot chunk
         served = tokens(server.complete(PROMPTS))
     for prompt, own in zip(PROMPTS, served, strict=True):
         in_prefix = torch.tensor([[1] * len(prompt) + [0] * len(own)])
@@ -99,7 +143,7 @@ def test_a_prefix_lms_prompt_attends_both_ways(on, tmp_path):
         assert own == logits[0, len(prompt) - 1 : -1].argmax(-1).tolist()
 
 
-def test_smollm2_answers_in_words(on):
+def test_smollm2_answers_in_words(serving):
     from huggingface_hub import snapshot_download
 
     twin, tokenizer = models.load()
@@ -107,21 +151,20 @@ def test_smollm2_answers_in_words(on):
         snapshot_download(models.NAME, allow_patterns=["*.json", "*.safetensors"]),
         "The capital of France is",
     )
-    with serving(model, frozen(model, "V100", on("V100"))) as server:
+    with serving(model, "V100", frozen=True) as server:
         (choice,) = server.complete(prompt, max_tokens=3)
     assert choice["token_ids"] == greedy(twin, tokenizer(prompt).input_ids, 3)
     assert "Paris" in choice["text"]
 
 
-def test_with_cache_triton_a_second_start_compiles_nothing(on, tmp_path):
+def test_with_cache_triton_a_second_start_compiles_nothing(serving, tmp_path):
     small_models.save(model := tmp_path / "model", "qwen3")
-    variables, answers, notes = on("P40"), [], []
+    answers, notes = [], []
     for turn, on_miss in enumerate(["compile", "error"]):
-        own = {"JITCACHE_ON_MISS": on_miss, "TRITON_HOME": str(tmp_path / f"node{turn}")}
-        with serving(model, variables | own, NO_TOKENIZER, run=["--cache-triton"]) as server:
+        own = {"JITCACHE_ON_MISS": on_miss, "TRITON_CACHE_DIR": str(tmp_path / f"node{turn}")}
+        with serving(model, "P40", NO_TOKENIZER, run=("--cache-triton",), **own) as server:
             answers.append(tokens(server.complete(PROMPTS)))
-        notes.append({line.split()[0] for line in (tmp_path / "triton.log").read_text().splitlines()})
-        (tmp_path / "triton.log").unlink()
+        notes.append(set(re.findall(r"Triton (hit|compiled): ", server.log)))
     assert answers[0] == answers[1]
     assert "compiled" in notes[0]
     assert notes[1] == {"hit"}
@@ -133,12 +176,12 @@ def test_with_cache_triton_a_second_start_compiles_nothing(on, tmp_path):
         ("mixtral", "gptq", [], "jitcache cannot serve 4-bit experts"),
         ("qwen3", None, ["--kv-cache-dtype", "fp8"], "jitcache has no fp8 KV cache"),
         ("qwen3", None, ["--dtype", "float32"], "jitcache has no torch.float32 attention"),
-        ("nemotron", None, [], "this model needs vLLM's op _C::relu"),
+        ("nemotron", None, ["--enforce-eager"], "this model needs vLLM's op _C::relu"),  # Inductor builds its own
     ],
 )
-def test_what_it_cannot_serve_is_refused_at_start_up(on, tmp_path, family, quantisation, options, message):
+def test_what_it_cannot_serve_is_refused_at_start_up(serving, tmp_path, family, quantisation, options, message):
     small_models.save(model := tmp_path / "model", family, quantisation)
-    with pytest.raises(StartError, match=message), serving(model, on("V100"), NO_TOKENIZER, *options):
+    with pytest.raises(StartError, match=message), serving(model, "V100", NO_TOKENIZER, *options):
         pass
 
 
@@ -155,15 +198,15 @@ assert "jitcache.compat.vllm.quantization" not in sys.modules
 
 
 @pytest.mark.parametrize("gpu", ["A100", "H100"])
-def test_where_its_own_kernels_run_nothing_is_swapped(on, gpu):
+def test_where_its_own_kernels_run_nothing_is_swapped(gpu):
     assert (
         "nothing is swapped, because its own kernels run"
-        in cli("run", "--", sys.executable, "-c", TRACES, **on(gpu)).stderr
+        in cli("run", "--", sys.executable, "-c", TRACES, **environment(gpu)).stderr
     )
 
 
-def test_without_jitcache_run_the_plugin_does_nothing(on):
-    finished = finish(start("-c", TRACES, **on("P40")))
+def test_without_jitcache_run_the_plugin_does_nothing():
+    finished = finish(start("-c", TRACES, **environment("P40")))
     assert "vLLM 0.35.0: " not in finished.stdout + finished.stderr
 
 
@@ -178,6 +221,6 @@ print(*sorted(name for name in names if not torch._C._dispatch_has_kernel_for_di
 
 
 @pytest.mark.parametrize("run", [[], ["--force"]], ids=["default", "forced"])
-def test_where_its_binaries_cannot_run_only_ops_that_launch_no_kernel_are_left_alone(on, run):
-    printed = cli("run", *run, "--", sys.executable, "-c", UNGUARDED, **on("V100")).stdout
+def test_where_its_binaries_cannot_run_only_ops_that_launch_no_kernel_are_left_alone(run):
+    printed = cli("run", *run, "--", sys.executable, "-c", UNGUARDED, **environment("V100")).stdout
     assert printed.splitlines()[-1] == "_C::weak_ref_tensor _C_cache_ops::swap_blocks"

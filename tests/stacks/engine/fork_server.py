@@ -1,0 +1,51 @@
+"""Import vLLM once, which takes most of a start, and then run its command line in a fork for each request.
+
+A request is a line of JSON on standard input. The fork's pid is printed when it starts, and its status when it ends.
+"""
+
+import importlib
+import json
+import os
+import sys
+
+# Standard output is kept for the answers, and whatever vLLM prints goes to the log.
+answers = os.fdopen(os.dup(1), "w", buffering=1)
+os.dup2(2, 1)
+
+SLOW_IMPORTS = (
+    "torch._inductor.compile_fx",
+    "vllm.entrypoints.cli.serve",
+    "vllm.entrypoints.cli.benchmark.main",
+    "vllm.entrypoints.cli.run_batch",
+    "vllm.v1.worker.gpu_worker",
+    "vllm.v1.worker.gpu.model_runner",
+)
+
+
+def note_triton_compile(*, src, cache_hit, **others):
+    print(f"Triton {'hit' if cache_hit else 'compiled'}: {src.name}", flush=True)
+
+
+def run_vllm(arguments, variables, log):
+    import triton
+    from vllm.entrypoints.cli.main import main
+    from vllm.model_executor.models import registry
+
+    os.setsid()
+    output = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.environ.update(variables)
+    triton.knobs.compilation.listener = note_triton_compile
+    registry._run_in_subprocess = lambda function: function()  # it would import everything again, to inspect a class
+    sys.argv = ["vllm", *arguments]
+    main()
+
+
+for name in SLOW_IMPORTS:
+    importlib.import_module(name)
+for line in sys.stdin:
+    if not (pid := os.fork()):
+        sys.exit(run_vllm(**json.loads(line)))
+    print(pid, file=answers)
+    print(os.waitpid(pid, 0)[1], file=answers)
