@@ -2,12 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 GPU ?= H100
 REHEARSAL_PYTHON ?= 3.12
-RELEASES := vllm vllm-0.19.1 sgl-kernel-0.3.21 sglang-kernel-0.4.7
+ENVIRONMENTS := vllm vllm-0.9.0 vllm-0.19.1 sgl-kernel-0.3.21 sglang-kernel-0.4.7
+OVERLAYS := vllm-0.9.2 flashinfer
+LIBRARIES := $(filter-out vllm,$(ENVIRONMENTS)) $(OVERLAYS)
+# What `make stacks` checks. The doctor comes first, since the others install from the wheels that it downloads.
+STACK ?= doctor vllm $(LIBRARIES)
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 CUDA_SOURCES := $(shell find kernels_src src bench examples tests/rig -name '*.cu' -o -name '*.cuh' -o -name '*.[ch]' 2>/dev/null)
 
-.PHONY: demo test lint format bench static gpu gpu-kit rehearsal stacks versions
+.PHONY: demo test lint format bench static gpu gpu-kit rehearsal stacks stack-vllm stack-doctor $(LIBRARIES:%=stack-%) versions
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/cold_then_warm.py
@@ -80,40 +84,48 @@ versions: export UV_PYTHON = $(REHEARSAL_PYTHON)
 versions: $(VENV)/.dev .downloads/toolkit $(addprefix .downloads/nvrtc-,12.1 12.4 12.6 12.8 13.0 13.5)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/stacks/versions $(ARGS)
 
-stacks: export CUDA_HOME = $(CURDIR)/.downloads/toolkit/nvidia/cu13
-stacks: $(RELEASES:%=.downloads/%/.installed) .downloads/vllm-0.9.2
-stacks: .downloads/stacks/.installed .downloads/nvrtc-12.8 .downloads/toolkit
-	.downloads/stacks/bin/python -m pytest -q tests/stacks/test_*.py $(ARGS)
-	OMP_NUM_THREADS=1 .downloads/vllm/bin/python tests/rig .downloads/vllm/bin/python -m pytest -q tests/stacks/engine $(ARGS)
-	.downloads/stacks/bin/python bench/doctor.py
+stacks: $(STACK:%=stack-%)
 
-# vLLM with a CUDA build of torch, and FlashInfer: about 10 GB.
-.downloads/stacks/.installed: tests/stacks/requirements.txt
-	$(PYTHON) -m venv .downloads/stacks
-	.downloads/stacks/bin/pip download --quiet --no-deps --dest .downloads/wheels vllm==0.9.0
-	.downloads/stacks/bin/pip install --quiet --find-links .downloads/wheels --requirement tests/stacks/requirements.txt
-	.downloads/stacks/bin/pip install --quiet --no-deps flashinfer-python==0.7.8 --editable .
-	touch $@
+stack-vllm: export CUDA_HOME = $(CURDIR)/.downloads/toolkit/nvidia/cu13
+stack-vllm: .downloads/vllm/.installed .downloads/toolkit
+	OMP_NUM_THREADS=1 $(<D)/bin/python tests/rig $(<D)/bin/python -m pytest -q tests/stacks/engine $(ARGS)
 
-# What tests/stacks/test_doctor.py reads: 20 wheels, about 6 GB, and the environments of stock torch.
-stacks: .downloads/wheels/.doctor .downloads/oldest/.installed .downloads/newest/.installed
+# It reads 20 wheels, of about 6 GB in all, and the environments of stock torch and vLLM.
+stack-doctor: $(VENV)/.dev .downloads/wheels/.doctor $(foreach each,oldest newest vllm,.downloads/$(each)/.installed)
+	$(BIN)/pytest -q tests/stacks/test_doctor.py $(ARGS)
+	$(BIN)/python bench/doctor.py
+
+$(LIBRARIES:%=stack-%): stack-%: $(VENV)/.dev .downloads/%/.installed .downloads/nvrtc-12.8
+	$(BIN)/pytest -q tests/stacks/test_stacks.py -k $* $(ARGS)
+
 .downloads/wheels/.doctor: tests/stacks/doctor_expected.py | $(VENV)/.installed
 	$(BIN)/python $<
 	touch $@
 
-# It has the same torch as 0.9.0, so it goes on that environment's path.
-.downloads/vllm-0.9.2: | $(VENV)/.dev
-	$(BIN)/uv pip install --quiet --python $(VENV) --no-deps --target $@ vllm==0.9.2
-
-# Each of these binaries loads only beside the torch that it was built with.
+# Each of these binaries loads only beside the torch that it was built with. The environments hold hard links into
+# uv's cache, so a package that several of them need is downloaded and stored once.
 .downloads/vllm/.installed: PINS = --compile-bytecode vllm==0.35.0 pytest pytest-timeout
+.downloads/vllm-0.9.0/.installed: PINS = --requirement tests/stacks/requirements.txt
+.downloads/vllm-0.9.0/.installed: tests/stacks/requirements.txt | .downloads/wheels/.vllm-0.9.0
 .downloads/vllm-0.19.1/.installed: PINS = vllm==0.19.1
 .downloads/sgl-kernel-0.3.21/.installed: PINS = sgl-kernel==0.3.21 torch==2.9.1
 .downloads/sglang-kernel-0.4.7/.installed: PINS = sglang-kernel==0.4.7
-$(RELEASES:%=.downloads/%/.installed): | $(VENV)/.dev
+$(ENVIRONMENTS:%=.downloads/%/.installed): | $(VENV)/.dev
 	mkdir -p .downloads/wheels
 	$(BIN)/uv venv --quiet --clear --python $(REHEARSAL_PYTHON) $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) --find-links .downloads/wheels --editable . $(PINS)
+	touch $@
+
+# These run beside vLLM 0.9.0's torch, so they go on that environment's path.
+.downloads/vllm-0.9.2/.installed: PINS = vllm==0.9.2
+.downloads/flashinfer/.installed: PINS = flashinfer-python==0.7.8
+$(OVERLAYS:%=.downloads/%/.installed): | .downloads/vllm-0.9.0/.installed
+	$(BIN)/uv pip install --quiet --python .downloads/vllm-0.9.0 --find-links .downloads/wheels --no-deps --target $(@D) $(PINS)
+	touch $@
+
+# The doctor is given the wheel itself.
+.downloads/wheels/.vllm-0.9.0: | $(VENV)/.installed
+	$(BIN)/pip download --quiet --no-deps --dest $(@D) vllm==0.9.0
 	touch $@
 
 $(VENV)/.installed: pyproject.toml $(wildcard src/fastpath/*)

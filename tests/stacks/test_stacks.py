@@ -1,17 +1,17 @@
-"""The doctor and the redirect against the real vLLM, FlashInfer and sgl_kernel. `make stacks` installs and runs them."""
+"""The doctor and the redirect against the real vLLM, FlashInfer and sgl_kernel. `make stacks` installs and runs them.
 
-import importlib.util
+Each test takes a `stack`, which is a folder in .downloads. `make stacks STACK=...` selects tests by that name.
+"""
+
 import os
 import re
-import sys
-from pathlib import Path
+import subprocess
 
 import pytest
 from support import ROOT, cli, cli_json, cuobjdump, last_json, pinned_nvrtc, standin
 
-WHEEL = next((ROOT / ".downloads/wheels").glob("vllm-0.9.0-*.whl"))
-VLLM = Path(importlib.util.find_spec("vllm").origin).parent
-BESIDE_0_9_0 = ("vllm-0.9.0", "vllm-0.9.2", "flashinfer")  # the other stacks have environments of their own
+DOWNLOADS = ROOT / ".downloads"
+OVERLAYS = ("vllm-0.9.2", "flashinfer")  # folders that go on the path of vLLM 0.9.0's environment
 
 
 @pytest.fixture
@@ -27,24 +27,31 @@ def variables(tmp_path):
     return {"LD_LIBRARY_PATH": standin.build(tmp_path), "PYTHONPATH": ROOT / "tests", **folders}
 
 
-def test_the_wheel_is_missing_for_an_rtx_5090_and_whole_for_older_gpus():
-    report = cli_json("doctor", WHEEL, "--arch", "RTX 5090", status=1)
+@pytest.mark.parametrize("stack", ["vllm-0.9.0"])
+def test_the_wheel_is_missing_for_an_rtx_5090_and_whole_for_older_gpus(stack):
+    wheel = next(DOWNLOADS.glob(f"wheels/{stack}-*.whl"))
+    report = cli_json("doctor", wheel, "--arch", "RTX 5090", status=1)
     missing = {os.path.basename(each["path"]) for each in report["binaries"] if each["verdict"] == "missing"}
     assert {"_vllm_fa2_C.abi3.so", "_C.abi3.so"} <= missing
     for gpu in ("A100", "L4", "H20"):
-        cli("doctor", WHEEL, "--arch", gpu)
+        cli("doctor", wheel, "--arch", gpu)
 
 
-def test_it_agrees_with_cuobjdump_on_vllms_binaries():
-    assert sum(map(cuobjdump.assert_agrees, VLLM.rglob("*.so"))) == 5
+@pytest.mark.parametrize("stack", ["vllm-0.9.0"])
+def test_it_agrees_with_cuobjdump_on_vllms_binaries(stack):
+    libraries = DOWNLOADS.glob(f"{stack}/lib/*/site-packages/vllm/**/*.so")
+    assert sum(map(cuobjdump.assert_agrees, libraries)) == 5
+
+
+def interpreter(stack):
+    return DOWNLOADS / ("vllm-0.9.0" if stack in OVERLAYS else stack) / "bin/python"
 
 
 def run(stack, *arguments, variables):
     """What a stack's own interpreter prints under `jitcache run`."""
-    interpreter = sys.executable if stack in BESIDE_0_9_0 else ROOT / ".downloads" / stack / "bin/python"
-    if stack == "vllm-0.9.2":
-        variables = variables | {"PYTHONPATH": f"{ROOT / '.downloads' / stack}:{variables['PYTHONPATH']}"}
-    finished = cli("run", "--", interpreter, *arguments, **variables)
+    if stack in OVERLAYS:
+        variables = variables | {"PYTHONPATH": f"{DOWNLOADS / stack}:{variables['PYTHONPATH']}"}
+    finished = cli("run", "--", interpreter(stack), *arguments, **variables)
     assert "left as it is" not in finished.stderr
     return finished
 
@@ -57,11 +64,18 @@ def layers(stack, function, sm, variables):
 
 
 @pytest.mark.parametrize(
-    ("version", "sm", "has_ops"),
-    [("0.9.0", 120, False), ("0.9.2", 61, False), ("0.9.2", 75, True), ("0.19.1", 61, False), ("0.19.1", 70, True)],
+    ("stack", "sm", "has_ops"),
+    [
+        ("vllm-0.9.0", 120, False),
+        ("vllm-0.9.2", 61, False),
+        ("vllm-0.9.2", 75, True),
+        ("vllm-0.19.1", 61, False),
+        ("vllm-0.19.1", 70, True),
+    ],
 )
-def test_vllms_own_layers_give_the_right_numbers_in_a_spawned_worker(variables, version, sm, has_ops):
-    output, swapped = layers(f"vllm-{version}", "vllm_layers", sm, variables)
+def test_vllms_own_layers_give_the_right_numbers_in_a_spawned_worker(variables, stack, sm, has_ops):
+    version = stack.removeprefix("vllm-")
+    output, swapped = layers(stack, "vllm_layers", sm, variables)
     ops = ["fused_add_rms_norm", "reshape_and_cache_flash", "rms_norm", "rotary_embedding", "silu_and_mul"]
     assert swapped == ["flash_attn_varlen_func", *([] if has_ops else ops)]
     assert f"its own ops: {len(ops) if has_ops else 0}" in output
@@ -129,6 +143,8 @@ def test_our_signatures_cover_theirs(variables, stack, package, functions, only_
     assert [name for names in found for name in names] == only_theirs
 
 
-def test_a_healthy_environment_with_a_cuda_build_of_torch_passes():
+@pytest.mark.parametrize("stack", ["vllm-0.9.0"])
+def test_a_healthy_environment_with_a_cuda_build_of_torch_passes(stack):
     for gpu in ("A100", "L4", "H100"):
-        assert cli("doctor", "--arch", gpu).stdout.startswith("Nothing is missing")
+        command = [interpreter(stack), "-m", "jitcache", "doctor", "--arch", gpu]
+        assert subprocess.check_output(command, text=True).startswith("Nothing is missing")
