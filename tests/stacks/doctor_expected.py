@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-DOWNLOADS = Path(__file__).parents[2] / ".downloads"
+DOWNLOADS = Path(__file__).resolve().parents[2] / ".downloads"
 GPUS = ("P100", "P40", "V100", "T4", "A100", "A10", "L4", "H100", "B200", "RTX5090")
 PASCAL, BEFORE_TURING, BEFORE_AMPERE, BLACKWELL = GPUS[:2], GPUS[:3], GPUS[:4], GPUS[-2:]
 

@@ -14,7 +14,7 @@ import jitcache
 from jitcache import counters, log
 from jitcache.artifacts import stores
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).resolve().parents[2]
 CARRIED = ROOT / ".downloads/kit"  # by `make gpu-kit`
 
 SCALE = """\
