@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 PASSWORD = "s3cr3t-w0rd"
-MINIO = shutil.which("minio") or str(Path(__file__).parents[2] / ".downloads/minio/bin/minio")
+MINIO = shutil.which("minio") or str(Path(__file__).resolve().parents[2] / ".downloads/minio/bin/minio")
 
 
 def free_port() -> int:
