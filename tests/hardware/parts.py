@@ -14,6 +14,7 @@ REHEARSAL = bool(os.environ.get("REHEARSAL"))
 _CORES = len(os.sched_getaffinity(0))
 _KERNEL_PARTS = ("elementwise", "attention", "experts", "linear")
 _KERNEL_TESTS = [f"tests/ops/test_{name}.py" for name in ("norm", "router", *_KERNEL_PARTS)]
+_TUNING = "tests/tuning"
 _MAIN_JOB = "tests/gpu/test_main_job.py"
 
 
@@ -65,7 +66,8 @@ def all_parts(site: Path) -> dict[str, Part]:
         "install": Part([install, _python("-c", describe)], needs=()),
         "main": Part([_pytest(_MAIN_JOB, workers=1)]),
         "operators": Part([_pytest(*operators, f"--deselect={_MAIN_JOB}")]),
-        "runtime": Part([_pytest("tests", *(f"--ignore={each}" for each in operators))]),
+        "runtime": Part([_pytest("tests", *(f"--ignore={each}" for each in (*operators, _TUNING)))]),
+        "tuning": Part([_pytest(_TUNING, workers=1)]),  # its timings need the GPU to themselves
         "memcheck": _sanitized("memcheck"),
         "racecheck": _sanitized("racecheck"),
         "nvrtc12": Part([_pytest("--prebuilt=own", *prebuilt)]),
