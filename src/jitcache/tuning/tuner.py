@@ -7,6 +7,7 @@ holds if it launched what it did when it was timed.
 import contextlib
 import ctypes
 import functools
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ from jitcache.wording import indented, plural
 _ANY_TARGET = Target(0)
 _BUDGET_MILLISECONDS = 25
 _MIN_RUNS, _MAX_RUNS = 3, 50
+_MAX_FLUSHES = 32
 _FLUSH_BYTES_PER_SM = 512 << 10  # copying this much reads and writes more than any GPU's L2 holds
 
 
@@ -248,6 +250,7 @@ class _Timer:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._flush: Buffer | None = None
+        self._flushes = 1  # before each run
         with contextlib.suppress(DriverError):  # the framework may have taken all the memory
             self._flush = Buffer(device, (2, device.multiprocessors * _FLUSH_BYTES_PER_SM), "uint8")
 
@@ -269,16 +272,25 @@ class _Timer:
         driver = self._device.driver
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._device.entered())
-            start, end = (driver.query("cuEventCreate", 0) for _ in range(2))
-            for event in (start, end):
+            before, start, end = events = [driver.query("cuEventCreate", 0) for _ in range(3)]
+            for event in events:
                 stack.callback(driver.functions["cuEventDestroy_v2"], event)
-            if self._flush:  # it also keeps the GPU busy while the host enqueues the work
+            began = time.perf_counter()
+            driver.call("cuEventRecord", before, stream)
+            if self._flush:
                 half = self._flush.nbytes // 2
-                driver.call("cuMemcpyDtoDAsync_v2", self._flush.address, self._flush.address + half, half, stream)
+                for _ in range(self._flushes):
+                    driver.call("cuMemcpyDtoDAsync_v2", self._flush.address, self._flush.address + half, half, stream)
             driver.call("cuEventRecord", start, stream)
             work()
             driver.call("cuEventRecord", end, stream)
+            on_host = 1000 * (time.perf_counter() - began)
             driver.call("cuEventSynchronize", end)
-            elapsed = ctypes.c_float()
-            driver.call("cuEventElapsedTime", ctypes.byref(elapsed), start, end)
-            return elapsed.value
+            # The flushes must keep the GPU busy until the host has enqueued the work, or the host is what is timed.
+            if 0 < (busy := self._between(before, start)) < on_host:
+                self._flushes = min(math.ceil(2 * self._flushes * on_host / busy), _MAX_FLUSHES)
+            return self._between(start, end)
+
+    def _between(self, first: int, second: int) -> float:
+        self._device.driver.call("cuEventElapsedTime", ctypes.byref(elapsed := ctypes.c_float()), first, second)
+        return elapsed.value
