@@ -72,7 +72,7 @@ class Decoder:
         """Drop the modifiers, such as cache hints, that have no effect on the result."""
         self.modifiers = [modifier for modifier in self.modifiers if not re.fullmatch(pattern, modifier)]
 
-    def lookup(self, name: str) -> Register | Vector | Variable | Function | int | None:
+    def lookup(self, name: str) -> Register | Vector | Variable | Function | ptx.JumpTable | int | None:
         return self.source.scope.get(name)
 
     def items(self, operand: str) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ _NAME = r"[\w$%]+"
 _STATEMENT = re.compile(
     rf"""\s*(?P<text>
         (?P<brace>[{{}}])
+      | (?P<table>{_NAME})\s*:\s*\.branchtargets(?P<targets>[^;]*);
       | (?P<label>{_NAME})\s*:(?!:)
       | (?:\.\w+\s+)*\.(?P<kind>entry|func)\b(?P<header>[^{{;]*)(?P<opens>[{{;])
       | (?P<statement>[^;]*);
@@ -51,6 +52,11 @@ class Variable:
 
 
 @dataclass(frozen=True)
+class JumpTable:
+    labels: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Instruction:
     guard: str | None
     opcode: str
@@ -78,7 +84,7 @@ class Function:
     decoded: dict[int, Any] = field(default_factory=dict)  # the scheduler's, by the instruction's index
 
 
-Scope = ChainMap[str, Register | Vector | Variable | Function | int]  # a label is its instruction's index
+Scope = ChainMap[str, Register | Vector | Variable | Function | JumpTable | int]  # a label is its instruction's index
 
 
 @dataclass
@@ -130,6 +136,8 @@ class _Parser:
     def take(self, match: re.Match[str], line: int) -> None:
         if match["brace"]:
             self.scope = self.scope.new_child() if match["brace"] == "{" else self.scope.parents
+        elif match["table"]:
+            self.scope[match["table"]] = JumpTable(split_operands(match["targets"]))
         elif match["label"]:
             self.scope[match["label"]] = len(self.function.body)
             self.function.joins.add(len(self.function.body))
@@ -168,7 +176,7 @@ class _Parser:
             self.module.kernels[function.name] = function
 
     def _directive(self, statement: str) -> None:
-        if re.match(r"\.(pragma|callprototype|branchtargets|alias)\b", statement):
+        if re.match(r"\.(pragma|callprototype|alias)\b", statement):
             return
         space = re.search(r"\.(reg|global|const|shared|local|param)\b", statement)
         if not space:

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support.devices import on
+from support.devices import Emulated, on
 from support.kernels import per_thread
 
 import jitcache
@@ -38,6 +38,23 @@ def test_labels_and_registers_in_inline_ptx_have_their_own_scope(device):
     statement = 'asm("{ .reg .pred p; again: add.s32 %0, %0, 7; setp.lt.s32 p, %0, LIMIT; @p bra again; }" : "+r"(v));'
     body = f"int v = t; {statement.replace('LIMIT', '20')} {statement.replace('LIMIT', '40')} out[t] = v;"
     assert per_thread(device, body, threads=7) == [42, 43, 44, 45, 46, 40, 41]
+
+
+JUMP = """
+    int v = 0;
+    asm("{ .reg .pred p; setp.lt.s32 p, %1, 6; table: .branchtargets one, ten, one, end; @p brx.idx %2, table;"
+        "add.s32 %0, %0, 100; ten: add.s32 %0, %0, 10; one: add.s32 %0, %0, 1; end: }" : "+r"(v) : "r"(t), "r"(INDEX));
+    out[t] = v;"""
+
+
+@on(61, 90)
+def test_each_thread_takes_its_own_entry_of_a_jump_table(device):
+    assert per_thread(device, JUMP.replace("INDEX", "t % 4"), threads=8) == [1, 11, 1, 0, 1, 11, 111, 111]
+
+
+def test_an_index_past_the_end_of_a_jump_table_is_a_fault():
+    with pytest.raises(jitcache.JitCacheError, match="the index 4, and has 4 targets"):
+        per_thread(Emulated(89), JUMP.replace("INDEX", "t"), threads=8)
 
 
 def test_printf_writes_to_standard_output(emulator, capsys):

@@ -5,18 +5,38 @@ from jitcache.emulator import syscalls
 from jitcache.emulator.batch import Batch, Frame
 from jitcache.emulator.decoder import Decoder, Step, instruction
 from jitcache.emulator.faults import Fault, UnsupportedError
-from jitcache.emulator.ptx import Function, Variable
+from jitcache.emulator.ptx import Function, JumpTable, Variable
 
 
 @instruction("bra")
 def branch(op: Decoder) -> Step:
     op.flag("uni")
-    target = op.lookup(op.operands[0])
-    if not isinstance(target, int):
-        raise UnsupportedError(f"a branch to `{op.operands[0]}`")
+    target = _label(op, op.operands[0])
 
     def step(batch: Batch) -> bool:
         batch.send((*batch.position[:-1], target), batch.active.mask)
+        return True
+
+    return step
+
+
+@instruction("brx")
+def indexed_branch(op: Decoder) -> Step:
+    op.require("idx")
+    op.flag("uni")
+    index, table = op.reader(op.operands[0], "u32"), op.lookup(op.operands[1])
+    if not isinstance(table, JumpTable):
+        raise UnsupportedError(f"a branch through `{op.operands[1]}`")
+    targets = [_label(op, name) for name in table.labels]
+
+    def step(batch: Batch) -> bool:
+        indices, active = batch.everywhere(index(batch)), batch.active.mask
+        for chosen in sorted(set(indices[active].tolist())):
+            if chosen >= len(targets):
+                raise Fault(
+                    Error.LAUNCH_FAILED, f"brx.idx was given the index {chosen}, and has {len(targets)} targets"
+                )
+            batch.send((*batch.position[:-1], targets[chosen]), active & (indices == chosen))
         return True
 
     return step
@@ -69,6 +89,13 @@ def call(op: Decoder) -> Step:
         return True
 
     return step
+
+
+def _label(op: Decoder, name: str) -> int:
+    target = op.lookup(name)
+    if not isinstance(target, int):
+        raise UnsupportedError(f"a branch to `{name}`")
+    return target
 
 
 def _variables(op: Decoder, operand: str) -> list[Variable]:
