@@ -21,7 +21,7 @@ PACK_FACTOR = 8  # nibbles in a word
 
 _NAME = "quantized_weight"
 _CHUNK = 32  # nibbles in a 16-byte load, which must all be of one group
-_LARGEST = 1 << 18  # of K and N: beyond it a group's reciprocal is not exact, or the grid is too high
+_LARGEST = 1 << 18  # of K and N: beyond it a group's reciprocal is not exact
 _IN_ORDER, _AWQ_ORDER = 0x76543210, 0x73625140
 _EACH_NIBBLE = 0x11111111
 

@@ -8,6 +8,7 @@ import torch
 from jitcache.compat.layers.quantization import FourBit, Fp8, refuse
 from jitcache.errors import UnsupportedDeviceError
 from jitcache.ops.experts import fused_experts
+from jitcache.ops.framework.rows import ceil_div
 from jitcache.ops.gemm import SCALE_BLOCK
 
 
@@ -28,7 +29,7 @@ class Experts:
         for name, n, k in (("w13", 2 * middle, hidden), ("w2", hidden, middle)):
             tensors[f"{name}_weight"] = torch.empty(count, n, k, dtype=torch.float8_e4m3fn if fp8 else dtype)
             if fp8:
-                blocks = -(-n // SCALE_BLOCK), -(-k // SCALE_BLOCK)
+                blocks = ceil_div(n, SCALE_BLOCK), ceil_div(k, SCALE_BLOCK)
                 shape = {"tensor": (2,) if name == "w13" else (), "channel": (n, 1), "block": blocks}[fp8.scaled_by]
                 tensors[f"{name}_{fp8.scale_name}"] = torch.empty(count, *shape, dtype=torch.float32)
             if fp8 and fp8.has_input_scale:

@@ -7,6 +7,7 @@ import torch
 
 from jitcache.compat.layers.quantization import FourBit, Fp8
 from jitcache.errors import UnsupportedDeviceError
+from jitcache.ops.framework.rows import ceil_div
 from jitcache.ops.gemm import SCALE_BLOCK
 from jitcache.ops.weights import PACK_FACTOR, QuantizedWeight, quantized_weight
 
@@ -80,7 +81,9 @@ class Shard(NamedTuple):
         scales = {
             "tensor": Parameter("p", (len(self.widths),), torch.float32),
             "channel": Parameter("n-", (n, 1), torch.float32),
-            "block": Parameter("nk", (-(-n // SCALE_BLOCK), -(-k // SCALE_BLOCK)), torch.float32, is_blockwise=True),
+            "block": Parameter(
+                "nk", (ceil_div(n, SCALE_BLOCK), ceil_div(k, SCALE_BLOCK)), torch.float32, is_blockwise=True
+            ),
         }
         found = {"weight": Parameter("nk", (n, k), torch.float8_e4m3fn), layout.scale_name: scales[layout.scaled_by]}
         return found | ({"input_scale": scales["tensor"]} if layout.has_input_scale else {})
