@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import harness
 import main_loops
+from roofline import report as roofline
 from support import sass, traffic
 
 import jitcache
@@ -68,6 +69,7 @@ def main() -> None:
         jitcache.configure(dir=folder)
         built = variants(sms)
         problems.extend(main_loops.report(sms))
+        problems.extend(roofline.report(sms))
         loops, weights = [], []
         for sm in sms:
             jitcache.configure(emulate=sm)

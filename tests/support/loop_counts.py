@@ -24,14 +24,40 @@ class UncountableError(Exception):
 
 
 def main_loop(code: Code) -> Counts:
+    return _busiest_loop(code)[1]
+
+
+def outside_main_loop(code: Code) -> int:
+    """The instructions that a warp runs before and after its main loop."""
+    loop = _busiest_loop(code)[0]
+    return _path_length(code, 0, loop.start) + _path_length(code, loop.stop, _last_exit(code))
+
+
+def _busiest_loop(code: Code) -> tuple[range, Counts]:
     loops = _loops(code)
-    turns = [_turn(code, loop, loops) for loop in loops]
-    busiest = max(turns, key=lambda turn: (flop(turn), -turn["instructions"]), default=Counter())
+    turns = [(loop, _turn(code, loop, loops)) for loop in loops]
+    loop, busiest = max(turns, key=lambda each: (flop(each[1]), -each[1]["instructions"]), default=(None, Counter()))
     if not flop(busiest):
         raise UncountableError("no loop multiplies")
     if not busiest["vector_load_bytes"]:
         raise UncountableError("the loop that multiplies most loads no vectors, so it is not the main one")
-    return busiest
+    return loop, busiest
+
+
+def _path_length(code: Code, start: int, stop: int) -> int:
+    """The length of the shortest way forward that makes the most shuffles, shared stores and vector accesses."""
+    best_to = {start: (0, 0)}  # the work, and minus the length
+    for index in range(start, stop):
+        if index not in best_to:
+            continue
+        each, (work, length) = code[index], best_to[index]
+        work += each.opcode in ("SHFL", "STS") or (each.opcode in ("LDG", "STG") and ".128" in each.name)
+        successors = _successors(each, index, range(start, stop + 1))
+        if each.opcode == "EXIT" and not each.guard and work:
+            successors.append(stop)
+        for successor in successors:
+            best_to[successor] = max(best_to.get(successor, (work, length - 1)), (work, length - 1))
+    return -best_to[stop][1]
 
 
 def flop(counts: Counts) -> int:
@@ -59,10 +85,13 @@ def _counts_of(instruction: Instruction) -> Counts:
     return counts
 
 
+def _last_exit(code: Code) -> int:
+    """Code after it is out of line, and its jumps back are returns."""
+    return max(index for index, each in enumerate(code) if each.opcode == "EXIT")
+
+
 def _loops(code: Code) -> list[range]:
-    """Code after the last EXIT is out of line, and its jumps back are returns."""
-    last_exit = max(index for index, each in enumerate(code) if each.opcode == "EXIT")
-    jumps = ((index, each.target) for index, each in enumerate(code[:last_exit]) if each.target is not None)
+    jumps = ((index, each.target) for index, each in enumerate(code[: _last_exit(code)]) if each.target is not None)
     stops = {target: index + 1 for index, target in jumps if target < index}
     return [range(start, stop) for start, stop in stops.items()]
 
