@@ -103,11 +103,14 @@ class Store:
         assert hit
         return hit
 
-    def find_all(self, request: str, kind: str) -> list[Hit]:
-        """The entries of one request in every tier. One that is chosen from them should be passed to `use`."""
+    def find_all(self, request: str, kind: str, is_optional: bool = False) -> list[Hit]:
+        """The entries of one request in every tier. One that is chosen from them should be passed to `use`.
+
+        A frozen process waits out a short outage for them, unless it can do without.
+        """
         found = {entry.key: Hit(entry, "memory") for entry in self._memory.get(request)}
         for each in self._asked():
-            tier = each.patient() if not found and _is_frozen() else each
+            tier = each.patient() if not (found or is_optional) and _is_frozen() else each
             for key in self.keys(tier, request, kind):
                 if key not in found and (entry := self._look_up(tier, key)):
                     found[key] = Hit(entry, tier.name)

@@ -10,6 +10,7 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 from jitcache import dtypes
 from jitcache.errors import ArgumentError, UnsupportedDeviceError
+from jitcache.ops.framework import winners
 from jitcache.ops.framework.plan import Gpu, Operand, Plan, Planner
 from jitcache.ops.framework.variants import Candidates
 from jitcache.runtime import arguments, arrays, devices, launcher, streams
@@ -172,7 +173,7 @@ class Operator(Generic[P, R]):
                 if value.invalid_reason:
                     raise ArgumentError(f"{self.name}: {self._names[position]} {value.invalid_reason}.")
         occupancy = functools.partial(launcher.planned_occupancy, device, stream)
-        gpu = Gpu(device.caps, device.multiprocessors, occupancy)
+        gpu = Gpu(device.caps, device.multiprocessors, occupancy, winners.decider(device, stream))
         plan = self.plan(gpu, *operands, manifest=device.host.settings.record)
         if not plan.launches:
             return plan

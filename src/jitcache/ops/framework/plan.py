@@ -10,6 +10,7 @@ from jitcache.errors import ArgumentError
 from jitcache.ops.framework.variants import Candidates, Trait, Variant, select
 from jitcache.runtime.arrays import Array, dense_strides
 from jitcache.runtime.config import Launch
+from jitcache.templates.block import Value
 
 ALIGNMENT = 16  # a plan knows an address modulo this; kAlignment in src/fastpath/plans.c
 _TIMED_SMS = 132  # of the H100 on which the operators' heuristics were timed
@@ -43,12 +44,39 @@ class Operand(NamedTuple):
         )
 
 
+class Choice(NamedTuple):
+    """What tuning can set for one kernel of a plan."""
+
+    variant: Variant
+    split_factor: float = 1.0  # multiplies the splits that the plan guesses for that variant
+
+
+class Decision(NamedTuple):
+    """A point at which a plan picks one of several variants, all of which would give the right result."""
+
+    operator: str
+    settings: Mapping[str, Value]  # a value for each of the operator's axes
+    sizes: Mapping[str, int]  # the model's, such as N and K
+    counts: Mapping[str, int]  # the call's, such as its tokens
+    guess: Variant  # what the plan's heuristics select
+    eligible: Callable[[], list[Variant]]  # gives all that are worth timing
+
+    @property
+    def shape(self) -> str:
+        """The settings and sizes, under which winners are stored."""
+        return ", ".join([f"{name}={value}" for name, value in {**self.settings, **self.sizes}.items()])
+
+
+Decider = Callable[[Decision], Choice | None]  # None leaves the plan to its guess
+
+
 class Gpu(NamedTuple):
-    """A GPU as a plan sees it. Which variants can be selected depends on `caps` alone, so warmup needs no more."""
+    """A GPU as a plan sees it. Which variants it can guess depends on `caps` alone, so warmup needs no more."""
 
     caps: DeviceCaps
     multiprocessors: int
     occupancy: Callable[[Launch], int]  # how many of a launch's blocks one SM holds at once
+    decide: Decider | None = None  # what tuning has found on it
 
     def scaled(self, on_h100: int) -> int:
         """A number of blocks or warps that was found best on an H100, in proportion to this GPU's SMs."""
@@ -70,9 +98,15 @@ class Planner:
     def __init__(self, operator: str, gpu: Gpu, candidates: Callable[..., Sequence[Candidates]], arity: int) -> None:
         self.operator = operator
         self.gpu = gpu
-        self.candidates = candidates  # from a value for each axis, to the candidates for each kernel
         self.workspaces: list[int] = []
-        self._arity = arity
+        self._candidates, self._arity = candidates, arity
+        self._settings: Mapping[str, Value] = {}
+        self._split_factor = 1.0
+
+    def candidates(self, **settings: Value) -> Sequence[Candidates]:
+        """The candidates for each kernel, given a value for each of the operator's axes."""
+        self._settings = settings
+        return self._candidates(**settings)
 
     def refuse(self, name: str, why: str) -> ArgumentError:
         return ArgumentError(f"{self.operator}: {name} {why}.")
@@ -138,6 +172,46 @@ class Planner:
         if aligned:
             held.add(Trait.ALIGNED)
         return select(candidates, self.gpu.caps, held)
+
+    def choose(
+        self,
+        candidates: Candidates,
+        guesses: Mapping[Trait, bool],
+        *,
+        sizes: Mapping[str, int],
+        counts: Mapping[str, int],
+        facts: Mapping[Trait, bool] = {},
+        aligned: bool = False,
+    ) -> Variant:
+        """Select a variant, unless `warmup --tune` has found a faster one on this GPU.
+
+        Args:
+            guesses: the traits that only make a variant faster. Tuning tries it whether or not they hold.
+            sizes: what a model fixes, and tells its problems apart. A winner is for exactly these.
+            counts: what varies between calls. A winner is for a bucket of these.
+            facts: the traits without which a variant would be wrong, as it would be without `aligned`.
+        """
+        guess = self.select(candidates, {**guesses, **facts}, aligned=aligned)
+
+        def eligible() -> list[Variant]:
+            allowed = {*guesses, *filter(facts.get, facts), *[Trait.ALIGNED] * aligned}
+            is_vectorized = Trait.ALIGNED in guess.when  # single elements are never the faster
+            return [
+                each
+                for each in candidates
+                if allowed.issuperset(each.when)
+                and (Trait.ALIGNED in each.when) == is_vectorized
+                and not each.unsupported_reason(self.gpu.caps)
+            ]
+
+        decide = self.gpu.decide
+        choice = decide and decide(Decision(self.operator, self._settings, sizes, counts, guess, eligible))
+        variant, self._split_factor = choice or Choice(guess)
+        return variant
+
+    def splits(self, guess: int, most: int) -> int:
+        """Into how many parts, from 1 to `most`, to split the work of the variant that was chosen last."""
+        return max(min(round(max(min(guess, most), 1) * self._split_factor), most), 1)
 
 
 def shape_of(array: Any, label: str, least_rank: int = 1) -> Any:
