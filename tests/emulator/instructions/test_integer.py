@@ -13,6 +13,10 @@ def octets(value, signed):
     return [to_signed(value >> shift, 8) if signed else value >> shift & 255 for shift in (0, 8, 16, 24)]
 
 
+def halves(value):
+    return [to_signed(value >> shift, 16) for shift in (0, 16)]
+
+
 CASES = [
     ("add.s16", "hhh", lambda a, b: a + b),
     ("add.u64", "lll", lambda a, b: a + b),
@@ -40,6 +44,8 @@ CASES = [
     ("rem.s32", "rrr", lambda a, b: a - b * quotient(a, b)),
     ("rem.u64", "lll", lambda a, b: a % b),
     ("dp4a.u32.s32", "rrrr", lambda a, b, c: c + sum(map(int.__mul__, octets(a, False), octets(b, True)))),
+    ("dp2a.lo.s32.s32", "rrrr", lambda a, b, c: c + sum(map(int.__mul__, halves(a), octets(b, True)))),
+    ("dp2a.hi.s32.u32", "rrrr", lambda a, b, c: c + sum(map(int.__mul__, halves(a), octets(b, False)[2:]))),
 ]
 
 

@@ -76,12 +76,15 @@ def multiply_24_bits(op: Decoder) -> Step:
     return op.compute(function, *[kind] * (len(op.operands) - 1))
 
 
-@instruction("dp4a")
+@instruction("dp4a", "dp2a")
 def dot_product(op: Decoder) -> Step:
-    kinds = [f"{op.require('u32', 's32')[0]}8" for _ in range(2)]
+    """`dp2a` multiplies two halves by the lower or the upper two bytes."""
+    count = 4 if op.opcode == "dp4a" else 2
+    first = 2 * (count == 2 and op.require("lo", "hi") == "hi")
+    kinds = [f"{op.require('u32', 's32')[0]}{bits}" for bits in (32 // count, 8)]
 
     def function(a: Values, b: Values, c: Values) -> Values:
-        for x, y in zip(split(a, 4), split(b, 4), strict=True):
+        for x, y in zip(split(a, count), split(b, 4)[first : first + count], strict=True):
             c = c + np.multiply(cast(x, dtype(kinds[0])), cast(y, dtype(kinds[1])), dtype=np.int32)
         return c
 
