@@ -4,10 +4,12 @@
 // partners in turn, so that SiLU-and-multiply needs no exchange.
 //
 // /// kernel
-// entry = "jitcache::grouped_gemm<T, Fp8, Native, jitcache::GemmConfig<BlockM, BlockN, Warps, Stages, TensorCores, Vectorized>>"
+// entry = "jitcache::grouped_gemm<T, Fp8, Bits, Group, Native, jitcache::GemmConfig<BlockM, BlockN, Warps, Stages, TensorCores, Vectorized>>"
 // [params]
 // T = ["jitcache::f16", "jitcache::bf16"]
 // Fp8 = [true, false]
+// Bits = [16, 8, 4]
+// Group = [32, 16, 64]
 // Native = [false, true]  # the input is FP8 too, from quantize.cu
 // BlockM = 64
 // BlockN = 64
@@ -61,8 +63,8 @@ __device__ RowTile find_row_tile(const int* starts, int experts, int tile) {
 }
 
 // `out` is dense, with a row for each pair.
-template <typename T, bool Fp8, bool Native, typename Config, typename W = typename Conditional<Fp8, e4m3, T>::type,
-          typename In = typename Conditional<Native, e4m3, T>::type>
+template <typename T, bool Fp8, int Bits, int Group, bool Native, typename Config,
+          typename W = Weight<T, Fp8, Bits, Group>, typename In = typename Conditional<Native, e4m3, T>::type>
 __global__ void __launch_bounds__(Config::kThreads, Config::kMinBlocks)
     grouped_gemm(void* __restrict__ out, const In* __restrict__ input, const W* __restrict__ weights,
                  const float* __restrict__ input_scales, const float* __restrict__ weight_scales,

@@ -1,12 +1,14 @@
-// out = input W + bias, for 4-bit or FP8 weights.
+// out = input W + bias, for integer, FP8 or 16-bit weights.
 //
 // With `partials`, K is split over blockIdx.y, each block leaves its sums there, and split_k_sum.cu finishes.
 //
 // /// kernel
-// entry = "jitcache::quantized_linear<T, Fp8, jitcache::GemmConfig<BlockM, BlockN, Warps, Stages, TensorCores, Vectorized>>"
+// entry = "jitcache::quantized_linear<T, Fp8, Bits, Group, jitcache::GemmConfig<BlockM, BlockN, Warps, Stages, TensorCores, Vectorized>>"
 // [params]
 // T = ["jitcache::f16", "jitcache::bf16"]
 // Fp8 = [false, true]
+// Bits = [4, 8, 16]
+// Group = [32, 16, 64]
 // BlockM = 64
 // BlockN = 64
 // Warps = 4
@@ -19,7 +21,7 @@
 
 namespace jitcache {
 
-// Mirrored in src/jitcache/ops/linear.py.
+// Mirrored in src/jitcache/ops/linear_layers.py.
 struct LinearLayout {
   i64 weight_stride;
   int n, k, k_per_split;
@@ -28,8 +30,8 @@ struct LinearLayout {
   int band;              // as in TileIndex
 };
 
-// `rows` locates the input and `out`. `scales` is (n, groups), and `partials` (splits, rows, n), both dense.
-template <typename T, bool Fp8, typename Config, typename W = typename Conditional<Fp8, e4m3, u4x8>::type>
+// `rows` locates the input and `out`. `scales` is (n, groups), and `partials` (splits, rows, n rounded up to even).
+template <typename T, bool Fp8, int Bits, int Group, typename Config, typename W = Weight<T, Fp8, Bits, Group>>
 __global__ void __launch_bounds__(Config::kThreads, Config::kMinBlocks)
     quantized_linear(T* __restrict__ out, float* __restrict__ partials, const T* __restrict__ input,
                      const W* __restrict__ weights, const float* __restrict__ scales, const T* __restrict__ bias,
@@ -53,11 +55,12 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kMinBlocks)
     const int n = first_column + column;
     if (row >= count || n >= layout.n) return;
     if (partials) {
-      *reinterpret_cast<float2*>(partials + (split * rows.count + first_row + row) * layout.n + n) = {left, right};
+      const int width = Bits == 16 ? layout.n + layout.n % 2 : layout.n;
+      *reinterpret_cast<float2*>(partials + (split * rows.count + first_row + row) * width + n) = {left, right};
     } else {
       T* to = out + offsets[row].of[1] + n;
       to[0] = from_float<T>(bias ? left + to_float(bias[n]) : left);
-      to[1] = from_float<T>(bias ? right + to_float(bias[n + 1]) : right);
+      if (Bits < 16 || n + 1 < layout.n) to[1] = from_float<T>(bias ? right + to_float(bias[n + 1]) : right);
     }
   };
   const int first = split * layout.k_per_split;

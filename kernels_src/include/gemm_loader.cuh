@@ -79,7 +79,7 @@ class TileLoader {
   }
 
   __device__ void prefetch_scale(int pass, int step) {
-    if constexpr (kSame<G, u4x8>) scales_[pass] = __ldg(rows_[pass].scales + range_.group_of(own_k(step)));
+    if constexpr (kIsInteger<G>) scales_[pass] = __ldg(rows_[pass].scales + range_.group_of(own_k(step)));
   }
 
   char* shared_;

@@ -69,23 +69,28 @@ struct MixedWeights {
   static constexpr int kChunks = kMixedK / kQuad / kChunkSize<W>, kPairs = kChunkSize<W> / 2;
 
   Chunk<W> chunks[kChunks];
-  float scale;
+  float scales[kIsInteger<W> ? kChunks : 1];
 
   // `row` starts at this lane's first chunk. Past the end of K it keeps what it had, which then meets inputs of zero.
   __device__ void load(GemmRow<W> row, KRange range, int step) {
     const int first = range.first + step * kMixedK + lane() % kQuad * kChunkSize<W>;
+    const GemmRow<W> own = {row.at(step * kMixedK)};
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
       const int offset = i * kQuad * kChunkSize<W>;
-      if (first + offset < range.end) chunks[i] = Chunk<W>::template load<true>(row.at(step * kMixedK) + offset, 1);
+      if (first + offset < range.end) chunks[i] = Chunk<W>::template load<true>(own.at(offset), 1);
     }
-    // A 4-bit scale is needed to dequantise. FP8's goes on the sums of the step before, which come after this load.
-    scale = __ldg(row.scales + range.group_of(kSame<W, e4m3> ? max(first - kMixedK, 0) : first));
+    // An integer's scale is needed to dequantise. FP8's goes on the sums of the step before, which come after this load.
+#pragma unroll
+    for (int i = 0; i < (kIsInteger<W> ? kChunks : 1); ++i) {
+      const int k = kIsInteger<W> ? first + i * kQuad * kChunkSize<W> : max(first - kMixedK, 0);
+      scales[i] = __ldg(row.scales + range.group_of(k));
+    }
   }
 
   template <typename T>
   __device__ u32 pair(int index) const {
-    return chunks[index / kPairs].template converted<T>(index % kPairs, scale);
+    return chunks[index / kPairs].template converted<T>(index % kPairs, scales[kIsInteger<W> ? index / kPairs : 0]);
   }
 };
 
@@ -159,7 +164,7 @@ __device__ void block_mixed_gemm(KRange range, int count, InputRow input_row, We
       each_row([&](int n, int half) {
 #pragma unroll
         for (int j = 0; kFp8 && j < 2; ++j)
-          totals[m][n].at[half][j] += unscaled[n].at[half][j] * weights[n][half].scale;
+          totals[m][n].at[half][j] += unscaled[n].at[half][j] * weights[n][half].scales[0];
       });
     }
   }

@@ -39,8 +39,11 @@ __device__ void block_gemv(KRange range, InputRow input_row, WeightRow weight_ro
         for (int i = 0; i < kChunkSize<In>; ++i) {
           input_sums[m] += x.element(i);
 #pragma unroll
-          for (int n = 0; n < N; ++n)
-            (kScaled ? partial : sums)[m][n] += x.element(i) * w[n].element(part + i, biased_zero_of(scales[n]));
+          for (int n = 0; n < N; ++n) {
+            const float weight = kBits<W> == 4 ? biased<4>(w[n].word(part / 8), i, biased_zero_of<4>(scales[n]))
+                                               : w[n].element(part + i, scales[n]);
+            (kScaled ? partial : sums)[m][n] += x.element(i) * weight;
+          }
         }
       }
     }
@@ -48,10 +51,10 @@ __device__ void block_gemv(KRange range, InputRow input_row, WeightRow weight_ro
     for (int m = 0; kScaled && m < M; ++m) {
 #pragma unroll
       for (int n = 0; n < N; ++n) {
-        if constexpr (kSame<W, u4x8>) {  // the zero comes off once for the whole chunk
-          sums[m][n] += (partial[m][n] - biased_zero_of(scales[n]) * input_sums[m]) * scale_of(scales[n]);
+        if constexpr (kBits<W> == 4) {  // the zero comes off once for the whole chunk
+          sums[m][n] += (partial[m][n] - biased_zero_of<4>(scales[n]) * input_sums[m]) * scale_of(scales[n]);
         } else {
-          sums[m][n] += partial[m][n] * scales[n];
+          sums[m][n] += partial[m][n] * (kIsInteger<W> ? scale_of(scales[n]) : scales[n]);
         }
       }
     }

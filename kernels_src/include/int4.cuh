@@ -1,19 +1,29 @@
-// 4-bit weights, as `quantized_weight` repacks them: W = (q - zero) * scale, with a zero and a scale for each group of K.
+// Integer weights, as `quantized_weight` repacks them: W = (q - zero) * scale, with a zero and a scale for each group of K.
 #pragma once
 
 #include "half2.cuh"
+#include "pack.cuh"
 
 namespace jitcache {
 
-// Eight neighbours along K. The even ones are in the low half, so that one mask takes a pair for 16-bit arithmetic.
-struct u4x8 {
-  u32 bits;
+// An element of an array of weights whose groups are multiples of `Group`: one byte, or a word of eight nibbles.
+template <int Bits, int Group>
+struct Quantized {
+  static constexpr int kBits = Bits, kGroup = Group;
 
-  __device__ static constexpr int shift_of(int element) { return element / 2 * 4 + element % 2 * 16; }
+  typename Conditional<Bits == 4, u32, unsigned char>::type bits;
+
+  // Where a word holds each of its weights. Even nibbles are in the low half, so that one mask takes a pair of neighbours
+  // for 16-bit arithmetic.
+  __device__ static constexpr int shift_of(int element) {
+    return Bits == 4 ? element / 2 * 4 + element % 2 * 16 : element * 8;
+  }
 };
 
-// A group's scale and zero travel as one float: the zero, from 0 to 15, takes the place of the scale's last bits.
-constexpr u32 kZeroBits = 15;
+using u4x8 = Quantized<4, 32>;
+
+// A group's scale and zero travel as one float: the zero takes the place of the scale's last byte.
+constexpr u32 kZeroBits = 255;
 
 __device__ inline float with_zero(float scale, u32 zero) {
   return __uint_as_float((__float_as_uint(scale) & ~kZeroBits) | zero);
@@ -28,25 +38,53 @@ __device__ inline u32 as_mantissa(u32 bits, u32 mask, u32 exponent) {
   return result;
 }
 
-// 128 + zero, and 128 + q. Under that exponent a nibble reads as it is, so no I2F is needed. The second borrows the
-// exponent from the first, because PRMT has room for only one constant.
-__device__ inline float biased_zero_of(float both) { return __uint_as_float(0x43000000 | zero_of(both) << 16); }
-
-__device__ inline float biased(u4x8 word, int element, float biased_zero) {
-  const int shift = u4x8::shift_of(element);
-  const u32 bytes = word.bits >> shift % 8 & 0x0f0f0f0f;
-  return __uint_as_float(__byte_perm(bytes, __float_as_uint(biased_zero), 0x7044 | shift / 8 << 8));
+// The zero and q, plus 128 for nibbles or 2^23 for bytes. Under that exponent they read as they are, so no I2F is needed.
+// The second borrows the exponent from the first, because PRMT has room for only one constant.
+template <int Bits>
+__device__ float biased_zero_of(float both) {
+  return __uint_as_float(
+      __byte_perm(__float_as_uint(both), Bits == 4 ? 0x43000000 : 0x4b000000, Bits == 4 ? 0x7044 : 0x7440));
 }
 
-// Elements 2 * pair and the next, dequantised to T with one rounding.
+template <int Bits>
+__device__ float biased(u32 word, int element, float biased_zero) {
+  const int shift = Quantized<Bits, 32>::shift_of(element);
+  const u32 bytes = Bits == 4 ? word >> shift % 8 & 0x0f0f0f0f : word;
+  const u32 selector = Bits == 4 ? 0x7044 | shift / 8 << 8 : 0x7550 | shift / 8;
+  return __uint_as_float(__byte_perm(bytes, __float_as_uint(biased_zero), selector));
+}
+
+// q - zero, exactly.
+template <int Bits>
+__device__ float centred(u32 word, int element, float scale_and_zero) {
+  const float zero = biased_zero_of<Bits>(scale_and_zero);
+  return biased<Bits>(word, element, zero) - zero;
+}
+
+// Bytes 2 * pair and the next, dequantised to T with one rounding.
 template <typename T>
-__device__ u32 dequantize_pair(u4x8 word, int pair, float scale_and_zero) {
+__device__ u32 dequantize_bytes(u32 word, int pair, float scale_and_zero) {
+  const float scale = scale_of(scale_and_zero);
+  if constexpr (kSame<T, f16>) {
+    // Under the exponent of 64 a byte counts sixteenths, which also keeps a small scale out of the subnormal range.
+    constexpr u32 kExponent = 0x5400 * kBothHalves, kOne = 0x3c00 * kBothHalves;
+    const u32 both = __byte_perm(word, kExponent, pair ? 0x5352 : 0x5150);
+    const u32 difference = fma_x2<T>(both, kOne, kBothSigns + kExponent + zero_of(scale_and_zero) * kBothHalves);
+    return fma_x2<T>(difference, from_float<T>(16 * scale).bits * kBothHalves, kBothSigns);
+  } else {  // bfloat16's mantissa has no room for a byte
+    return Pack<T, 2>::of([&](int i) { return centred<8>(word, 2 * pair + i, scale_and_zero) * scale; }).bits;
+  }
+}
+
+// The same for nibbles.
+template <typename T>
+__device__ u32 dequantize_nibbles(u32 word, int pair, float scale_and_zero) {
   constexpr u32 kOne = (kSame<T, f16> ? 0x3c00 : 0x3f80) * kBothHalves;
   // A nibble reads as it is under the exponent of 1024 in float16, or of 128 in bfloat16. float16 has room to leave
   // every other one four bits up, under the exponent of 64, which saves its shift.
   const int place = kSame<T, f16> ? pair % 2 * 4 : 0;
   const u32 exponent = (place ? 0x5400 : kSame<T, f16> ? 0x6400 : 0x4300) * kBothHalves;
-  const u32 both = as_mantissa(word.bits >> (4 * pair - place), 15 * kBothHalves << place, exponent);
+  const u32 both = as_mantissa(word >> (4 * pair - place), 15 * kBothHalves << place, exponent);
   const u32 zero = exponent + zero_of(scale_and_zero) * (kBothHalves << place);
   const u32 difference = fma_x2<T>(both, kOne, kBothSigns + zero);
   return fma_x2<T>(difference, from_float<T>(scale_of(scale_and_zero)).bits * kBothHalves, kBothSigns);

@@ -8,7 +8,8 @@ from support.numerics import HALVES, normal
 
 import jitcache
 from jitcache import ArgumentError
-from jitcache.ops import linear
+from jitcache.ops import linear_layers
+from jitcache.ops.weights import QuantizedWeight
 
 quantized_linear = jitcache.get("quantized_linear")
 SMS = (60, 61, 70, 75, 80, 89, 120)
@@ -42,7 +43,7 @@ def check(device, x, format, tensors, matrix):
 @pytest.mark.parametrize("kind", ["gptq", "block"])
 def test_every_tile(device, kind, monkeypatch):
     """A number of tokens for each tile; N and the tokens leave the last tile part full."""
-    monkeypatch.setattr(linear, "_LARGE_TOKENS", 100)
+    monkeypatch.setattr(linear_layers, "_LARGE_TOKENS", 100)
     for tokens, k, n in [(1, 4352, 24), (3, 384, 24), (13, 1152, 8), (27, 1216, 136), (70, 192, 72), (120, 192, 120)]:
         check(device, normal(tokens, k, dtype=torch.float16), *layer(kind, k, n, group_size=64))
 
@@ -61,6 +62,40 @@ def test_any_format_sizes_and_strides(device, data, dtype, kind):
     quantized_linear(device.put(x)[..., offset:], weight, device.put(bias), out[..., offset:])
     assert_right(out[..., offset:], x[..., offset:].double() @ matrix + bias)
     assert not out[..., :offset].any()
+
+
+def integers(device, bits, k, n, group_size, dtype=torch.float16, dead=()):
+    """Random weights in the repacked layout, and the matrix that they stand for. The rows in `dead` are zero."""
+    random, groups = torch.Generator().manual_seed(k), -(-k // group_size)
+    levels, zeros = (torch.randint(1 << bits, (n, count), generator=random) for count in (k, groups))
+    scales, group_of = (normal(n, groups, seed=5).exp() / k**0.5 / 2**bits).to(dtype), torch.arange(k) // group_size
+    levels[:, dead] = zeros[:, group_of[list(dead)]]
+    padded = torch.nn.functional.pad(levels, (0, -k % (128 // bits)))
+    shifts = torch.tensor([0, 16, 4, 20, 8, 24, 12, 28])
+    values = padded.byte() if bits == 8 else (padded.view(n, -1, 8) << shifts).sum(-1).int()
+    with_zeros = (scales.float().view(torch.int32) | zeros.int()).view(torch.float32)
+    weight = QuantizedWeight(device.put(values), device.put(with_zeros), None, k, group_size)
+    return weight, ((levels - zeros[:, group_of]).double() * scales[:, group_of]).T
+
+
+@on(60, 61, 70, 75, 80)
+@pytest.mark.parametrize(("bits", "group_size"), [(4, 48), (8, 16)])
+def test_bytes_and_small_groups_with_a_short_last_one(device, bits, group_size):
+    for dtype, tokens in [(torch.float16, 1), (torch.float16, 13), (torch.bfloat16, 27)]:
+        x, (weight, matrix) = normal(tokens, 1048, dtype=dtype), integers(device, bits, 1048, 24, group_size, dtype)
+        assert_right(quantized_linear(device.put(x), weight), x.double() @ matrix)
+
+
+@on(60, 61, 70, 75, 80)
+@settings(max_examples=8)
+@given(st.data(), st.sampled_from([1, 13, 70]), st.sampled_from([8, 37, 1096]), st.integers(1, 150))
+def test_16_bit_weights_of_any_shape(device, data, tokens, k, n):
+    dtype = torch.float16 if device.sm in (61, 70) else torch.bfloat16
+    x, weight, bias = (normal(*shape, dtype=dtype, seed=len(shape) + n) for shape in [(1, tokens, k), (n, k), (n,)])
+    out, has_bias = device.put(torch.zeros(1, tokens, n + 1, dtype=dtype)), data.draw(st.booleans())
+    jitcache.ops.linear(device.put(x), device.put(weight), device.put(bias) if has_bias else None, out[..., :n])
+    assert_right(out[..., :n], x.double() @ weight.double().T + bias * has_bias)
+    assert not out[..., n].any()
 
 
 @on(61, 75, 80)

@@ -14,7 +14,7 @@ from support.samples import SAMPLES
 import jitcache
 from jitcache import ops, structs
 from jitcache.compiler.gpus import MMA, DeviceCaps
-from jitcache.ops import attention, experts, kv_cache, linear, norm, rotary, weights
+from jitcache.ops import attention, experts, kv_cache, linear_layers, norm, rotary, weights
 from jitcache.ops.framework.operator import Operator
 from jitcache.ops.framework.plan import Gpu, Operand, Planner
 from jitcache.runtime import buffers, fastpath
@@ -142,7 +142,7 @@ def numbered(kind, numbers):
         (attention.AttentionLayout, "include/attention_layout.cuh"),
         (experts.GemmLayout, "grouped_gemm.cu"),
         (experts.Routing, "include/routing.cuh"),
-        (linear.LinearLayout, "quantized_linear.cu"),
+        (linear_layers.LinearLayout, "quantized_linear.cu"),
         (weights.RepackLayout, "repack_weight.cu"),
         (kv_cache.CacheLayout, "reshape_and_cache.cu"),
         (rotary.RotaryLayout, "rotary_embedding.cu"),

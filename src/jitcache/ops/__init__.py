@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from jitcache.ops.attention import flash_attn_varlen_func as flash_attn_varlen_func
     from jitcache.ops.experts import fused_experts as fused_experts
     from jitcache.ops.kv_cache import reshape_and_cache_flash as reshape_and_cache_flash
-    from jitcache.ops.linear import quantized_linear as quantized_linear
+    from jitcache.ops.linear_layers import linear as linear
+    from jitcache.ops.linear_layers import quantized_linear as quantized_linear
     from jitcache.ops.norm import fused_add_rmsnorm as fused_add_rmsnorm
     from jitcache.ops.norm import gemma_fused_add_rmsnorm as gemma_fused_add_rmsnorm
     from jitcache.ops.norm import gemma_rmsnorm as gemma_rmsnorm

@@ -9,7 +9,7 @@ from jitcache.ops.framework.operator import HALVES, Axis, Spec, operator
 from jitcache.ops.framework.plan import Operand, Planner
 from jitcache.ops.framework.rows import WARP, ceil_div
 from jitcache.ops.framework.variants import Candidates, Trait, Variant, by_alignment
-from jitcache.ops.gemm import FP8, LARGE, SCALE_BLOCK, Gemm, grid, threads, tile_of
+from jitcache.ops.gemm import FP8, LARGE, SCALE_BLOCK, Gemm, Weights, grid, threads, tile_of
 from jitcache.runtime.buffers import empty
 from jitcache.runtime.config import Launch
 from jitcache.structs import i32, i64
@@ -52,8 +52,8 @@ class Routing(NamedTuple):
 
 
 def _candidates(dtype: str, fp8: bool) -> list[Candidates]:
-    params: dict[str, Value] = {"T": dtype, "Fp8": fp8, "Native": False}
-    product = Gemm("grouped_gemm", params, dtype, 8 if fp8 else 16)
+    params: dict[str, Value] = {"T": dtype, "Native": False}
+    product = Gemm("grouped_gemm", params, dtype, Weights(fp8))
     grouping, summing = [Variant("the only one", "experts_group", {})], by_alignment("experts_sum", T=dtype)
     quantising = [by_alignment("quantize", T=dtype)] if fp8 else []
     return [product.candidates(deep_pipeline=True, native_fp8=fp8), grouping, summing, *quantising]

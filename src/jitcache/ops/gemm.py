@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from jitcache.compiler.gpus import F16_MMA, FP8_MMA, HOPPER, MMA, Feature
 from jitcache.driver_api import MAX_GRID
+from jitcache.ops.framework.operator import Axis
 from jitcache.ops.framework.plan import Gpu
 from jitcache.ops.framework.rows import VECTOR_BYTES, WARP, ceil_div
-from jitcache.ops.framework.variants import Trait, Variant
+from jitcache.ops.framework.variants import TOKEN_BOUNDS, Trait, Variant
 from jitcache.templates.block import Value
 from jitcache.templates.builtin import constant
 
@@ -22,6 +23,55 @@ _BAND = 8  # row tiles that run side by side, and so share their weights in L2
 _GEMV_WARPS, _SPLIT_WARPS, _LIGHT_SPLIT_WARPS = 2048, 1056, 2560
 
 
+GROUP_MULTIPLES = Axis((64, 32, 16), usual=(64, 32))  # the values of `group_multiple`
+_INTEGER_BITS = {"int32": 4, "uint8": 8}  # by the dtype of the repacked array
+_VECTOR_GROUP = 2 * VECTOR_BYTES  # a vector of nibbles
+
+
+def group_multiple(group_size: int) -> int:
+    """The setting of that name for groups of this size, or of -1 for one group."""
+    return math.gcd(max(group_size, 0), 64)
+
+
+def group_reciprocal(group_size: int, groups: int) -> int:
+    """As in `KRange`."""
+    return ceil_div(1 << 32, group_size) * (groups > 1)
+
+
+class Weights(NamedTuple):
+    """How a matrix is stored. The fields are also settings of the operators."""
+
+    fp8: bool = False
+    bits: int = 16  # 4 or 8 for integers; ignored with `fp8`
+    group_multiple: int = 64  # of integers
+
+    @classmethod
+    def of(cls, dtype: str, group_size: int, groups: int) -> "Weights":
+        """The kind of an array of weights, as `quantized_weight` leaves it."""
+        if dtype not in _INTEGER_BITS:
+            return cls(fp8=True, bits=8) if dtype == FP8 else cls()
+        return cls(False, _INTEGER_BITS[dtype], group_multiple(group_size if groups > 1 else -1))
+
+    @property
+    def settings(self) -> dict[str, Value]:
+        return self._asdict()
+
+    @property
+    def is_integer(self) -> bool:
+        return not self.fp8 and self.bits < 16
+
+    @property
+    def params(self) -> dict[str, Value]:
+        """The template parameters of `Weight`. Groups that are whole vectors all take the same code."""
+        group = min(self.group_multiple, _VECTOR_GROUP) if self.is_integer else _VECTOR_GROUP
+        return {"Fp8": self.fp8, "Bits": 8 if self.fp8 else self.bits, "Group": group}
+
+
+def token_traits(tokens: float) -> dict[Trait, bool]:
+    """Each bound on the tokens that share a matrix, and whether so many keep to it."""
+    return {trait: tokens <= most for most, trait in TOKEN_BOUNDS.items()}
+
+
 class Tile(NamedTuple):
     block_m: int
     block_n: int
@@ -33,7 +83,7 @@ class Tile(NamedTuple):
 _ALIGNED = (Trait.ALIGNED,)
 _UP_TO_32 = (*_ALIGNED, Trait.UP_TO_32_TOKENS)
 _UP_TO_16 = (*_ALIGNED, Trait.UP_TO_16_TOKENS)
-_UP_TO_8 = (*_UP_TO_16, Trait.UP_TO_8_TOKENS)  # with both, so that warmup sees when an earlier tile of 16 shadows it
+_UP_TO_8 = (*_ALIGNED, Trait.UP_TO_8_TOKENS)
 
 SMALL = Tile(16, 64, 4, 4, _UP_TO_16)
 MEDIUM = Tile(64, 64, 4, 2, _ALIGNED)
@@ -57,10 +107,10 @@ class Gemm(NamedTuple):
     template: str
     params: dict[str, Value]
     input_dtype: str
-    weight_bits: int
+    weights: Weights
 
     def candidates(self, deep_pipeline: bool = False, native_fp8: bool = False) -> list[Variant]:
-        tiles, is_mixed = (SMALL, LARGE, MEDIUM), self.weight_bits < 16
+        tiles, is_mixed = (SMALL, LARGE, MEDIUM), self.weights.fp8 or self.weights.is_integer
         found = [self._variant("GEMV", _GEMV_1)]
         if deep_pipeline:
             deep = _MIXED_DEEP if is_mixed else [_DEEP]
@@ -76,18 +126,22 @@ class Gemm(NamedTuple):
 
     def _variant(self, label: str, tile: Tile, engine: Feature | None = None) -> Variant:
         stages = 1 if engine in (None, F16_MMA) else tile.stages
-        params = self.params | {
-            "BlockM": tile.block_m,
-            "BlockN": tile.block_n,
-            "Warps": tile.warps,
-            "Stages": stages,
-            "TensorCores": engine is not None,
-            "Vectorized": Trait.ALIGNED in tile.when,
-        }
+        params = (
+            self.params
+            | self.weights.params
+            | {
+                "BlockM": tile.block_m,
+                "BlockN": tile.block_n,
+                "Warps": tile.warps,
+                "Stages": stages,
+                "TensorCores": engine is not None,
+                "Vectorized": Trait.ALIGNED in tile.when,
+            }
+        )
         input_bits = 16
         if engine is FP8_MMA:
             params["Native"], input_bits = True, 8
-        if stages > 1 and input_bits != self.weight_bits:  # gemm_mixed.cuh
+        if stages > 1 and input_bits != params["Bits"]:  # gemm_mixed.cuh
             shared_bytes = stages * tile.block_m * _MIXED_K * input_bits // 8
         elif _is_gemv(params):
             shared_bytes = 0

@@ -200,6 +200,16 @@ def _fused_experts(make: Factory, tokens: int, experts: int, width: int, middle:
     return Sample(arguments, reference, keywords, slack=0.03)
 
 
+def _linear(make: Factory, tokens: int, k: int, n: int) -> Sample:
+    arguments = make.normal(tokens, k), make.normal(n, k, scale=k**-0.5), make.normal(n)
+
+    def reference() -> Sequence[Any]:
+        x, weight, bias = map(make.exact, arguments)
+        return [x @ weight.T + bias]
+
+    return Sample(arguments, reference, slack=1e-4)
+
+
 def _quantized_linear(make: Factory, tokens: int, k: int, n: int, kind: str) -> Sample:
     """`kind` is "FP8", "4-bit" or "act-order"."""
     from jitcache.ops.weights import quantized_weight
@@ -254,8 +264,11 @@ BUILTINS = {  # in the order that commands list them
     "fused_experts": Builtin(  # Mixtral-8x7B at 4-way tensor parallel
         "experts", _fused_experts, [(3, 2, 32, 16, False), (3, 3, 64, 48, True)], [(8, 4096, 3584, True)]
     ),
+    "linear": Builtin(  # a GEMM that is split along K, a GEMV, and odd sizes; Qwen3-4B's gate and up
+        "linear_layers", _linear, [(9, 1024, 16), (1, 1024, 16), (3, 37, 5)], [(2560, 19456)]
+    ),
     "quantized_linear": Builtin(  # a GEMM that is split along K, and a GEMV; Qwen3-4B's gate and up
-        "linear",
+        "linear_layers",
         _quantized_linear,
         [(tokens, 1024, 16, kind) for kind in ("act-order", "FP8") for tokens in (9, 1)],
         [(2560, 19456, "4-bit")],

@@ -10,7 +10,7 @@ from jitcache.compat.layers.experts import Experts
 from jitcache.compat.layers.quantization import FourBit, Fp8
 from jitcache.ops.framework.operator import FIRST_SM
 from jitcache.ops.gemm import SCALE_BLOCK
-from jitcache.ops.linear import quantized_linear
+from jitcache.ops.linear_layers import quantized_linear
 from jitcache.ops.weights import PACK_FACTOR
 
 

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -25,6 +26,14 @@ class Trait(enum.StrEnum):
     UP_TO_16_TOKENS = "up to 16 tokens"
     UP_TO_32_TOKENS = "up to 32 tokens"
     MANY_TOKENS = "many tokens"  # enough to fill the largest tile
+
+
+TOKEN_BOUNDS = {
+    1: Trait.ONE_TOKEN,
+    8: Trait.UP_TO_8_TOKENS,
+    16: Trait.UP_TO_16_TOKENS,
+    32: Trait.UP_TO_32_TOKENS,
+}
 
 
 class Variant(NamedTuple):
@@ -67,6 +76,8 @@ def by_alignment(template: str, **params: Value) -> Candidates:
 
 
 def select(candidates: Candidates, caps: DeviceCaps, traits: set[Trait]) -> Variant:
+    """The first candidate that suits the GPU and the call. A bound on the tokens implies each larger one."""
+    traits = traits.union(itertools.dropwhile(lambda bound: bound not in traits, TOKEN_BOUNDS.values()))
     for variant in candidates:
         if traits.issuperset(variant.when) and not variant.unsupported_reason(caps):
             return variant

@@ -1,0 +1,181 @@
+"""Linear layers, with 16-bit, integer or FP8 weights."""
+
+import math
+from typing import Any, NamedTuple
+
+from jitcache import structs
+from jitcache.errors import ArgumentError
+from jitcache.ops import gemm
+from jitcache.ops.framework import rows
+from jitcache.ops.framework.operator import HALVES, Axis, Spec, operator
+from jitcache.ops.framework.plan import Operand, Planner, shape_of
+from jitcache.ops.framework.rows import ceil_div
+from jitcache.ops.framework.variants import Candidates, Trait, Variant
+from jitcache.ops.weights import REPACK, QuantizedWeight
+from jitcache.runtime.buffers import empty
+from jitcache.runtime.config import Launch
+from jitcache.structs import i32, i64
+
+_LEAST_SPLIT_K = 512  # of K, for each block
+_LARGE_BLOCKS = 96  # the large tile is used if it gives an H100 this many blocks,
+_LARGE_TOKENS = 512  # or for this many tokens
+
+
+class LinearLayout(NamedTuple):
+    """As in kernels_src/quantized_linear.cu."""
+
+    weight_stride: i64
+    n: i32
+    k: i32
+    k_per_split: i32
+    groups: i32
+    group_reciprocal: i32
+    band: i32
+
+
+def _multiplying(dtype: str, weights: gemm.Weights) -> list[Candidates]:
+    product = gemm.Gemm("quantized_linear", {"T": dtype}, dtype, weights).candidates()
+    return [product, [Variant("the only one", "split_k_sum", {"T": dtype})]]
+
+
+def _dense_candidates(dtype: str) -> list[Candidates]:
+    return _multiplying(dtype, gemm.Weights())
+
+
+def _quantized_candidates(dtype: str, fp8: bool, bits: int, group_multiple: int) -> list[Candidates]:
+    """With the repack, so that to warm this operator is to warm `quantized_weight`."""
+    gathering = [] if fp8 else [[Variant("the only one", "gather_columns", {})]]
+    return [*_multiplying(dtype, gemm.Weights(fp8, bits, group_multiple)), [REPACK], *gathering]
+
+
+class _Layer(NamedTuple):
+    input: Operand
+    weight: Operand
+    bias: Operand | None
+    out: Operand
+    scales: Operand | None = None
+    group_size: int = 1
+
+
+def _check(planner: Planner, layer: _Layer, width: int) -> None:
+    input, n = planner.array("input", layer.input, HALVES), layer.weight.shape[0]
+    planner.array("input", input, HALVES, (*input.shape[:-1], width))
+    planner.output("out", layer.out, [input.dtype], (*input.shape[:-1], n))
+    if layer.bias is not None:
+        planner.array("bias", layer.bias, [input.dtype], (n,))
+
+
+def _select(planner: Planner, candidates: Candidates, tokens: int, n: int, aligned: bool) -> Variant:
+    large_blocks = ceil_div(tokens, gemm.LARGE.block_m) * ceil_div(n, gemm.LARGE.block_n)
+    many = tokens >= _LARGE_TOKENS or (
+        tokens > gemm.MEDIUM.block_m and large_blocks >= planner.gpu.scaled(_LARGE_BLOCKS)
+    )
+    return planner.select(candidates, gemm.token_traits(tokens) | {Trait.MANY_TOKENS: many}, aligned=aligned)
+
+
+def _multiply(planner: Planner, product: Candidates, summing: Candidates, layer: _Layer) -> list[Launch]:
+    input, weight, bias, out, scales, group_size = layer
+    tokens, k, n = rows.count(input), input.shape[-1], weight.shape[0]
+    variant = _select(planner, product, tokens, n, rows.aligned(input, weight))
+    block_m = gemm.tile_of(variant)[0]
+    grid, band = gemm.grid(variant, ceil_div(tokens, block_m), n)
+    splits = max(min(gemm.splits(planner.gpu, variant, math.prod(grid)), k // _LEAST_SPLIT_K), 1)
+    k_per_split = ceil_div(k, splits * gemm.SCALE_BLOCK) * gemm.SCALE_BLOCK
+    splits = ceil_div(k, k_per_split)
+    grid = grid[0], splits, grid[2]
+    partials = planner.workspace((splits, tokens, n + n % 2), "float32") if splits > 1 else None
+    groups = scales.shape[1] if scales else 1
+    layout = LinearLayout(weight.strides[0], n, k, k_per_split, groups, gemm.group_reciprocal(group_size, groups), band)
+    operands = (out, partials, input, weight, scales, bias)
+    block = gemm.threads(planner.gpu, variant, grid, weight.shape[1] * weight.itemsize)
+    located = rows.describe(planner, "input", input, out)
+    planned = [variant.launch(grid, block, (*operands, located, structs.pack(layout)))]
+    if partials:
+        to_sum = (out, partials, bias, rows.describe(planner, "out", out), n, splits)
+        planned.append(planner.select(summing).launch(*rows.spread(tokens, n), to_sum))
+    return planned
+
+
+def _plan_dense(planner: Planner, input: Operand, weight: Operand, bias: Operand | None, out: Operand) -> list[Launch]:
+    dtype, layer = planner.array("input", input, HALVES).dtype, _Layer(input, weight, bias, out)
+    _, k = planner.array("weight", weight, [dtype], (None, None)).shape
+    planner.require(k, "weight", f"has the shape {weight.shape}, and so nothing to sum over")
+    _check(planner, layer, k)
+    if not out.size:
+        return []
+    product, summing = planner.candidates(dtype=dtype)
+    return _multiply(planner, product, summing, layer)
+
+
+def _plan_quantized(
+    planner: Planner,
+    input: Operand,
+    weight: Operand,
+    scales: Operand,
+    order: Operand | None,
+    width: int,
+    group_size: int,
+    bias: Operand | None,
+    out: Operand,
+) -> list[Launch]:
+    planner.require(len(weight.shape) == 2, "weight", "is that of experts, which fused_experts takes")
+    _check(planner, layer := _Layer(input, weight, bias, out, scales, group_size), width)
+    if not (tokens := rows.count(input)):
+        return []
+
+    weights = gemm.Weights.of(weight.dtype, group_size, scales.shape[1])
+    product, summing, _, *gathering = planner.candidates(dtype=input.dtype, **weights.settings)
+    if not order:
+        return _multiply(planner, product, summing, layer)
+    gathered = planner.workspace((*input.shape[:-1], order.size), input.dtype)
+    arguments = (gathered, input, order, rows.describe(planner, "input", input), order.size)
+    gather = planner.select(gathering[0]).launch(*rows.spread(tokens, order.size), arguments)
+    return [gather, *_multiply(planner, product, summing, layer._replace(input=gathered))]
+
+
+def _new_result(input: Any, label: str, n: int) -> Any:
+    return empty(input, label, (*shape_of(input, label)[:-1], n))
+
+
+@operator(Spec(_plan_dense, ["out"], _dense_candidates, {"dtype": Axis(HALVES)}))
+def linear(input: Any, weight: Any, bias: Any = None, out: Any = None) -> Any:
+    """input @ weight.T + bias, with sums in float32. Use it where cuBLAS is slow or absent.
+
+    Args:
+        input: (..., K), in float16 or bfloat16.
+        weight: (N, K), in the input's dtype.
+        bias: (N), in the input's dtype.
+        out: where to write the (..., N) result instead of a new array.
+    """
+    if out is None:
+        out = _new_result(input, "linear: input", shape_of(weight, "linear: weight", 2)[0])
+    linear.run(input, weight, bias, out)
+    return out
+
+
+_QUANTIZED_AXES = {
+    "dtype": Axis(HALVES),
+    "fp8": Axis((False, True)),
+    "bits": Axis((4, 8), usual=(4,)),
+    "group_multiple": gemm.GROUP_MULTIPLES,
+}
+
+
+@operator(Spec(_plan_quantized, ["out"], _quantized_candidates, _QUANTIZED_AXES))
+def quantized_linear(input: Any, weight: QuantizedWeight, bias: Any = None, out: Any = None) -> Any:
+    """input @ W + bias, for integer or FP8 weights. The input keeps its precision, and sums are in float32.
+
+    Args:
+        input: (..., K), in float16 or bfloat16.
+        weight: from `jitcache.quantized_weight`.
+        bias: (N), in the input's dtype.
+        out: where to write the (..., N) result instead of a new array.
+    """
+    if not isinstance(weight, QuantizedWeight):
+        raise ArgumentError(
+            f"quantized_linear: weight must come from jitcache.quantized_weight, not be a {type(weight).__name__}."
+        )
+    if out is None:
+        out = _new_result(input, "quantized_linear: input", weight.scales.shape[0])
+    quantized_linear.run(input, *weight, bias, out)
+    return out
