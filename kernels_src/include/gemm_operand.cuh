@@ -87,7 +87,7 @@ struct Chunk {
     if constexpr (kSame<G, E>) {
       return word(index);
     } else if constexpr (kSame<E, float> && kIsInteger<G>) {
-      return __float_as_uint(element(index, scale_and_zero) * scale_of(scale_and_zero));
+      return __float_as_uint(element(index, scale_and_zero) * scale_of<kBits<G>>(scale_and_zero));
     } else if constexpr (kSame<E, float>) {
       return __float_as_uint(element(index));
     } else if constexpr (kBits<G> == 4) {

@@ -52,9 +52,9 @@ __device__ void block_gemv(KRange range, InputRow input_row, WeightRow weight_ro
 #pragma unroll
       for (int n = 0; n < N; ++n) {
         if constexpr (kBits<W> == 4) {  // the zero comes off once for the whole chunk
-          sums[m][n] += (partial[m][n] - biased_zero_of<4>(scales[n]) * input_sums[m]) * scale_of(scales[n]);
+          sums[m][n] += (partial[m][n] - biased_zero_of<4>(scales[n]) * input_sums[m]) * scale_of<4>(scales[n]);
         } else {
-          sums[m][n] += partial[m][n] * (kIsInteger<W> ? scale_of(scales[n]) : scales[n]);
+          sums[m][n] += partial[m][n] * (kIsInteger<W> ? scale_of<8>(scales[n]) : scales[n]);
         }
       }
     }

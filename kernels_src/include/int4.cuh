@@ -22,14 +22,19 @@ struct Quantized {
 
 using u4x8 = Quantized<4, 32>;
 
-// A group's scale and zero travel as one float: the zero takes the place of the scale's last byte.
-constexpr u32 kZeroBits = 255;
-
-__device__ inline float with_zero(float scale, u32 zero) {
-  return __uint_as_float((__float_as_uint(scale) & ~kZeroBits) | zero);
+// A group's scale and zero travel as one float: the zero takes the place of the scale's last `Bits` bits.
+template <int Bits = 4>
+__device__ float with_zero(float scale, u32 zero) {
+  return __uint_as_float((__float_as_uint(scale) & ~0u << Bits) | zero);
 }
-__device__ inline float scale_of(float both) { return with_zero(both, 0); }
-__device__ inline u32 zero_of(float both) { return __float_as_uint(both) & kZeroBits; }
+template <int Bits>
+__device__ float scale_of(float both) {
+  return with_zero<Bits>(both, 0);
+}
+template <int Bits>
+__device__ u32 zero_of(float both) {
+  return __float_as_uint(both) & ~(~0u << Bits);
+}
 
 // (bits & mask) | exponent. Left to itself, the compiler takes two instructions for the two constants.
 __device__ inline u32 as_mantissa(u32 bits, u32 mask, u32 exponent) {
@@ -42,8 +47,7 @@ __device__ inline u32 as_mantissa(u32 bits, u32 mask, u32 exponent) {
 // The second borrows the exponent from the first, because PRMT has room for only one constant.
 template <int Bits>
 __device__ float biased_zero_of(float both) {
-  return __uint_as_float(
-      __byte_perm(__float_as_uint(both), Bits == 4 ? 0x43000000 : 0x4b000000, Bits == 4 ? 0x7044 : 0x7440));
+  return __uint_as_float(Bits == 4 ? 0x43000000 | zero_of<4>(both) << 16 : 0x4b000000 | zero_of<8>(both));
 }
 
 template <int Bits>
@@ -64,12 +68,12 @@ __device__ float centred(u32 word, int element, float scale_and_zero) {
 // Bytes 2 * pair and the next, dequantised to T with one rounding.
 template <typename T>
 __device__ u32 dequantize_bytes(u32 word, int pair, float scale_and_zero) {
-  const float scale = scale_of(scale_and_zero);
+  const float scale = scale_of<8>(scale_and_zero);
   if constexpr (kSame<T, f16>) {
     // Under the exponent of 64 a byte counts sixteenths, which also keeps a small scale out of the subnormal range.
     constexpr u32 kExponent = 0x5400 * kBothHalves, kOne = 0x3c00 * kBothHalves;
     const u32 both = __byte_perm(word, kExponent, pair ? 0x5352 : 0x5150);
-    const u32 difference = fma_x2<T>(both, kOne, kBothSigns + kExponent + zero_of(scale_and_zero) * kBothHalves);
+    const u32 difference = fma_x2<T>(both, kOne, kBothSigns + kExponent + zero_of<8>(scale_and_zero) * kBothHalves);
     return fma_x2<T>(difference, from_float<T>(16 * scale).bits * kBothHalves, kBothSigns);
   } else {  // bfloat16's mantissa has no room for a byte
     return Pack<T, 2>::of([&](int i) { return centred<8>(word, 2 * pair + i, scale_and_zero) * scale; }).bits;
@@ -85,9 +89,9 @@ __device__ u32 dequantize_nibbles(u32 word, int pair, float scale_and_zero) {
   const int place = kSame<T, f16> ? pair % 2 * 4 : 0;
   const u32 exponent = (place ? 0x5400 : kSame<T, f16> ? 0x6400 : 0x4300) * kBothHalves;
   const u32 both = as_mantissa(word >> (4 * pair - place), 15 * kBothHalves << place, exponent);
-  const u32 zero = exponent + zero_of(scale_and_zero) * (kBothHalves << place);
+  const u32 zero = exponent + zero_of<4>(scale_and_zero) * (kBothHalves << place);
   const u32 difference = fma_x2<T>(both, kOne, kBothSigns + zero);
-  return fma_x2<T>(difference, from_float<T>(scale_of(scale_and_zero)).bits * kBothHalves, kBothSigns);
+  return fma_x2<T>(difference, from_float<T>(scale_of<4>(scale_and_zero)).bits * kBothHalves, kBothSigns);
 }
 
 }  // namespace jitcache
