@@ -16,6 +16,7 @@ from jitcache.runtime.buffers import empty
 from jitcache.runtime.config import Launch
 from jitcache.structs import i32, i64
 
+_FEW_TOKENS = 8  # as in the setting of that name
 _LEAST_SPLIT_K = 512  # of K, for each block
 _LARGE_BLOCKS = 96  # the large tile is used if it gives an H100 this many blocks,
 _LARGE_TOKENS = 512  # or for this many tokens
@@ -38,8 +39,14 @@ def _multiplying(dtype: str, weights: gemm.Weights) -> list[Candidates]:
     return [product, [Variant("the only one", "split_k_sum", {"T": dtype})]]
 
 
-def _dense_candidates(dtype: str) -> list[Candidates]:
-    return _multiplying(dtype, gemm.Weights())
+def _dense_candidates(dtype: str, few_tokens: bool) -> list[Candidates]:
+    """With `few_tokens`, a tile does not ask for the bounds that always hold, and so it hides the larger tiles."""
+    product, summing = _multiplying(dtype, gemm.Weights())
+    if few_tokens:
+        given = gemm.token_traits(_FEW_TOKENS)
+        small = [each for each in product if Trait.MANY_TOKENS not in each.when]
+        product = [each._replace(when=tuple(trait for trait in each.when if not given.get(trait))) for each in small]
+    return [product, summing]
 
 
 def _quantized_candidates(dtype: str, fp8: bool, bits: int, group_multiple: int) -> list[Candidates]:
@@ -65,21 +72,22 @@ def _check(planner: Planner, layer: _Layer, width: int) -> None:
         planner.array("bias", layer.bias, [input.dtype], (n,))
 
 
-def _select(planner: Planner, candidates: Candidates, tokens: int, n: int, aligned: bool) -> Variant:
+def _select(planner: Planner, candidates: Candidates, tokens: int, k: int, n: int, aligned: bool) -> Variant:
     large_blocks = ceil_div(tokens, gemm.LARGE.block_m) * ceil_div(n, gemm.LARGE.block_n)
     many = tokens >= _LARGE_TOKENS or (
         tokens > gemm.MEDIUM.block_m and large_blocks >= planner.gpu.scaled(_LARGE_BLOCKS)
     )
-    return planner.select(candidates, gemm.token_traits(tokens) | {Trait.MANY_TOKENS: many}, aligned=aligned)
+    guesses = gemm.token_traits(tokens) | {Trait.MANY_TOKENS: many}
+    return planner.choose(candidates, guesses, sizes={"n": n, "k": k}, counts={"tokens": tokens}, aligned=aligned)
 
 
 def _multiply(planner: Planner, product: Candidates, summing: Candidates, layer: _Layer) -> list[Launch]:
     input, weight, bias, out, scales, group_size = layer
     tokens, k, n = rows.count(input), input.shape[-1], weight.shape[0]
-    variant = _select(planner, product, tokens, n, rows.aligned(input, weight))
+    variant = _select(planner, product, tokens, k, n, rows.aligned(input, weight))
     block_m = gemm.tile_of(variant)[0]
     grid, band = gemm.grid(variant, ceil_div(tokens, block_m), n)
-    splits = max(min(gemm.splits(planner.gpu, variant, math.prod(grid)), k // _LEAST_SPLIT_K), 1)
+    splits = planner.splits(gemm.splits(planner.gpu, variant, math.prod(grid)), k // _LEAST_SPLIT_K)
     k_per_split = ceil_div(k, splits * gemm.SCALE_BLOCK) * gemm.SCALE_BLOCK
     splits = ceil_div(k, k_per_split)
     grid = grid[0], splits, grid[2]
@@ -103,7 +111,7 @@ def _plan_dense(planner: Planner, input: Operand, weight: Operand, bias: Operand
     _check(planner, layer, k)
     if not out.size:
         return []
-    product, summing = planner.candidates(dtype=dtype)
+    product, summing = planner.candidates(dtype=dtype, few_tokens=rows.count(input) <= _FEW_TOKENS)
     return _multiply(planner, product, summing, layer)
 
 
@@ -137,7 +145,10 @@ def _new_result(input: Any, label: str, n: int) -> Any:
     return empty(input, label, (*shape_of(input, label)[:-1], n))
 
 
-@operator(Spec(_plan_dense, ["out"], _dense_candidates, {"dtype": Axis(HALVES)}))
+_DENSE_AXES = {"dtype": Axis(HALVES), "few_tokens": Axis((False, True), usual=(False,))}
+
+
+@operator(Spec(_plan_dense, ["out"], _dense_candidates, _DENSE_AXES))
 def linear(input: Any, weight: Any, bias: Any = None, out: Any = None) -> Any:
     """input @ weight.T + bias, with sums in float32. Use it where cuBLAS is slow or absent.
 
