@@ -3,10 +3,10 @@
 import sys
 from collections.abc import Iterator, Sequence
 
-from roofline import attention, experts, linear, steps
+from roofline import attention, delta_rule, experts, linear, steps
 from roofline.model import GPUS
 
-SECTIONS = {"linear": linear, "attention": attention, "experts": experts, "steps": steps}
+SECTIONS = {"linear": linear, "attention": attention, "experts": experts, "delta_rule": delta_rule, "steps": steps}
 
 
 def report(sms: Sequence[int], sections: Sequence[str] = ()) -> Iterator[str]:

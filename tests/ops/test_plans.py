@@ -14,7 +14,7 @@ from support.samples import SAMPLES
 import jitcache
 from jitcache import ops, structs
 from jitcache.compiler.gpus import MMA, DeviceCaps
-from jitcache.ops import attention, experts, kv_cache, linear_layers, norm, rotary, weights
+from jitcache.ops import attention, delta_rule, experts, kv_cache, linear_layers, norm, rotary, weights
 from jitcache.ops.framework.operator import Operator
 from jitcache.ops.framework.plan import Gpu, Operand, Planner
 from jitcache.runtime import buffers, fastpath
@@ -140,6 +140,7 @@ def numbered(kind, numbers):
     ("kind", "source"),
     [
         (attention.AttentionLayout, "include/attention_layout.cuh"),
+        (delta_rule.DeltaRuleLayout, "gated_delta_rule.cu"),
         (experts.GemmLayout, "grouped_gemm.cu"),
         (experts.Routing, "include/routing.cuh"),
         (linear_layers.LinearLayout, "quantized_linear.cu"),

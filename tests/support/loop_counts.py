@@ -60,6 +60,14 @@ def _path_length(code: Code, start: int, stop: int) -> int:
     return -best_to[stop][1]
 
 
+def nested_lengths(code: Code) -> tuple[int, int, int]:
+    """All the instructions, on any path, of the shortest loop, of the loop around it, and of the whole kernel."""
+    inner = min(_loops(code), key=len)
+    jumps_back = (range(each.target, index + 1) for index, each in enumerate(code) if each.target is not None)
+    outer = max((each for each in jumps_back if inner.start in each), key=lambda each: -each.start)
+    return len(inner), len(outer), max(outer.stop, _last_exit(code) + 1)
+
+
 def flop(counts: Counts) -> int:
     """On the tensor cores if they are used at all, and else on the CUDA cores."""
     return counts["mma_flop"] or 2 * _WARP * counts["FFMA"]

@@ -50,6 +50,14 @@ def elementwise(width: int, expect: Expect) -> list[list[object]]:
     return rows
 
 
+def delta_rule(tokens: int) -> float:
+    """The state's bytes that a call moves, over those of one read and one write."""
+    vectors, gates, state = ones(tokens, 1, 128), ones(tokens, 1), torch.zeros(1, 1, 128, 128)
+    ends = torch.tensor([0, tokens], dtype=torch.int32)
+    (launch,) = profiled(ops.gated_delta_rule, vectors, vectors, vectors, -gates, gates, state, ends, None, 1.0, True)
+    return launch.moved(state.data_ptr()) / (2 * state.nbytes)
+
+
 def attention(sm: int, expect: Expect) -> list[list[object]]:
     rows = []
     for head_size in (64, 128):

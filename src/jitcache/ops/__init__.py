@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from jitcache.ops.activation import gelu_tanh_and_mul as gelu_tanh_and_mul
     from jitcache.ops.activation import silu_and_mul as silu_and_mul
     from jitcache.ops.attention import flash_attn_varlen_func as flash_attn_varlen_func
+    from jitcache.ops.delta_rule import gated_delta_rule as gated_delta_rule
     from jitcache.ops.experts import fused_experts as fused_experts
     from jitcache.ops.kv_cache import reshape_and_cache_flash as reshape_and_cache_flash
     from jitcache.ops.linear_layers import linear as linear

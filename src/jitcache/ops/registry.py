@@ -157,6 +157,25 @@ def _attention(make: Factory, queries: int, keys: int, heads: int, kv_heads: int
     return Sample((*arrays, queries, ends[0], keys, ends[1]), reference, keywords, slack=1e-2)
 
 
+def _gated_delta_rule(make: Factory, tokens: int, key_heads: int, heads: int, size: int, batch: int = 1) -> Sample:
+    total = batch * tokens
+    vectors = [make.normal(total, each, size, scale=size**-0.5) for each in (key_heads, key_heads, heads)]
+    decays = make.array([[-(1 + (row + head) % 5) / 32 for head in range(heads)] for row in range(total)], "float32")
+    arrays = *vectors, decays, make.normal(total, heads, scale=0.25)
+    state = make.normal(batch, heads, size, size, dtype="float32")
+
+    def reference() -> Sequence[Any]:
+        q, k, v, g, beta = (make.exact(each).reshape(batch, tokens, *each.shape[1:]) for each in arrays)
+        shared, own, outs = [head * key_heads // heads for head in range(heads)], make.exact(state), []
+        for at in range(tokens):
+            own, key = own * make.xp.exp(g[:, at, :, None, None]), k[:, at][:, shared, None]
+            own = own + (beta[:, at, :, None] * (v[:, at] - (own * key).sum(-1)))[..., None] * key
+            outs.append((own * q[:, at][:, shared, None]).sum(-1) * size**-0.5)
+        return [make.xp.stack(outs, 1).reshape(total, heads, size)]
+
+    return Sample((*arrays, state, make.array(range(0, total + 1, tokens), "int32")), reference, slack=1e-5)
+
+
 def _topk_softmax(make: Factory, tokens: int, experts: int, topk: int) -> Sample:
     logits = make.normal(tokens, experts)
 
@@ -259,6 +278,9 @@ BUILTINS = {  # in the order that commands list them
     ),
     "flash_attn_varlen_func": Builtin(  # a decode that is split, and a prefill
         "attention", _attention, [(2, 300, 4, 2, 64), (40, 70, 4, 1, 64)], [(4096, 32, 8, size) for size in _HEAD_SIZES]
+    ),
+    "gated_delta_rule": Builtin(  # Qwen3.5-35B-A3B's heads
+        "delta_rule", _gated_delta_rule, [(3, 1, 2, 32), (2, 1, 1, 160)], [(16, 32, 128)]
     ),
     "topk_softmax": Builtin("router", _topk_softmax, [(3, 8, 2), (5, 160, 3)], [(8, 8), (384, 8)]),
     "fused_experts": Builtin(  # Mixtral-8x7B at 4-way tensor parallel
