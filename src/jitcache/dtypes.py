@@ -13,10 +13,10 @@ _TYPES: dict[str, tuple[int, tuple[str, ...]]] = {
     "uint32": (4, ("unsigned int", "unsigned", "uint32_t")),
     "int64": (8, ("long long", "long", "int64_t")),
     "uint64": (8, ("unsigned long long", "unsigned long", "uint64_t", "size_t")),
-    "float8_e4m3fn": (1, ("__nv_fp8_e4m3", "jitcache::e4m3")),
-    "float8_e5m2": (1, ("__nv_fp8_e5m2",)),
-    "float16": (2, ("__half", "half", "jitcache::f16")),
-    "bfloat16": (2, ("__nv_bfloat16", "nv_bfloat16", "jitcache::bf16")),
+    "float8_e4m3fn": (1, ("__nv_fp8_e4m3", "jitcache::e4m3", "c10::Float8_e4m3fn")),
+    "float8_e5m2": (1, ("__nv_fp8_e5m2", "c10::Float8_e5m2")),
+    "float16": (2, ("__half", "half", "jitcache::f16", "c10::Half")),
+    "bfloat16": (2, ("__nv_bfloat16", "nv_bfloat16", "jitcache::bf16", "c10::BFloat16")),
     "float32": (4, ("float",)),
     "float64": (8, ("double",)),
 }
@@ -34,7 +34,8 @@ COMPLEX = {"float16": "complex32", "float32": "complex64", "float64": "complex12
 def name_of(value: object) -> str | None:
     """The dtype that a name, a C++ type, or torch's, NumPy's or CuPy's dtype stands for."""
     text = value.__name__ if isinstance(value, type) else str(value)
-    return _BY_SPELLING.get(" ".join(text.split()).removeprefix("torch.").removeprefix("std::"))
+    text = re.sub("^(at|torch)::", "c10::", " ".join(text.split()))
+    return _BY_SPELLING.get(text.removeprefix("torch.").removeprefix("std::"))
 
 
 def cpp_type(name: str) -> str:

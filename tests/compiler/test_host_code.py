@@ -96,8 +96,8 @@ def test_a_mistake_in_device_code_is_not_blamed_on_host_code(write):
 
 
 def test_torchs_types_in_an_entry_are_explained():
-    with pytest.raises(CompileError, match="Use __half and __nv_bfloat16"):
-        jitcache.from_source("template <class T> __global__ void k(T*) {}", entry="k<c10::Half>").compile(80)
+    with pytest.raises(CompileError, match="supplies only some of torch"):
+        jitcache.from_source("template <class T> __global__ void k(T*) {}", entry="k<c10::qint8>").compile(80)
 
 
 def test_the_systems_headers_are_advised_against():

@@ -31,7 +31,7 @@ def test_what_is_known_to_keys_by_a_version_has_not_changed_under_it():
     )
     texts = [(str(path.relative_to(ROOT)), path.read_text()) for path in files]
     digest = hashlib.sha256(repr([texts, implicit.DECLARATIONS]).encode()).hexdigest()
-    assert (headers.SUPPLIED_VERSION, digest[:16]) == (1, "c4b7b5ccc8335ec2")
+    assert (headers.SUPPLIED_VERSION, digest[:16]) == (2, "5701ccacebce8122")
 
 
 @pytest.mark.parametrize("release", ["12.8", "12.9", "13.0", "13.5"])
@@ -81,8 +81,12 @@ def test_the_standard_library_runs_and_leaves_the_math_functions_unambiguous(dev
         ("out[t] = std::max(std::lround(2.5f), 1L) + std::is_same_v<int, std::int32_t>;", 4),
         ("__nv_bfloat16 b = 3.f; half h = 2.f; out[t] = float(b) * float(h);", 6),
         ("out[t] = __int128_t(t + 3) * (1ull << 63) >> 62;", 6),
+        (
+            "int a[__builtin_ctz(8)]; out[t] = sizeof a + 100 * __builtin_clz(t + 5) + __builtin_popcountll(~0ull - t);",
+            2976,
+        ),
     ],
-    ids=["sys/types.h", "C", "std", "16-bit floats", "int128"],
+    ids=["sys/types.h", "C", "std", "16-bit floats", "int128", "bit counts"],
 )
 def test_what_nvcc_declares_needs_no_include(device, body, value):
     assert per_thread(device, body, threads=1) == [value]
@@ -143,3 +147,14 @@ def test_a_missing_library_names_its_package(header, package, monkeypatch):
     monkeypatch.setattr(libraries, "_cutlass_in", lambda folders: None)
     with pytest.raises(CompileError, match=f"pip install nvidia-{package}"):
         jitcache.from_source(f"#include <{header}>" + EMPTY).compile(80)
+
+
+def test_an_installed_curand_is_found_and_an_edit_of_it_is_a_miss(write, monkeypatch):
+    header = write("site/nvidia/curand/include/curand_kernel.h", "#define DRAWN 111")
+    folders = [*discovery.package_dirs(), str(header.parents[3])]
+    monkeypatch.setattr(discovery, "package_dirs", lambda: folders)
+    text = "#include <curand_kernel.h>\n__global__ void k(int* x) { *x = DRAWN; }"
+    assert ", 111;" in jitcache.from_source(text).compile(89).ptx
+    header.write_text("#define DRAWN 222")
+    libraries.curand_digest.cache_clear()  # as in a new process
+    assert ", 222;" in jitcache.from_source(text).compile(89).ptx

@@ -1,4 +1,4 @@
-"""Run a kernel that Triton compiled on the emulator: PTX that owes nothing to us."""
+"""Run a kernel that Triton or nvcc compiled on the emulator: PTX that owes nothing to us."""
 
 import ctypes
 
@@ -20,16 +20,22 @@ def run(function, sm, tensors, constants, cache, monkeypatch):
     source = ASTSource(function, types | dict.fromkeys(constants, "constexpr"), constants, aligned)
     compiled = triton.compile(source, target=GPUTarget("cuda", sm, 32), options={"num_stages": 3})
 
+    shape = (1, 32 * compiled.metadata.num_warps, compiled.metadata.shared)
+    addresses = [*tensors.values(), None, None]  # Triton adds two scratch pointers
+    return launch(sm, compiled.asm["cubin"], compiled.asm["ptx"], compiled.name, shape, addresses)
+
+
+def launch(sm, cubin, ptx, name, shape, tensors):
+    """`shape` gives the blocks, their threads and their shared bytes. Each parameter is a pointer."""
     machine, driver = emulate(sm), devices.host().driver
-    machine.ptx_by_cubin[compiled.asm["cubin"]] = compiled.asm["ptx"]
-    addresses = [on_device(tensor).data_ptr() for tensor in tensors.values()]
-    values = [ctypes.c_uint64(address) for address in (*addresses, 0, 0)]  # Triton adds two scratch pointers
+    machine.ptx_by_cubin[cubin] = ptx
+    values = [ctypes.c_uint64(0 if tensor is None else on_device(tensor).data_ptr()) for tensor in tensors]
     pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+    blocks, threads, shared = shape
     with devices.host().device().entered(), machine.profiling() as launches:
-        handle = driver.query(
-            "cuModuleGetFunction", driver.query("cuModuleLoadData", compiled.asm["cubin"]), compiled.name.encode()
-        )
-        shape = (1, 1, 1, 32 * compiled.metadata.num_warps, 1, 1, compiled.metadata.shared)
-        if code := driver.functions["cuLaunchKernel"](handle, *shape, None, pointers, None):
+        handle = driver.query("cuModuleGetFunction", driver.query("cuModuleLoadData", cubin), name.encode())
+        if code := driver.functions["cuLaunchKernel"](
+            handle, blocks, 1, 1, threads, 1, 1, shared, None, pointers, None
+        ):
             raise AssertionError(driver.failure("cuLaunchKernel", code).fault or code)
     return launches[0]

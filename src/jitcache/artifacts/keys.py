@@ -72,6 +72,11 @@ def contents(source: Source, chosen: Toolchain | None) -> Contents:
     found: dict[str, str | None] = {}
     if cutlass := cutlass_of(source):
         found["cutlass"] = cutlass.digest
+    if chosen and any(header.startswith(headers.CURAND_PREFIX) for header in source.unit.external):
+        from jitcache.compiler import libraries
+
+        if folder := libraries.curand_for(source.unit, chosen):
+            found["curand"] = libraries.curand_digest(folder)
     for wheel in headers.of(chosen).wheels if chosen and _may_search(source) else ():
         name = "edits to " + os.path.basename(wheel).partition("-")[0].removesuffix("_cu12")
         found[name] = (found.get(name) or "") + (headers.edits(wheel) or "") or None  # it may be installed twice
@@ -100,8 +105,8 @@ def cutlass_of(source: Source) -> "Cutlass | None":
     return libraries.cutlass_for(source.unit)
 
 
-def header_fields(toolkit: str, installed: Contents) -> list[tuple[str, str]]:
-    fields = [("headers", toolkit), ("supplied", str(headers.SUPPLIED_VERSION))]
+def header_fields(toolkit: str, installed: Contents, supplied: int | None = None) -> list[tuple[str, str]]:
+    fields = [("headers", toolkit), ("supplied", str(supplied or headers.SUPPLIED_VERSION))]
     return fields + [(name, value) for name, value in installed.items() if value]
 
 

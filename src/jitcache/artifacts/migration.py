@@ -12,7 +12,7 @@ from jitcache import dtypes
 from jitcache.artifacts import keys
 from jitcache.artifacts.artifact import Metadata, sources
 from jitcache.cache.entry import Entry, Key, digest
-from jitcache.compiler import headers
+from jitcache.compiler import headers, implicit
 from jitcache.compiler.signature import Parameter
 from jitcache.compiler.target import Target
 from jitcache.compiler.toolchain import Toolchain
@@ -47,15 +47,17 @@ def _earlier_toolchains(source: Source, chosen: Toolchain | None) -> Iterator[st
     """The toolchain parts of the first two releases. They knew headers by version alone, so an edit rules them out."""
     # The first release followed guarded includes, and so may have differed on whether a source uses the toolkit.
     uses_toolkit, has_guard = source.unit.uses_toolkit, any(scan.GUARD in text for text in source.unit.files.values())
-    if not chosen or not (uses_toolkit or has_guard):
+    if not chosen or not (uses_toolkit or has_guard or implicit.may_need(source)):
         return
     compiler, found = ("nvrtc", chosen.build_id), headers.of(chosen)
+    cutlass = keys.cutlass_of(source)
     if any(map(headers.edits, found.wheels)):
         return
-    if (cutlass := keys.cutlass_of(source)) and cutlass.wheels and not any(map(headers.edits, cutlass.wheels)):
-        by_version = {"cutlass": " ".join(map(os.path.basename, cutlass.wheels))}
-        yield from (digest([compiler, *keys.header_fields(each, by_version)]) for each in found.identities)
-    yield from (digest([compiler, ("headers", each)]) for each in found.identities)
+    if not cutlass or (cutlass.wheels and not any(map(headers.edits, cutlass.wheels))):
+        by_version = {"cutlass": " ".join(map(os.path.basename, cutlass.wheels))} if cutlass else {}
+        yield from (digest([compiler, *keys.header_fields(each, by_version, supplied=1)]) for each in found.identities)
+    if uses_toolkit or has_guard:
+        yield from (digest([compiler, ("headers", each)]) for each in found.identities)
     if uses_toolkit and has_guard:
         yield digest([compiler])
 

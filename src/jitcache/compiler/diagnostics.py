@@ -18,6 +18,9 @@ _NAME_MAP = "__nv_name_map"  # where NVRTC says that an error in a name expressi
 _PLACE = re.compile(r"(?m)^(\S.*?):(\d+): (catastrophic error|error|warning)\b")
 _MISSING = re.compile(r'(?:could not|cannot) open source file "([^"]+)"')
 _SYSTEM_HEADERS = re.compile(r"/usr/(local/)?include(/[^/]*-linux-gnu|/c\+\+.*)?")
+_ABOUT_TORCH = (
+    "jitcache supplies only some of torch's device code: its number types, accessors, TensorInfo, acc_type and atomics."
+)
 
 
 def with_users_paths(log: str, source: Source) -> str:
@@ -62,6 +65,8 @@ def explain(log: str, failure: str, source: Source, toolchain: Toolchain, expres
         lines.append(_where_to_find(missing[1], source, toolchain))
     for folder in filter(_SYSTEM_HEADERS.fullmatch, source.unit.include_dirs):
         lines.append(f"Drop {folder} from include_dirs: NVRTC cannot compile the host's C and C++ headers.")
+    if not to_guard and re.search(r"error: .*(\n.*)?\b(c10|at|torch)(::|\")", "\n".join(lines)):
+        lines.append(_ABOUT_TORCH)
     if "cute/container/" in log and "tuple_size.h" in log:
         lines.append("This CUTLASS and this CCCL declare std::tuple_size differently. Use the nvidia-cutlass wheel.")
     if option := re.search(r"(?:unrecognized|unknown) option (\S+)", log):
@@ -112,7 +117,9 @@ def _where_to_find(header: str, source: Source, toolchain: Toolchain) -> str:
         return f"{header} comes with CUTLASS: pip install nvidia-cutlass, or name a checkout's include/ in include_dirs"
     if header.startswith("curand"):
         package = "nvidia-curand-cu12" if toolchain.release[0] == 12 else "nvidia-curand"
-        return f"{header} comes with cuRAND: pip install {package}, and name its include/ in include_dirs."
+        return f"{header} comes with cuRAND: pip install {package}"
+    if header.startswith("cupy/"):
+        return f"{header} comes with CuPy. Name the folder cupy/_core/include in include_dirs."
     if package := headers.package_for(header, toolchain):
         return f"{header} comes with the CUDA toolkit: pip install {package}"
     return (
@@ -127,8 +134,8 @@ def _explain_entry(paragraphs: list[str], source: Source, expressions: Sequence[
     reason = next((error for error in errors if error and "jc_" not in error), "it is ambiguous")
     entry = _entry_at_fault(paragraphs, expressions) or source.entry
     function = entry.partition("<")[0].strip()
-    if re.search(r"\b(c10|at|torch)::", entry):
-        hint = "torch's types come with host code. Use __half and __nv_bfloat16, which take the same tensors."
+    if re.search(r"\b(c10|at|torch)::", entry) and re.search(r'"(c10|at|torch)\b', reason):
+        hint = _ABOUT_TORCH
     elif function not in kernels:
         hint = f"{suggest(function, kernels).strip()} Kernels in the source: {', '.join(kernels) or 'none'}."
     elif "<" not in entry:

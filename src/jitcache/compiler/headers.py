@@ -12,8 +12,9 @@ from jitcache.compiler.toolchain import Toolchain
 
 # In a key it stands for kernels_src/supplied and the table in implicit.py, which would take too long to hash at each
 # start. A test holds their digest.
-SUPPLIED_VERSION = 1
+SUPPLIED_VERSION = 2
 CUTLASS_PREFIXES = ("cute/", "cutlass/")
+CURAND_PREFIX = "curand_"
 
 _PART_BY_FILE = {"cuda_fp16.h": "runtime", "crt/mma.h": "crt", "cuda/std": "cccl", "cccl/cuda/std": "cccl"}
 _CUDA12_WHEELS = ("cuda_runtime", "cuda_cccl", "cuda_nvcc")
@@ -131,12 +132,13 @@ def _packages(home: str, major: int) -> str:
         return ""
 
 
-def digest_of(roots: tuple[str, ...]) -> str:
-    """Hash every header, with its name."""
+def digest_of(roots: tuple[str, ...], prefix: str = "") -> str:
+    """Hash every header whose name starts with `prefix`, with its name."""
     digest = hashlib.sha256()
     for root in roots:
         for folder, _, names in sorted(os.walk(root)):
-            for path in filter(os.path.isfile, (os.path.join(folder, name) for name in sorted(names))):
+            paths = (os.path.join(folder, name) for name in sorted(names) if name.startswith(prefix))
+            for path in filter(os.path.isfile, paths):
                 digest.update(os.fsencode(path.removeprefix(f"{root}/")) + b"\0" + _hash_file(path))
     return digest.hexdigest()
 

@@ -11,6 +11,7 @@ from jitcache.templates import builtin, includes, scan, text
 from jitcache.templates.template import Source
 
 INT128_OPTION = "--device-int128"  # the one declaration that is an option
+_TORCH, _TORCH_ATOMICS = "#include <jitcache/torch/core.h>", "#include <jitcache/torch/atomics.h>"
 DECLARATIONS = {
     "uint": "typedef unsigned int uint;",
     "ushort": "typedef unsigned short ushort;",
@@ -29,13 +30,21 @@ DECLARATIONS = {
     "cudaGridDependencySynchronize|cudaTriggerProgrammaticLaunchCompletion": "#include <jitcache/dependent_launch.h>",
     r"(?:__)?half2?|__half2\w+|__floats?2half\w*": "#include <cuda_fp16.h>",
     r"(?:__)?nv_bfloat162?|__bfloat162\w+|__floats?2bfloat16\w*": "#include <cuda_bf16.h>",
+    r"__builtin_(?:ctz|clz|ffs|popcount)l{0,2}": "#include <jitcache/builtins.h>",
+    r"(?:c10|at|torch)(?=\s*::)|C10_[A-Z_0-9]+|CUDA_KERNEL_ASSERT": _TORCH,
+    r"gpuAtomic(?:Add|AddNoReturn|Mul|Max|Min)": _TORCH_ATOMICS,
+    r"CUDA_KERNEL_LOOP(?:_TYPE)?": "#include <jitcache/torch/kernel_loop.h>",
+    r"WARP_SHFL(?:_XOR|_UP|_DOWN)?|WARP_BALLOT|doLdg": "#include <jitcache/torch/warp.h>",
 }
 # Where to look for a member of std, the cheapest first.
 _STD_HEADERS = (
     "cstdint cstddef cmath cstdlib cstring cstdio jitcache/more_std.h jitcache/int_fast.h "
-    "type_traits limits utility algorithm tuple array functional"
+    "type_traits limits utility algorithm tuple array functional complex"
 )
 _UNDECLARED = r'error: (?:identifier "(\w+)" is undefined|"(\w+)" is not a type name|the global scope has no "(\w+)")'
+# The first of these messages does not give the name, but the line of source that follows it does.
+_UNDECLARED_IN_TORCH = r'error: (?:name followed by "::" .*\n.*\b(?:c10|at|torch)\s*::|namespace "(?:c10|at|torch)\b)'
+_NO_ATOMIC_ADD = r'error: no instance of overloaded function "atomicAdd" .*\n.*\(c10::'
 _UNDECLARED_IN_STD = r'error: namespace "std" has no member (?:class )?"(\w+)"'
 
 
@@ -59,6 +68,10 @@ def declarations(log: str, source: Source) -> list[str]:
     if INT128_OPTION in log:
         names.add("__int128")
     lines = [line for pattern, line in DECLARATIONS.items() if any(re.fullmatch(pattern, name) for name in names)]
+    if re.search(_UNDECLARED_IN_TORCH, log):
+        lines.append(_TORCH)
+    if re.search(_NO_ATOMIC_ADD, log):
+        lines.append(_TORCH_ATOMICS)
     homes = filter(None, map(_header_with, set(re.findall(_UNDECLARED_IN_STD, log))))
     return [*lines, *sorted({f"#include <{header}>" for header in homes})]
 

@@ -1,4 +1,4 @@
-"""Headers that go by `-I` beside the toolkit's: jitcache's own C and C++ libraries, and CUTLASS from its wheel."""
+"""Headers beside the toolkit's: jitcache's own libraries, and CUTLASS and cuRAND from their wheels."""
 
 import functools
 import os
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jitcache.compiler import discovery, headers
 from jitcache.compiler.toolchain import Toolchain
-from jitcache.templates import finder, includes, text
+from jitcache.templates import finder, includes, scan, text
 from jitcache.templates.includes import Unit
 
 _CUTLASS_ROOTS = ("cutlass_library/source/include", "cutlass_library/source/tools/util/include")
@@ -23,6 +23,14 @@ _CCCL_FIXES = (
         rb"tuple_element_t<I, seq<Is...>> get(seq<Is...>) { return {}; }",
     ),
 )
+TORCH_HEADER = re.compile(r"(torch|ATen|c10|THC)/.*")
+# Each of torch's headers leads to supplied/c/jitcache/torch/core.h. Those that declare more also lead to these.
+_TORCH_PARTS = {
+    "atomics.h": r"(THC)?Atomics?\.cuh|(CUDAApplyUtils|KernelUtils|UpSample)\.cuh",
+    "kernel_loop.h": r"KernelUtils\.h",
+    "philox.h": r"(CUDAGraphsUtils|PhiloxUtils|UnpackRaw)\.cuh",
+    "warp.h": r"(THC)?DeviceUtils\.cuh|block_reduce\.cuh",
+}
 
 
 class Cutlass(NamedTuple):
@@ -41,13 +49,44 @@ def search_path(unit: Unit, toolchain: Toolchain) -> list[str]:
     toolkit = headers.of(toolchain).directories
     # Without libcu++, `__has_include(<type_traits>)` must stay false. With it, our cub/cub.cuh must beat CUB's.
     has_cccl = any(os.path.isdir(os.path.join(folder, "cuda/std")) for folder in toolkit)
-    cutlass = cutlass_for(unit)
-    return [*([supplied_dir("cxx")] if has_cccl else []), *toolkit, *(cutlass.roots if cutlass else ()), *ours]
+    cutlass, curand = cutlass_for(unit), curand_for(unit, toolchain)
+    wheels = [*(cutlass.roots if cutlass else ()), *([curand] if curand else ())]
+    return [*([supplied_dir("cxx")] if has_cccl else []), *toolkit, *wheels, *ours]
+
+
+def torch_headers(unit: Unit) -> dict[str, str]:
+    """A text that leads to our headers, for each of torch's that the unit includes and `include_dirs` did not have.
+
+    A header that `__has_include` asks about stays missing, because what depends on the answer is usually host code.
+    """
+    wanted = set(filter(TORCH_HEADER.fullmatch, unit.external))
+    for each in unit.files.values() if wanted else ():
+        wanted -= set(scan.HAS_INCLUDE.findall(each))
+    found = {}
+    for header in sorted(wanted):
+        parts = [part for part, names in _TORCH_PARTS.items() if re.fullmatch(names, os.path.basename(header))]
+        found[header] = "\n".join(f"#include <jitcache/torch/{part}>" for part in ("core.h", *parts))
+    return found
+
+
+def curand_for(unit: Unit, toolchain: Toolchain) -> str | None:
+    """The folder of cuRAND's device headers, if the unit asks for one that `include_dirs` did not have."""
+    if not any(header.startswith(headers.CURAND_PREFIX) for header in unit.external):
+        return None
+    major = toolchain.release[0]
+    wheel = "nvidia/curand/include" if major == 12 else f"nvidia/cu{major}/include"
+    folders = [*headers.of(toolchain).directories, *(os.path.join(each, wheel) for each in discovery.package_dirs())]
+    return next((folder for folder in folders if os.path.isfile(os.path.join(folder, "curand_kernel.h"))), None)
+
+
+@functools.cache
+def curand_digest(folder: str) -> str:
+    return headers.digest_of((folder,), prefix="curand")
 
 
 def needs_cccl(header: str) -> bool:
     """Whether it is one of the C++ headers that are ours only where libcu++ is installed."""
-    return header in os.listdir(supplied_dir("cxx"))
+    return os.path.isfile(os.path.join(supplied_dir("cxx"), header))
 
 
 def cutlass_for(unit: Unit) -> Cutlass | None:
@@ -70,6 +109,7 @@ def _cutlass_in(package_dirs: tuple[str, ...]) -> Cutlass | None:
 def look_again(unit: Unit) -> None:
     """Forget what the installed headers hold, since they may have been edited while this process ran."""
     headers.edits.cache_clear()
+    curand_digest.cache_clear()
     if cutlass_for(unit):
         _cutlass_in.cache_clear()
 

@@ -16,7 +16,6 @@ from jitcache.templates.text import decode, encode
 from jitcache.wording import byte_size, indented, printable
 
 _MACRO = re.compile(r"-D(?!_|NDEBUG\b)([^=]+)(?:=(.*))?")  # the two exceptions are meant for NVRTC's header
-_HAS_INCLUDE = re.compile(r'\b__has_include[ \t]*\([ \t]*["<]([^">\n]+)[">][ \t]*\)')
 _FIRST_WITH_HAS_INCLUDE = (12, 4)
 _MAX_WARNINGS = 10  # for one compile
 _MACRO_INCLUDE = "jc_include"
@@ -101,7 +100,7 @@ def _marked_files(source: Source) -> dict[str, str]:
         texts.setdefault("stdint.h", f'#include "{own}"')
     if cutlass := libraries.cutlass_for(unit):
         texts |= {name: text for name, text in libraries.patched_headers(cutlass).items() if name not in texts}
-    return texts
+    return texts | {name: text for name, text in libraries.torch_headers(unit).items() if name not in texts}
 
 
 def _unhashed_include(log: str, source: Source) -> tuple[str, str] | None:
@@ -138,7 +137,7 @@ def _with_has_include_answered(files: dict[str, str], folders: Sequence[str]) ->
         header = query[1]
         return str(int(header in files or any(os.path.isfile(os.path.join(each, header)) for each in folders)))
 
-    return {name: _HAS_INCLUDE.sub(answer, text) for name, text in files.items()}
+    return {name: scan.HAS_INCLUDE.sub(answer, text) for name, text in files.items()}
 
 
 def _options(source: Source, choice: Choice) -> list[str]:

@@ -19,6 +19,7 @@ _REFERENCE = (
     rf"(?m)^{_SPACE}(?:#|%:){_SPACE}(?P<directive>include_next|include|import|embed)\b{_SPACE}"
     rf"|\b__has_include{_SPACE}\({_SPACE}"
 )
+HAS_INCLUDE = re.compile(r'\b__has_include[ \t]*\([ \t]*["<]([^">\n]+)[">][ \t]*\)')
 _OPERAND = r'"([^"\n]+)"|<([^>\n]+)>'
 _SPLIT_DIRECTIVE = rf"(?m)^{_SPACE}(?:#|%:){_SPACE}[a-z]+\\\n[a-z]"
 GUARD = "__CUDACC_RTC__"  # NVRTC defines it, and nvcc does not
