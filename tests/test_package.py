@@ -6,7 +6,7 @@ import sys
 import sysconfig
 
 import pytest
-from support import FILL, ROOT, finish, python, start
+from support import FILL, ROOT, clone, finish, python, start
 
 
 def test_an_import_and_a_hit_load_no_dependency_and_no_cuda_library():
@@ -26,14 +26,14 @@ def test_the_demo_compiles_once():
 
 
 @pytest.mark.parametrize("form", ["wheel", "git", "no C compiler"])
-def test_selftest_passes_when_installed_outside_the_checkout(tmp_path, form):
+def test_selftest_and_run_work_when_installed_outside_the_checkout(tmp_path, write, form):
     def run(*command, cwd=tmp_path, **variables):
         finished = subprocess.run(command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True)
         assert finished.returncode == 0, finished.stdout + finished.stderr
         return finished.stdout
 
     copy, target, pip = tmp_path / "copy", tmp_path / "installed", (sys.executable, "-m", "pip")
-    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "*.so", "*.egg-info", "build", "__pycache__"))
+    clone(copy)
     if form != "git":
         run(*pip, "wheel", "--no-deps", str(copy), **({} if form == "wheel" else {"CC": "/no/such/compiler"}))
         (source,) = tmp_path.glob("*.whl")
@@ -44,14 +44,20 @@ def test_selftest_passes_when_installed_outside_the_checkout(tmp_path, form):
     run(*pip, "install", "--no-deps", "--target", str(target), str(source))
     shutil.rmtree(copy)
 
-    # -S keeps the editable install out of sight; the dependencies come from this environment.
+    # A bare interpreter does not see the editable install. The dependencies come from this environment.
+    run(sys.executable, "-m", "venv", "--without-pip", "bare")
+    bare, command = tmp_path / "bare/bin/python", target / "bin/jitcache"
     path = f"{target}:{sysconfig.get_path('purelib')}"
-    report = run(sys.executable, "-S", str(target / "bin/jitcache"), "selftest", "rmsnorm", "--json", PYTHONPATH=path)
+    report = run(bare, command, "selftest", "rmsnorm", "--json", PYTHONPATH=path)
     assert json.loads(report)["ok"]
     assert bool(list(target.rglob("_fastpath*.so"))) == (form != "no C compiler")
     assert bool(list(target.rglob("_preload*.so"))) == (form != "no C compiler")
     code = f"import jitcache, numpy; x = numpy.zeros(2, 'i4'); jitcache.from_source({FILL!r})[1, 2](x, 7); print(x)"
-    assert run(sys.executable, "-S", "-c", code, PYTHONPATH=path, JITCACHE_EMULATE="sm_89") == "[7 7]\n"
+    assert run(bare, "-c", code, PYTHONPATH=path, JITCACHE_EMULATE="sm_89") == "[7 7]\n"
+    write("stack/flashinfer/activation.py", "def silu_and_mul(input, out=None): raise RuntimeError('no kernel image')")
+    code = "import torch, flashinfer.activation as f; print(f.silu_and_mul(torch.tensor([20.0, 2.0])).item())"
+    variables = {"PYTHONPATH": f"{path}:{tmp_path / 'stack'}", "JITCACHE_EMULATE": "P40"}
+    assert run(bare, command, "run", "--", bare, "-c", code, **variables) == "40.0\n"
     assert (target / "jitcache/py.typed").exists()
     for pattern, home in (("*.py", ROOT / "src/jitcache"), ("*", ROOT / "kernels_src")):
         assert {each.name for each in home.rglob(pattern)} <= {each.name for each in target.rglob(pattern)}

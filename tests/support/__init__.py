@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -45,6 +46,12 @@ def as_a_new_process():
     finish_uploads()
     for each in (stores.state.stores, counters.state.counters, log.warned):
         each.clear()
+
+
+def clone(to):
+    """Copy the checkout's sources, without what has been built or downloaded there."""
+    built = ".*", "*.so", "*.egg-info", "build", "dist", "__pycache__"
+    return shutil.copytree(ROOT, to, ignore=shutil.ignore_patterns(*built))
 
 
 def start(*arguments, **variables):
