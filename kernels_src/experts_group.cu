@@ -1,12 +1,12 @@
-// Sort the (token, choice) pairs by expert, keeping their order. A block does one expert, and needs no atomics.
-//
-// `groups` gets where each expert's pairs start, then where the last one's end, and then the pairs.
+// Sort the (token, choice) pairs by expert, keeping their order, and cut each expert's into tiles of `block_m` rows.
+// A block does one expert, and needs no atomics.
 #include "include/reduce.cuh"
 #include "include/routing.cuh"
 
 namespace jitcache {
 
-__global__ void experts_group(int* groups, const int* __restrict__ ids, const int* __restrict__ map, Routing routing) {
+__global__ void experts_group(RowTile* __restrict__ tiles, int* __restrict__ sorted, const int* __restrict__ ids,
+                              const int* __restrict__ map, Routing routing, int block_m) {
   const int own = blockIdx.x, lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
   // Each warp takes a stretch of the pairs, and calls visit(pair, expert) in all its lanes.
   const int share = (routing.pairs() + blockDim.x - 1) / blockDim.x * kWarp;
@@ -25,15 +25,23 @@ __global__ void experts_group(int* groups, const int* __restrict__ ids, const in
   if (lane == 0) counts[warp] = count;
   __syncthreads();
 
-  int next = 0;
-  for (int other = 0; other < warps; ++other) next += counts[other].x + (other < warp ? counts[other].y : 0);
-  if (threadIdx.x == 0) groups[own] = next;
+  int start = 0, total = 0, next = 0;
+  for (int other = 0; other < warps; ++other) {
+    start += counts[other].x, total += counts[other].y;
+    next += other < warp ? counts[other].y : 0;
+  }
   each_pair([&](int pair, int expert) {
     const u32 found = __ballot_sync(kAllLanes, expert == own);
-    if (expert == own) groups[routing.experts + 1 + next + __popc(found & ((1u << lane) - 1))] = pair;
+    if (expert == own) sorted[start + next + __popc(found & ((1u << lane) - 1))] = pair;
     next += __popc(found);
   });
-  if (own == routing.experts - 1 && threadIdx.x == blockDim.x - 1) groups[routing.experts] = next;
+
+  const int first = first_tile(own, start, block_m);
+  const int end = first_tile(own + 1, own + 1 < routing.experts ? start + total : routing.pairs(), block_m);
+  for (int tile = first + threadIdx.x; tile < end; tile += blockDim.x) {
+    const int before = min(i64{tile - first} * block_m, i64{total});
+    tiles[tile] = {own, start + before, min(total - before, block_m)};
+  }
 }
 
 }  // namespace jitcache

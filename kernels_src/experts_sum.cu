@@ -23,7 +23,7 @@ __global__ void experts_sum(T* __restrict__ out, const float* __restrict__ resul
     float sums[N] = {};
     for (int choice = 0; choice < routing.top_k; ++choice) {
       const i64 pair = token * routing.top_k + choice, at = token * routing.weights_stride + choice;
-      if (routing.expert_of(pair, ids, map) < 0) continue;
+      if (routing.expert_of(token, choice, ids, map) < 0) continue;
       const float weight = routing.weights_are_f32 ? static_cast<const float*>(weights)[at]
                                                    : to_float(static_cast<const T*>(weights)[at]);
       const auto result = Pack<float, N>::load(results + pair * width, index);

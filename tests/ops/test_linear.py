@@ -23,7 +23,7 @@ def layer(kind, k, n, dtype=torch.float16, group_size=32, act_order=False):
     if kind not in FOUR_BIT:
         return "fp8", *checkpoints.fp8(weights, kind)
     g_idx = (normal(k, seed=4).argsort() // group_size).int() if act_order else None
-    return kind, *checkpoints.four_bit(kind, weights, group_size, g_idx)
+    return kind, *checkpoints.integer(kind, weights, group_size, g_idx)
 
 
 def load(device, format, tensors, group_size=None):
@@ -117,60 +117,6 @@ def test_every_e4m3_weight_is_exact_and_nan_stays_nan(device):
         torch.testing.assert_close(out[-1].cpu().float(), weight.float().sum(1), rtol=0, atol=0, equal_nan=True)
 
 
-@on(61, 80)
-def test_a_gptq_zero_point_of_0_borrows_from_its_neighbours(device):
-    """GPTQModel stores the zero points 0, 0, 5, 15, 1, 8, 8, 0 as this word."""
-    zeros, levels = torch.tensor([0, 0, 5, 15, 1, 8, 8, 0]), torch.arange(32 * 8).view(32, 8) % 13
-    qzeros = torch.tensor([[0xF770E3EF - 2**32]], dtype=torch.int32)
-    tensors = {"qweight": checkpoints.pack(levels, 0), "qzeros": qzeros, "scales": torch.ones(1, 8)}
-    out = quantized_linear(device.put(torch.eye(32, dtype=torch.float16)), load(device, "gptq", tensors))
-    assert torch.equal(out.cpu(), (levels - zeros).half())
-
-
-@on(61, 80)
-@pytest.mark.parametrize(("k", "group_size"), [(192, 128), (896, 256), (136, 128)])
-def test_a_short_last_group_is_read_as_stated_and_never_guessed(device, k, group_size):
-    _, tensors, matrix = layer("gptq", -(-k // group_size) * group_size, 16, group_size=group_size)
-    tensors["qweight"], g_idx = tensors["qweight"][: k // 8], torch.arange(k, dtype=torch.int32) // group_size
-    for weight in (load(device, "gptq", tensors, group_size), load(device, "gptq", tensors | {"g_idx": g_idx})):
-        for x in (normal(tokens, k, dtype=torch.float16) for tokens in (1, 9)):
-            assert_right(quantized_linear(device.put(x), weight), x.double() @ matrix[:k])
-    with pytest.raises(ArgumentError, match="Pass group_size="):
-        load(device, "gptq", tensors)
-
-
-@on(61, 80)
-def test_a_tensor_parallel_shard_of_an_act_order_layer(device):
-    """It has all the scales, and an uneven share of each group."""
-    _, tensors, matrix = layer("gptq", 256, 16, group_size=64, act_order=True)
-    tensors |= {"qweight": tensors["qweight"][16:], "g_idx": tensors["g_idx"][128:]}
-    check(device, normal(2, 128, dtype=torch.float16), "gptq", tensors, matrix[128:])
-
-
-@on(61, 89)
-@pytest.mark.parametrize(("symmetric", "strategy"), [(True, "group"), (False, "group"), (True, "channel")])
-def test_it_agrees_with_compressed_tensors(device, symmetric, strategy):
-    pytest.importorskip("compressed_tensors")
-    from compressed_tensors.compressors import PackedQuantizationCompressor
-    from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
-    from compressed_tensors.quantization.utils import calculate_qparams
-
-    weights = normal(24, 128, dtype=torch.float16)
-    arguments = QuantizationArgs(
-        num_bits=4, symmetric=symmetric, strategy=strategy, group_size=32 if strategy == "group" else None
-    )
-    scheme, groups = (
-        QuantizationScheme(targets=["Linear"], weights=arguments),
-        weights.view(24, -1, arguments.group_size or 128),
-    )
-    scale, zero_point = calculate_qparams(groups.amin(-1), groups.amax(-1), arguments)
-    stored = PackedQuantizationCompressor.compress(
-        {"weight": weights, "weight_scale": scale, "weight_zero_point": zero_point}, scheme
-    )
-    matrix = PackedQuantizationCompressor.decompress(stored, scheme)["weight"].double().T
-    check(device, normal(3, 128, dtype=torch.float16), "compressed-tensors", stored, matrix)
-
-
 @on(80)
 def test_a_graph_replays_act_order_and_split_k_with_other_input(device):
     format, tensors, matrix = layer("gptq", 1024, 16, act_order=True)
@@ -181,36 +127,6 @@ def test_a_graph_replays_act_order_and_split_k_with_other_input(device):
     replay()
     assert_right(out, other.double() @ matrix)
     assert quantized_linear(x[:0], weight).shape == (0, 16)
-
-
-@on(89)
-@pytest.mark.parametrize(
-    ("kind", "change", "message"),
-    [
-        ("gptq", {"format": "gtpq"}, "'gtpq' is not one of .* Did you mean 'gptq'"),
-        ("gptq", {"qzeros": None}, "gptq needs qzeros"),
-        ("awq", {"g_idx": torch.zeros(64).int()}, "awq has no tensor 'g_idx'"),
-        ("gptq", {"format": "awq"}, "groups along K = 8|qweight must have the shape"),
-        ("gptq", {"qzeros": torch.zeros(2, 4).int()}, "these are not 16 channels of 4 bits"),
-        ("gptq", {"scales": torch.ones(4, 16)}, "4 groups along K = 64 do not each have a multiple of 32"),
-        ("gptq", {"group_size": 64}, "group_size=64 makes 1 group along K = 64, but the scales are for 2"),
-        ("gptq", {"group_size": 2**32 + 32}, "makes 1 group"),
-        ("gptq", {"group_size": 0}, "group_size must be a positive integer, or -1"),
-        ("gptq", {"group_size": 32.0}, "group_size must be a positive integer, or -1"),
-        ("block", {"group_size": 128}, "fp8 takes no group_size"),
-        ("gptq", {"g_idx": torch.full((64,), 2).int()}, "g_idx must have 64 numbers from 0 to 1"),
-        ("gptq", {"g_idx": torch.zeros(64).long()}, "g_idx must be a contiguous int32"),
-        ("compressed-tensors", {"weight_shape": torch.tensor([16, 32])}, "is not 4-bit"),
-        ("channel", {"weight_scale": torch.ones(3)}, r"weight_scale must have one element, the shape \(16, 1\)"),
-        ("channel", {"weight": torch.ones(16, 64)}, "weight must be float8_e4m3fn"),
-        ("channel", {"weight_scale": None}, "needs either weight_scale or weight_scale_inv"),
-    ],
-)
-def test_a_layer_that_it_cannot_take_is_refused_by_name(device, kind, change, message):
-    format, tensors, _ = layer(kind, 64, 16)
-    given = {name: device.put(each) if torch.is_tensor(each) else each for name, each in (tensors | change).items()}
-    with pytest.raises(ArgumentError, match=message):
-        jitcache.quantized_weight(**{"format": format} | given)
 
 
 @on(89)

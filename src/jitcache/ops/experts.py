@@ -4,18 +4,24 @@ from typing import Any, NamedTuple
 
 from jitcache import structs
 from jitcache.errors import ArgumentError
+from jitcache.ops import gemm
 from jitcache.ops.framework import rows
 from jitcache.ops.framework.operator import HALVES, Axis, Spec, operator
-from jitcache.ops.framework.plan import Operand, Planner
+from jitcache.ops.framework.plan import Operand, Planner, shape_of
 from jitcache.ops.framework.rows import WARP, ceil_div
 from jitcache.ops.framework.variants import Candidates, Trait, Variant, by_alignment
-from jitcache.ops.gemm import FP8, LARGE, SCALE_BLOCK, Gemm, Weights, grid, threads, tile_of
+from jitcache.ops.gemm import FP8, SCALE_BLOCK, Weights
+from jitcache.ops.weights import REPACK, QuantizedWeight
 from jitcache.runtime.buffers import empty
 from jitcache.runtime.config import Launch
 from jitcache.structs import i32, i64
-from jitcache.templates.block import Value
 
 _NAME = "fused_experts"
+
+_GROUP = Variant("the only one", "experts_group", {})
+_GATHER = Variant("the only one", "experts_gather", {})
+_BLOCK_SCALES = -1  # in place of a group size, for FP8 with `block_shape`
+_ROW_TILE_WORDS = 4  # of a `RowTile` in kernels_src/include/routing.cuh
 
 
 class GemmLayout(NamedTuple):
@@ -26,7 +32,6 @@ class GemmLayout(NamedTuple):
     weight_stride: i64
     scale_expert_stride: i64
     scale_row_stride: i64
-    experts: i32
     n: i32
     k: i32
     pairs_per_input: i32
@@ -34,7 +39,7 @@ class GemmLayout(NamedTuple):
     gate_row: i32
     up_row: i32
     scale_row_shift: i32
-    is_blockwise: i32
+    group_reciprocal: i32
     band: i32
 
 
@@ -51,28 +56,65 @@ class Routing(NamedTuple):
     weights_are_f32: i32
 
 
-def _candidates(dtype: str, fp8: bool) -> list[Candidates]:
-    params: dict[str, Value] = {"T": dtype, "Native": False}
-    product = Gemm("grouped_gemm", params, dtype, Weights(fp8))
-    grouping, summing = [Variant("the only one", "experts_group", {})], by_alignment("experts_sum", T=dtype)
-    quantising = [by_alignment("quantize", T=dtype)] if fp8 else []
-    return [product.candidates(deep_pipeline=True, native_fp8=fp8), grouping, summing, *quantising]
+def _candidates(dtype: str, fp8: bool, bits: int, group_multiple: int) -> list[Candidates]:
+    kind = Weights(fp8, bits, group_multiple)
+    product = gemm.Gemm("grouped_gemm", {"T": dtype, "Native": False}, dtype, kind)
+    found = [product.candidates(not kind.is_integer, native_fp8=fp8), by_alignment("experts_sum", T=dtype), [_GROUP]]
+    if kind.is_integer:
+        return [*found, [_GATHER], [REPACK]]  # so that to warm this operator is to warm `quantized_weight`
+    return [*found, by_alignment("quantize", T=dtype)] if fp8 else found
 
 
-class _Gemm(NamedTuple):
+class _Router(NamedTuple):
+    """The router's choices, as every kernel that looks up an expert takes them."""
+
+    ids: Operand
+    expert_map: Operand | None
+    fields: Routing
+
+    @property
+    def pairs(self) -> int:
+        return self.ids.size
+
+    @property
+    def arguments(self) -> tuple[object, ...]:
+        return self.ids, self.expert_map, structs.pack(self.fields)
+
+    def row_tiles(self, block_m: int) -> int:
+        """The most that any routing needs, as `first_tile` in the kernels counts them."""
+        return min(self.pairs // block_m + self.fields.experts, self.pairs)
+
+
+class _Product(NamedTuple):
+    """One of the two grouped GEMMs."""
+
     number: int  # as in the arguments' names
     input: Operand
     weights: Operand
     weight_scale: Operand | None
     input_scale: Operand | None  # the fixed one that was given, or once the input is in FP8 those of its rows or blocks
+    order: Operand | None  # of act-order weights
+    group_size: int  # along K, of integers or of FP8's block scales; otherwise 0
     out: Operand
 
+    @property
+    def groups(self) -> int:
+        return self.weight_scale.shape[-1] if self.weight_scale and self.group_size else 1
 
-def _weight_scale_layout(planner: Planner, gemm: _Gemm, blockwise: bool) -> tuple[int, int, int]:
+    @property
+    def kind(self) -> Weights:
+        return Weights.of(self.weights.dtype, self.group_size, self.groups)
+
+
+def _weight_scale_layout(planner: Planner, product: _Product) -> tuple[int, int, int]:
     """The strides between experts and between rows of scales, and log2 of the weight rows that share one."""
-    name, (experts, count, k) = f"w{gemm.number}_scale", gemm.weights.shape
-    scale = planner.array(name, gemm.weight_scale, ["float32"])
-    if blockwise:
+    name, (experts, count, k) = f"w{product.number}_scale", product.weights.shape
+    if product.weights.dtype in HALVES:
+        return 0, 0, 0
+    scale = planner.array(name, product.weight_scale, ["float32"])
+    if product.weights.dtype != FP8:
+        return scale.strides[0], scale.strides[1], 0
+    if product.group_size:
         planner.array(name, scale, ["float32"], (experts, ceil_div(count, SCALE_BLOCK), ceil_div(k, SCALE_BLOCK)))
         return scale.strides[0], scale.strides[1], SCALE_BLOCK.bit_length() - 1
     if scale.shape[0] == scale.size == experts:
@@ -84,76 +126,126 @@ def _weight_scale_layout(planner: Planner, gemm: _Gemm, blockwise: bool) -> tupl
     return scale.strides[0], scale.strides[1], 0
 
 
-def _check_input_scale(planner: Planner, gemm: _Gemm) -> None:
-    if (fixed := gemm.input_scale) is not None:
-        name = f"a{gemm.number}_scale"
+def _check_scales(planner: Planner, product: _Product) -> None:
+    _weight_scale_layout(planner, product)
+    if (fixed := product.input_scale) is not None:
+        name = f"a{product.number}_scale"
         planner.require(isinstance(fixed, Operand) and fixed.size == 1, name, "must be an array of one element")
         planner.array(name, fixed.view((1,), (1,)), ["float32"])
 
 
-def _quantise(
-    planner: Planner, candidates: Candidates, gemm: _Gemm, blockwise: bool
-) -> tuple[Launch, Operand, Operand]:
-    """The launch that converts a GEMM's input to FP8, with its result and its scales."""
-    input = gemm.input
+def _gather(planner: Planner, product: _Product, order: Operand, router: _Router) -> tuple[Launch, _Product]:
+    """The launch that gives each pair its input in its expert's order, and the product that then remains."""
+    input, width = product.input, order.size // router.fields.experts
+    gathered = planner.workspace((router.pairs, width), input.dtype)
+    arguments = (gathered, input, order, *router.arguments, input.strides[0], router.pairs // input.shape[0], width)
+    return _GATHER.launch(*rows.spread(router.pairs, width), arguments), product._replace(input=gathered)
+
+
+def _quantise(planner: Planner, candidates: Candidates, product: _Product) -> tuple[Launch, _Product]:
+    """The launch that converts the input to FP8, and the product that then remains."""
+    input = product.input
     count, width = input.shape
-    group, warps = SCALE_BLOCK if blockwise else width, rows.THREADS // WARP
+    group, warps = product.group_size or width, rows.THREADS // WARP
     quantised = planner.workspace(input.shape, FP8)
     scales = planner.workspace((count, ceil_div(width, group)), "float32")
-    arguments = (quantised, scales, input, gemm.input_scale, count, input.strides[0], width, group)
+    arguments = (quantised, scales, input, product.input_scale, count, input.strides[0], width, group)
     variant = planner.select(candidates, aligned=rows.aligned(input))
-    return variant.launch(ceil_div(scales.size, warps), (WARP, warps), arguments), quantised, scales
+    launch = variant.launch(ceil_div(scales.size, warps), (WARP, warps), arguments)
+    return launch, product._replace(input=quantised, input_scale=scales)
 
 
-def _select(planner: Planner, candidates: Candidates, gemm: _Gemm, tokens: int) -> Variant:
-    """Select by the tokens that an expert gets, which are at most `tokens` and on average `share`."""
-    share = gemm.out.shape[0] / gemm.weights.shape[0]
-    traits = {
-        Trait.ONE_TOKEN: tokens == 1,
-        Trait.UP_TO_8_TOKENS: tokens <= 4 or share <= 2,
-        Trait.UP_TO_16_TOKENS: tokens <= 16 or share <= 8,
-        Trait.UP_TO_32_TOKENS: tokens <= 32 or share <= 16,
-        Trait.MANY_TOKENS: share >= LARGE.block_m * 3 / 4,
-    }
-    return planner.select(candidates, traits, aligned=rows.aligned(gemm.input, gemm.weights))
+def _choose(planner: Planner, candidates: Candidates, product: _Product, router: _Router) -> Variant:
+    """Choose by the tokens that an expert gets, which are at most the call's and on average `share`."""
+    tokens, top_k, experts = router.fields.tokens, router.fields.top_k, router.fields.experts
+    share = router.pairs / max(router.fields.map_size, experts)
+    guesses = gemm.token_traits(
+        1 if tokens == 1 or share <= 0.5 else min(tokens, max(2 * share, 4) if share > 2 else 4)
+    )
+    guesses[Trait.MANY_TOKENS] = share >= gemm.LARGE.block_m * 3 / 4
+    sizes = {"experts": experts, "top_k": top_k, "n": product.weights.shape[1], "k": product.input.shape[1]}
+    aligned = rows.aligned(product.input, product.weights)
+    return planner.choose(candidates, guesses, sizes=sizes, counts={"tokens": tokens}, aligned=aligned)
 
 
-def _grouped_gemm(
-    planner: Planner, variant: Variant, gemm: _Gemm, groups: Operand, gate_first: bool, blockwise: bool
+class _Sorted(NamedTuple):
+    """What kernels_src/experts_group.cu writes. A kernel that takes one pair at a time needs none of it."""
+
+    block_m: int = 1
+    tiles: Operand | None = None
+    pairs: Operand | None = None
+
+
+def _sort(planner: Planner, router: _Router, block_m: int, earlier: _Sorted) -> tuple[Launch, _Sorted]:
+    """The launch that sorts the pairs by expert, and cuts them into tiles of so many rows. It overwrites `earlier`."""
+    tiles = earlier.tiles or planner.workspace((router.pairs * (_ROW_TILE_WORDS + 1),), "int32")
+    pairs = tiles.view((router.pairs,), (1,), router.pairs * _ROW_TILE_WORDS)
+    threads = min(ceil_div(router.pairs, 4 * WARP), WARP) * WARP
+    launch = _GROUP.launch(router.fields.experts, threads, (tiles, pairs, *router.arguments, block_m))
+    return launch, _Sorted(block_m, tiles, pairs)
+
+
+def _multiply(
+    planner: Planner, variant: Variant, product: _Product, router: _Router, sorted: _Sorted, gate_first: bool
 ) -> Launch:
-    input, weights, gated = gemm.input, gemm.weights, gemm.number == 1
-    (pairs, n), (experts, columns, k) = gemm.out.shape, weights.shape
-    scale_layout = _weight_scale_layout(planner, gemm, blockwise) if weights.dtype == FP8 else (0, 0, 0)
-    # The most row tiles that any routing needs: each active expert may leave one part full.
-    row_tiles = min(pairs // tile_of(variant)[0] + experts, pairs)
-    blocks, band = grid(variant, row_tiles, columns)
+    input, weights, gated = product.input, product.weights, product.number == 1
+    (block_m, block_n), n, columns = gemm.tile_of(variant), product.out.shape[1], weights.shape[1]
+    if block_m == 1:
+        grid, band = (router.fields.tokens, router.fields.top_k, ceil_div(columns, block_n)), 0
+    else:
+        grid, band = gemm.grid(variant, router.row_tiles(block_m), columns)
+    scale_layout = _weight_scale_layout(planner, product)
     layout = GemmLayout(
         input_stride=input.strides[0],
         expert_stride=weights.strides[0],
         weight_stride=weights.strides[1],
         scale_expert_stride=scale_layout[0],
         scale_row_stride=scale_layout[1],
-        experts=experts,
         n=n,
-        k=k,
-        pairs_per_input=pairs // input.shape[0],
+        k=input.shape[1],
+        pairs_per_input=router.pairs // input.shape[0],
         is_gated=gated,
         gate_row=n if gated and not gate_first else 0,
         up_row=n if gated and gate_first else 0,
         scale_row_shift=scale_layout[2],
-        is_blockwise=blockwise,
+        group_reciprocal=gemm.group_reciprocal(product.group_size or 1, product.groups),
         band=band,
     )
-    arguments = (
-        gemm.out,
-        input,
-        weights,
-        gemm.input_scale if variant.params["Native"] else None,
-        gemm.weight_scale,
-        groups,
-        structs.pack(layout),
+    operands = (product.out, input, weights, product.input_scale if variant.params["Native"] else None)
+    arguments = (*operands, product.weight_scale, sorted.tiles, sorted.pairs, *router.arguments, structs.pack(layout))
+    return variant.launch(
+        grid, gemm.threads(planner.gpu, variant, grid, weights.shape[2] * weights.itemsize), arguments
     )
-    return variant.launch(blocks, threads(planner.gpu, variant, blocks, k * weights.itemsize), arguments)
+
+
+def _router(
+    planner: Planner, tokens: int, experts: int, weights: Operand, ids: Operand, map: Operand | None
+) -> _Router:
+    _, top_k = planner.array("topk_ids", ids, ["int32", "int64"], (tokens, None)).shape
+    planner.require(top_k and tokens * top_k < 1 << 30, "topk_ids", f"cannot have the shape {ids.shape}")
+    map_size = 0 if map is None else planner.array("expert_map", map, ["int32"], (None,)).size
+    planner.require(map is None or map_size, "expert_map", "is empty")
+    fields = Routing(
+        ids_stride=ids.strides[0],
+        weights_stride=weights.strides[0],
+        tokens=tokens,
+        top_k=top_k,
+        experts=experts,
+        map_size=map_size,
+        id_words=ids.itemsize // 4,
+        weights_are_f32=weights.dtype == "float32",
+    )
+    return _Router(ids, map, fields)
+
+
+def _check_arrays(planner: Planner, hidden_states: Operand, w1: Operand, w2: Operand) -> None:
+    """Check weights that are plain arrays."""
+    dtype, width = hidden_states.dtype, hidden_states.shape[1]
+    experts, twice, _ = planner.array("w1", w1, [dtype, FP8], (None, None, width)).shape
+    planner.require(
+        twice % 2 == 0 and w1.size, "w1", f"must have gate and up halves, and not be empty; it is {w1.shape}"
+    )
+    planner.array("w2", w2, [w1.dtype], (experts, width, twice // 2))
 
 
 def _plan(
@@ -167,66 +259,84 @@ def _plan(
     w2_scale: Operand | None,
     a1_scale: Operand | None,
     a2_scale: Operand | None,
+    w1_order: Operand | None,
+    w2_order: Operand | None,
+    w1_group_size: int,
+    w2_group_size: int,
     expert_map: Operand | None,
-    blockwise: bool,
     gate_first: bool,
     out: Operand,
 ) -> list[Launch]:
+    """Plan the layer. Group sizes are positive for `QuantizedWeight`s alone, which `fused_experts` has checked."""
     tokens, width = planner.array("hidden_states", hidden_states, HALVES, (None, None)).shape
     dtype = hidden_states.dtype
-    experts, twice, _ = planner.array("w1", w1, [dtype, FP8], (None, None, width)).shape
-    planner.require(
-        twice % 2 == 0 and w1.size, "w1", f"must have gate and up halves, and not be empty; it is {w1.shape}"
-    )
-    planner.array("w2", w2, [w1.dtype], (experts, width, twice // 2))
-    _, top_k = planner.array("topk_ids", topk_ids, ["int32", "int64"], (tokens, None)).shape
-    planner.require(top_k and tokens * top_k < 1 << 30, "topk_ids", f"cannot have the shape {topk_ids.shape}")
+    if w1_group_size <= 0:
+        _check_arrays(planner, hidden_states, w1, w2)
+        given = {"w1_scale": w1_scale, "w2_scale": w2_scale, "a1_scale": a1_scale, "a2_scale": a2_scale}
+        for name, value in (given | {"block_shape": w1_group_size or None}).items():
+            planner.require(w1.dtype == FP8 or value is None, name, f"goes with {FP8} weights, not {w1.dtype}")
+        w1_group_size = w2_group_size = SCALE_BLOCK if w1_group_size else 0
+    planner.array("topk_weights", topk_weights, ["float32", dtype])
+    router = _router(planner, tokens, w1.shape[0], topk_weights, topk_ids, expert_map)
     planner.array("topk_weights", topk_weights, ["float32", dtype], topk_ids.shape)
-    map_size = 0 if expert_map is None else planner.array("expert_map", expert_map, ["int32"], (None,)).size
-    planner.require(expert_map is None or map_size, "expert_map", "is empty")
     planner.output("out", out, [dtype], hidden_states.shape)
-    fp8 = w1.dtype == FP8
-    given = {"w1_scale": w1_scale, "w2_scale": w2_scale, "a1_scale": a1_scale, "a2_scale": a2_scale}
-    for name, value in (given | {"block_shape": blockwise or None}).items():
-        planner.require(fp8 or value is None, name, f"goes with {FP8} weights, not {w1.dtype}")
     if tokens == 0:
         return []
 
-    product, grouping, summing, *quantising = planner.candidates(dtype=dtype, fp8=fp8)
-    fields = Routing(
-        ids_stride=topk_ids.strides[0],
-        weights_stride=topk_weights.strides[0],
-        tokens=tokens,
-        top_k=top_k,
-        experts=experts,
-        map_size=map_size,
-        id_words=topk_ids.itemsize // 4,
-        weights_are_f32=topk_weights.dtype == "float32",
-    )
-    routing = structs.pack(fields)
-    pairs = tokens * top_k
-    groups = planner.workspace((experts + 1 + pairs,), "int32")
-    middle, results = planner.workspace((pairs, twice // 2), dtype), planner.workspace((pairs, width), "float32")
-    warps = min(ceil_div(pairs, 4 * WARP), WARP)
-    planned = [planner.select(grouping).launch(experts, warps * WARP, (groups, topk_ids, expert_map, routing))]
-    for gemm in (
-        _Gemm(1, hidden_states, w1, w1_scale, a1_scale, middle),
-        _Gemm(2, middle, w2, w2_scale, a2_scale, results),
+    middle = planner.workspace((router.pairs, w1.shape[1] // 2), dtype)
+    results = planner.workspace((router.pairs, width), "float32")
+    planned, sorted = [], _Sorted()
+    for product in (
+        _Product(1, hidden_states, w1, w1_scale, a1_scale, w1_order, w1_group_size, middle),
+        _Product(2, middle, w2, w2_scale, a2_scale, w2_order, w2_group_size, results),
     ):
-        _check_input_scale(planner, gemm)
-        variant = _select(planner, product, gemm, tokens)
-        if variant.params["Native"]:  # any other variant would lose precision by it, and gain no speed
-            launch, quantised, scales = _quantise(planner, quantising[0], gemm, blockwise)
+        _check_scales(planner, product)
+        multiplying, summing, *_, quantising = planner.candidates(dtype=dtype, **product.kind.settings)
+        if product.order:
+            launch, product = _gather(planner, product, product.order, router)
             planned.append(launch)
-            gemm = gemm._replace(input=quantised, input_scale=scales)
-        planned.append(_grouped_gemm(planner, variant, gemm, groups, gate_first, blockwise))
+        variant = _choose(planner, multiplying, product, router)
+        if variant.params["Native"]:  # any other variant would lose precision by it, and gain no speed
+            launch, product = _quantise(planner, quantising, product)
+            planned.append(launch)
+        if (block_m := gemm.tile_of(variant)[0]) not in (1, sorted.block_m):
+            launch, sorted = _sort(planner, router, block_m, sorted)
+            planned.append(launch)
+        planned.append(_multiply(planner, variant, product, router, sorted, gate_first))
     vectorized = rows.aligned(out)
-    arguments = (out, results, topk_weights, topk_ids, expert_map, routing, out.strides[0], width)
+    arguments = (out, results, topk_weights, *router.arguments, out.strides[0], width)
     shape = rows.spread(tokens, rows.packs(out, vectorized))
     return [*planned, planner.select(summing, aligned=vectorized).launch(*shape, arguments)]
 
 
-_AXES = {"dtype": Axis(HALVES), "fp8": Axis((False, True))}
+def _check_quantized(hidden_states: Any, w1: Any, w2: Any, options: dict[str, object]) -> None:
+    """Check what the plan cannot see: it gets the arrays of a `QuantizedWeight`, whose rows are padded."""
+    for name, weight in (("w1", w1), ("w2", w2)):
+        if not isinstance(weight, QuantizedWeight):
+            raise ArgumentError(f"{_NAME}: {name} must come from jitcache.quantized_weight, since the other does.")
+        if len(weight.scales.shape) != 3:
+            raise ArgumentError(
+                f"{_NAME}: {name} is one layer's. Give quantized_weight a leading dimension of experts."
+            )
+    for name, value in options.items():
+        if value is not None:
+            raise ArgumentError(f"{_NAME}: {name} goes with {FP8} weights. A quantized_weight holds its own scales.")
+    width = shape_of(hidden_states, f"{_NAME}: hidden_states")[-1]
+    (experts, twice, _), (others, n, _) = w1.scales.shape, w2.scales.shape
+    if (w1.width, others, 2 * w2.width, n) != (width, experts, twice, width):
+        raise ArgumentError(
+            f"{_NAME}: for hidden_states of width {width}, w1 must take K = {width} to N = 2M, and w2 K = M to "
+            f"N = {width}, for the same experts. w1 has {experts} experts of K = {w1.width} and N = {twice}, "
+            f"and w2 {others} of K = {w2.width} and N = {n}."
+        )
+
+
+_AXES = {
+    "dtype": Axis(HALVES),
+    "fp8": Axis((False, True)),
+    "bits": Axis((16, 4, 8), usual=(16, 4)),
+    "group_multiple": gemm.GROUP_MULTIPLES,
+}
 
 
 @operator(Spec(_plan, ["out"], _candidates, _AXES, in_place=("out", "hidden_states")))
@@ -246,11 +356,12 @@ def fused_experts(
     gate_first: bool = True,
     out: Any = None,
 ) -> Any:
-    """Each token through its chosen experts' gated MLPs, with FP8 or 16-bit weights, summed by the router's weights.
+    """Each token through its chosen experts' gated MLPs, summed by the router's weights.
 
     Args:
         hidden_states: (tokens, width).
-        w1, w2: (experts, 2 * middle, width) and (experts, width, middle).
+        w1, w2: (experts, 2 * middle, width) and (experts, width, middle), in 16 bits or FP8; or both from
+            `jitcache.quantized_weight`, for 4 or 8 bits.
         topk_weights, topk_ids: (tokens, top_k), from the router.
         w1_scale, w2_scale: float32, for FP8 weights: one for each expert, output channel or block.
         a1_scale, a2_scale: a fixed scale for each GEMM's input. By default it is computed for each row or block.
@@ -259,11 +370,15 @@ def fused_experts(
         gate_first: whether the first half of w1 is the gate.
         out: where to write the result instead of a new array. It may be `hidden_states`.
     """
-    if block_shape is not None and block_shape not in ([SCALE_BLOCK, SCALE_BLOCK], (SCALE_BLOCK, SCALE_BLOCK)):
+    if isinstance(w1, QuantizedWeight) or isinstance(w2, QuantizedWeight):
+        scales = {"w1_scale": w1_scale, "w2_scale": w2_scale, "a1_scale": a1_scale, "a2_scale": a2_scale}
+        _check_quantized(hidden_states, w1, w2, scales | {"block_shape": block_shape})
+        stored = (w1.scales, w2.scales, None, None, w1.order, w2.order, w1.group_size, w2.group_size)
+        w1, w2 = w1.values, w2.values
+    elif block_shape is None or block_shape in ([SCALE_BLOCK, SCALE_BLOCK], (SCALE_BLOCK, SCALE_BLOCK)):
+        stored = (w1_scale, w2_scale, a1_scale, a2_scale, None, None, _BLOCK_SCALES if block_shape else 0, 0)
+    else:
         raise ArgumentError(f"{_NAME}: block_shape must be [{SCALE_BLOCK}, {SCALE_BLOCK}], not {block_shape!r}.")
     out = empty(hidden_states, f"{_NAME}: hidden_states") if out is None else out
-    scales = (w1_scale, w2_scale, a1_scale, a2_scale)
-    fused_experts.run(
-        hidden_states, w1, w2, topk_weights, topk_ids, *scales, expert_map, bool(block_shape), gate_first, out
-    )
+    fused_experts.run(hidden_states, w1, w2, topk_weights, topk_ids, *stored, expert_map, gate_first, out)
     return out

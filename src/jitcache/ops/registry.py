@@ -188,35 +188,74 @@ def _topk_softmax(make: Factory, tokens: int, experts: int, topk: int) -> Sample
     return Sample((logits, topk), reference, {"renormalize": True})
 
 
-def _fused_experts(make: Factory, tokens: int, experts: int, width: int, middle: int, fp8: bool) -> Sample:
-    """Each token goes to two experts, which are spread evenly and not in order."""
-    firsts = [token * 2654435761 >> 16 for token in range(1, tokens + 1)]
-    chosen = [[first % experts, (first + 1 + first // experts % (experts - 1)) % experts] for first in firsts]
-    shapes, input_scale = ((2 * middle, width), (width, middle)), 2**-4
-    weights = [
-        make.normal(experts, n, k, dtype=_FP8) if fp8 else make.normal(experts, n, k, scale=k**-0.5) for n, k in shapes
-    ]
-    arguments = make.normal(tokens, width), *weights, make.normal(tokens, 2), make.array(chosen, "int32")
+_BITS = {"4-bit": 4, "act-order": 4, "8-bit": 8}
+
+
+def _integers(make: Factory, shape: Sequence[int], bits: int, group_size: int) -> dict[str, Any]:
+    """Random weights of this shape, with K last, as compressed-tensors stores them."""
+    *leading, k = shape
+    groups = -(-k // group_size) if group_size > 0 else 1
+    scales = make.normal(*leading, groups, scale=k**-0.5 / 2 ** (bits - 1))
+    return {"weight_packed": make.words(*leading, k * bits // 32), "weight_scale": scales}
+
+
+def _dequantized(make: Factory, packed: Any, scales: Any, bits: int, group_of: Sequence[int]) -> Any:
+    """The (N, K) matrix that exact copies of those arrays stand for."""
+    fields = [packed >> shift & 2**bits - 1 for shift in range(0, 32, bits)]
+    return (make.xp.stack(fields, -1).reshape(len(packed), -1) - 2 ** (bits - 1)) * scales[:, group_of]
+
+
+def _groups(k: int, group_size: int) -> list[int]:
+    return [each // group_size if group_size > 0 else 0 for each in range(k)]
+
+
+def _fused_experts(
+    make: Factory, tokens: int, experts: int, width: int, middle: int, kind: str, top_k: int = 2, group_size: int = 128
+) -> Sample:
+    """`kind` is "16-bit", "FP8", "4-bit" or "8-bit". The tokens' experts are spread evenly, and not in order."""
+    from jitcache.ops.weights import quantized_weight
+
+    firsts, gap = [token * 2654435761 >> 16 for token in range(1, tokens + 1)], max((experts - 1) // top_k, 1)
+    later = [[1 + (first // experts + gap * each) % (experts - 1) for each in range(top_k - 1)] for first in firsts]
+    chosen = [[(first + each) % experts for each in (0, *rest)] for first, rest in zip(firsts, later, strict=True)]
+    shapes, input_scale, fp8, bits = ((2 * middle, width), (width, middle)), 2**-4, kind == "FP8", _BITS.get(kind)
+    if bits:
+        stored = [_integers(make, (experts, *shape), bits, group_size) for shape in shapes]
+        weights = [quantized_weight("compressed-tensors", group_size, bits, **each) for each in stored]
+    else:
+        weights = [
+            make.normal(experts, n, k, dtype=_FP8) if fp8 else make.normal(experts, n, k, scale=k**-0.5)
+            for n, k in shapes
+        ]
+    input, routing = make.normal(tokens, width), (make.normal(tokens, top_k), make.array(chosen, "int32"))
     scales = {f"w{number}_scale": [k**-0.5] * experts for number, (_, k) in enumerate(shapes, 1)}
     scales |= {"a1_scale": [input_scale], "a2_scale": [input_scale]}
 
-    def product(values: Any, matrix: Any) -> Any:
+    def of_expert(array: Any, expert: int) -> Any:
+        """Copy just one where the array can be indexed, since all of a real layer's would not fit."""
+        return make.exact(array[expert]) if hasattr(array, "__getitem__") else make.exact(array)[expert]
+
+    def product(values: Any, number: int, expert: int) -> Any:
+        k = shapes[number][1]
+        if bits:
+            packed, factors = (of_expert(each, expert) for each in stored[number].values())
+            return values @ _dequantized(make, packed, factors, bits, _groups(k, group_size)).T
         if fp8 and make.multiplies_fp8 and tokens > 1:
             values = make.rounded(values / input_scale, _FP8) * input_scale
-        return values @ matrix.T * (matrix.shape[1] ** -0.5 if fp8 else 1)
+        return values @ of_expert(weights[number], expert).T * (k**-0.5 if fp8 else 1)
 
     def reference() -> Sequence[Any]:
-        x, w1, w2, shares, ids = map(make.exact, arguments)
+        x, shares, ids = map(make.exact, (input, *routing))
         out = 0 * x
-        for expert in range(experts):
+        for expert in sorted({each for row in chosen for each in row}):
             own, choices = make.xp.where(ids == expert)
-            both = product(x[own], w1[expert])
+            both = product(x[own], 0, expert)
             between = make.rounded(_silu(make.xp, both[:, :middle]) * both[:, middle:])
-            out[own] += product(between, w2[expert]) * shares[own, choices][:, None]
+            out[own] += product(between, 1, expert) * shares[own, choices][:, None]
         return [out]
 
     keywords = {name: make.array(each, "float32") for name, each in scales.items() if fp8}
-    return Sample(arguments, reference, keywords, slack=0.03)
+    return Sample((input, *weights, *routing), reference, keywords, slack=0.03)
 
 
 def _linear(make: Factory, tokens: int, k: int, n: int) -> Sample:
@@ -229,26 +268,26 @@ def _linear(make: Factory, tokens: int, k: int, n: int) -> Sample:
     return Sample(arguments, reference, slack=1e-4)
 
 
-def _quantized_linear(make: Factory, tokens: int, k: int, n: int, kind: str) -> Sample:
-    """`kind` is "FP8", "4-bit" or "act-order"."""
+def _quantized_linear(make: Factory, tokens: int, k: int, n: int, kind: str, group_size: int = 128) -> Sample:
+    """`kind` is "FP8", "4-bit", "8-bit" or "act-order"."""
     from jitcache.ops.weights import quantized_weight
 
-    input, bias, groups = make.normal(tokens, k), make.normal(n), k // 128
-    if kind == "FP8":
-        stored, scales = make.normal(n, k, dtype=_FP8), make.normal(n, 1, dtype="float32", scale=k**-0.5)
-        weight = quantized_weight("fp8", weight=stored, weight_scale=scales)
+    input, bias, bits, group_of = make.normal(tokens, k), make.normal(n), _BITS.get(kind), _groups(k, group_size)
+    if bits:
+        stored, order = _integers(make, (n, k), bits, group_size), None
+        if kind == "act-order":
+            group_of = [each % (k // group_size) for each in range(k)]
+            order = make.array(group_of, "int32")
+        weight = quantized_weight("compressed-tensors", group_size, bits, **stored, weight_g_idx=order)
     else:
-        stored, scales = make.words(n, k // 8), make.normal(n, groups, scale=k**-0.5 / 8)
-        group_of = make.array([each % groups if kind == "act-order" else each // 128 for each in range(k)], "int32")
-        order = group_of if kind == "act-order" else None
-        weight = quantized_weight("compressed-tensors", weight_packed=stored, weight_scale=scales, weight_g_idx=order)
+        stored = {"weight": make.normal(n, k, dtype=_FP8)}
+        stored["weight_scale"] = make.normal(n, 1, dtype="float32", scale=k**-0.5)
+        weight = quantized_weight("fp8", **stored)
 
     def reference() -> Sequence[Any]:
-        values, factors = make.exact(stored), make.exact(scales)
-        if kind != "FP8":
-            values = make.xp.stack([values >> shift & 15 for shift in range(0, 32, 4)], -1).reshape(n, k) - 8
-            factors = factors[:, make.exact(group_of)]
-        return [make.exact(input) @ (values * factors).T + make.exact(bias)]
+        values, factors = map(make.exact, stored.values())
+        matrix = _dequantized(make, values, factors, bits, group_of) if bits else values * factors
+        return [make.exact(input) @ matrix.T + make.exact(bias)]
 
     return Sample((input, weight, bias), reference, slack=0.01)
 
@@ -284,7 +323,10 @@ BUILTINS = {  # in the order that commands list them
     ),
     "topk_softmax": Builtin("router", _topk_softmax, [(3, 8, 2), (5, 160, 3)], [(8, 8), (384, 8)]),
     "fused_experts": Builtin(  # Mixtral-8x7B at 4-way tensor parallel
-        "experts", _fused_experts, [(3, 2, 32, 16, False), (3, 3, 64, 48, True)], [(8, 4096, 3584, True)]
+        "experts",
+        _fused_experts,
+        [(3, 2, 32, 16, "16-bit"), (3, 3, 64, 48, "FP8"), (1, 3, 64, 32, "4-bit")],
+        [(8, 4096, 3584, "FP8")],
     ),
     "linear": Builtin(  # a GEMM that is split along K, a GEMV, and odd sizes; Qwen3-4B's gate and up
         "linear_layers", _linear, [(9, 1024, 16), (1, 1024, 16), (3, 37, 5)], [(2560, 19456)]
