@@ -37,8 +37,7 @@ def attention(gpu: Gpu, sequences: int, queries: int, keys: int, heads: Heads) -
     if first.name == "attention":
         step = first.params["BlockN"]
     else:
-        row_groups = math.ceil(heads.queries // heads.kv / (first.params["WarpM"] // 4))
-        step = (16 if heads.size <= 128 else 8) // min(1 << (row_groups - 1).bit_length(), 4)
+        step = first.warps * 4 * max(256 // first.params["D"], 1) // math.ceil(heads.size / 256)
     splits = first.grid[1]
     turns = math.ceil((keys - queries / 2) / splits / step)
     found = cost(gpu, first, turns, sequences * keys * heads.kv * heads.size * 4)

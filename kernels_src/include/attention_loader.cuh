@@ -49,16 +49,17 @@ class PageIterator {
   KvSlot ahead_;
 };
 
-// The keys or the values of a block's KV head.
-template <typename T, int D, int Run, bool Vectorized>
+// The keys or the values of a block's KV head. Only the last of a row's spans may reach past the head's end.
+template <typename T, int Spans, int Run, bool Vectorized, int Lanes = kSpanLanes>
 class KvSource {
  public:
-  __device__ KvSource(const T* cache, const AttentionLayout::Strides& strides, const WorkTile& work, int head_size)
-      : head_(opaque(__cvta_generic_to_global(cache + work.kv_head * strides.head + chunk_column(0)))),
+  __device__ KvSource(const T* cache, const AttentionLayout::Strides& strides, const WorkTile& work)
+      : head_(opaque(__cvta_generic_to_global(cache + work.kv_head * strides.head + work.first_column +
+                                              chunk_column<Lanes>(0)))),
         strides_(strides),
         begin_(work.begin),
         keys_(max(work.end - work.begin, 0)),
-        last_span_keys_(opaque(chunk_column(kSpans - 1) < head_size ? keys_ : 0)) {}
+        last_span_keys_(opaque(chunk_column<Lanes>(Spans - 1) < work.columns ? keys_ : 0)) {}
 
   // Calls copy(row, span, from, wanted) for this lane's chunks of a run. Those outside the work or the head are not
   // wanted, and must be zeroed: an unused slot may hold NaN, and 0 * NaN is not 0.
@@ -70,20 +71,26 @@ class KvSource {
       const T* from = static_cast<const T*>(__cvta_global_to_generic(address));
       const u32 key = slot.key + row - begin_;
 #pragma unroll
-      for (int span = 0; span < kSpans; ++span) {
-        copy(row, span, from + span * kSpan, key < (span < kSpans - 1 ? keys_ : last_span_keys_));
+      for (int span = 0; span < Spans; ++span) {
+        copy(row, span, from + span * Lanes * kChunk, key < (span < Spans - 1 ? keys_ : last_span_keys_));
       }
     }
   }
 
-  __device__ void load(RegisterTile<T, Run, D>& tile, const KvSlot& slot) const {
+  __device__ void load(RegisterTile<T, Run, Spans>& tile, const KvSlot& slot) const {
     for_each_chunk(slot, [&](int row, int span, const T* from, bool wanted) {
       tile.at[row][span] = wanted ? load_pack<kChunk, Vectorized>(from) : Pack<T, kChunk>{};
     });
   }
 
+  // As `load`, but a chunk that is not wanted keeps what it held: zeros, or an earlier key's, which a weight of 0 hides.
+  __device__ void reload(RegisterTile<T, Run, Spans>& tile, const KvSlot& slot) const {
+    for_each_chunk(slot, [&](int row, int span, const T* from, bool wanted) {
+      if (wanted) tile.at[row][span] = load_pack<kChunk, Vectorized>(from);
+    });
+  }
+
  private:
-  static constexpr int kSpans = D / kSpan;
   static_assert(kPageUnit % Run == 0);
 
   size_t head_;  // the global address of this lane's first chunk of key 0
@@ -96,7 +103,8 @@ class KvSource {
 template <typename T, int D, int Run, bool Vectorized, typename Tile>
 class TileLoader {
  public:
-  __device__ TileLoader(Tile& tile, const KvSource<T, D, Run, Vectorized>& source) : tile_(tile), source_(source) {}
+  __device__ TileLoader(Tile& tile, const KvSource<T, D / kSpan, Run, Vectorized>& source)
+      : tile_(tile), source_(source) {}
 
   // The first of this thread's rows of a tile.
   __device__ static int first_row() { return threadIdx.x / kSpanLanes * Run; }
@@ -120,18 +128,20 @@ class TileLoader {
 #pragma unroll
       for (int row = 0; row < Run; ++row) {
 #pragma unroll
-        for (int span = 0; span < D / kSpan; ++span) tile_.store(first_row() + row, span, staged_.load(row, span));
+        for (int span = 0; span < D / kSpan; ++span) {
+          tile_.store(first_row() + row, span, staged_.template load<typename Tile::Widened>(row, span));
+        }
       }
       __syncthreads();
     }
   }
 
  private:
-  static constexpr bool kAsync = __CUDA_ARCH__ >= 800 && Vectorized && !Tile::kConverts;
+  static constexpr bool kAsync = __CUDA_ARCH__ >= 800 && Vectorized && !Tile::kConverts && !kSame<T, e4m3>;
 
   Tile& tile_;
-  KvSource<T, D, Run, Vectorized> source_;
-  RegisterTile<T, Run, D> staged_;
+  KvSource<T, D / kSpan, Run, Vectorized> source_;
+  RegisterTile<T, Run, D / kSpan> staged_;
 };
 
 }  // namespace jitcache

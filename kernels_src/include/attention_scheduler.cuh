@@ -2,13 +2,21 @@
 //
 // A row is one token's query for one head. The heads that share a KV head are neighbouring rows, so each key that a
 // block loads serves them all.
+//
+// A warp's registers hold at most kWidestPart columns of its rows. A wider head is cut into two parts, which threadIdx.y
+// tells apart. Each part attends as if it were a head of its own, except that the two add up their scores.
 #pragma once
 
 #include "attention_layout.cuh"
+#include "attention_tiles.cuh"
 
 namespace jitcache {
 
 constexpr int kPageUnit = 16;  // this many keys, from a multiple of it, lie in one page
+constexpr int kWidestPart = 256;
+
+template <int D>
+constexpr int kHeadParts = D > kWidestPart ? 2 : 1;
 
 struct WorkTile {
   int sequence, kv_head, split;
@@ -17,8 +25,10 @@ struct WorkTile {
   int diagonal;         // the key that lines up with the first query
   int key_origin;       // of the sequence, among packed keys
   int begin, end;       // the keys that this block reads
+  int part, first_column, columns;  // of the head, for this thread
 
   __device__ int first_key() const { return begin / kPageUnit * kPageUnit; }
+  __device__ bool is_unused_split() const { return split > 0 && begin >= end; }
 };
 
 // Where a sequence's tiles start in the grid. Either bound leaves room for all earlier sequences, and neither needs a
@@ -40,8 +50,9 @@ __device__ int sequence_of(int tile, const int* cu_seqlens_q, const AttentionLay
   return low;
 }
 
-template <int BlockM, int BlockN, typename T>
-__device__ WorkTile find_work(const AttentionParams<T>& params) {
+// `step`, a power of two, is the keys that the block takes in one turn of its loop.
+template <int BlockM, int Parts, typename T>
+__device__ WorkTile find_work(const AttentionParams<T>& params, int step) {
   const AttentionLayout& layout = params.layout;
   WorkTile work;
   work.kv_head = blockIdx.x % layout.kv_heads;
@@ -61,10 +72,15 @@ __device__ WorkTile find_work(const AttentionParams<T>& params) {
   const int low = max(work.diagonal + work.first_row / layout.group - layout.left, 0);
   const int high = min(work.diagonal + last_row / layout.group + layout.right + 1, keys);
   const int start = low / kPageUnit * kPageUnit;
-  const int key_tiles = (max(high - start, 0) + BlockN - 1) / BlockN;
-  const int keys_per_split = (key_tiles + layout.splits - 1) / layout.splits * BlockN;
+  const int share = (max(high - start, 0) + layout.splits - 1u) / layout.splits, unit = max(step, kPageUnit);
+  const int keys_per_split = (max(share, layout.least_turns * step) + unit - 1) & -unit;
   work.begin = max(low, start + work.split * keys_per_split);
   work.end = min(high, start + (work.split + 1) * keys_per_split);
+
+  const int first_part = Parts == 1 ? layout.head_size : (layout.head_size / kChunk + 1) / 2 * kChunk;
+  work.part = Parts == 1 ? 0 : threadIdx.y;
+  work.first_column = work.part * first_part;
+  work.columns = work.part ? layout.head_size - first_part : first_part;
   return work;
 }
 

@@ -1,8 +1,10 @@
 // Q K' and P V on CUDA cores, in float32.
 //
-// Each group of eight lanes holds a few rows of Q and of the output, a lane having its chunk of each span. So an element
+// Each group of `Lanes` lanes holds a few rows of Q and of the output, a lane having its chunk of each span. So an element
 // of K or V is loaded once for all those rows. Lane i keeps row r in slot r ^ i. Then lanes sum their partial scores
 // with no selects, and each ends up with the scores of one row, the one in its slot 0.
+//
+// In prefill each group has rows of its own. With `SameRows`, as in decode, all have the same rows, and different keys.
 #pragma once
 
 #include "attention_tiles.cuh"
@@ -12,27 +14,32 @@ namespace jitcache {
 
 constexpr int kLaneGroups = kWarp / kSpanLanes;
 
-template <typename T, int D, int Slots>
+template <int D, int Slots, int Lanes = kSpanLanes, bool SameRows = false>
 class SimtMma {
  public:
-  static constexpr int kRows = 1, kLanesPerRow = 1, kRowLanes = 0;
+  static constexpr int kRows = 1, kLanesPerRow = 1, kRowLanes = SameRows ? kWarp - Lanes : 0;
 
   template <int BlockN>
-  using Tile = FloatTile<T, BlockN, D>;
+  using Tile = FloatTile<BlockN, D>;
 
   __device__ static int row(int slot) {
-    return threadIdx.x % kWarp / kSpanLanes * Slots + (slot ^ threadIdx.x % Slots);
+    return (SameRows ? 0 : threadIdx.x % kWarp / Lanes * Slots) + (slot ^ threadIdx.x % Slots);
   }
   __device__ static int key(int j) { return j; }
 
   template <typename Rows>
   __device__ void load_q(Rows rows) {
+    const auto own = rows(row(0));  // the neighbours locate the others
 #pragma unroll
     for (int slot = 0; slot < Slots; ++slot) {
-      const auto from = rows(row(slot));
+      auto from = own;
+      if (slot) {
+        from.data = bit_cast<decltype(own.data)>(__shfl_xor_sync(kAllLanes, bit_cast<i64>(own.data), slot));
+        from.size = __shfl_xor_sync(kAllLanes, own.size, slot);
+      }
 #pragma unroll
       for (int span = 0; span < kSpans; ++span) {
-        const auto chunk = from.template load<kChunk>(chunk_column(span));
+        const auto chunk = from.template load<kChunk>(chunk_column<Lanes>(span));
 #pragma unroll
         for (int i = 0; i < kChunk; ++i) q_[slot][span][i] = widen(chunk, i);
       }
@@ -52,7 +59,7 @@ class SimtMma {
           sums[slot] += __shfl_xor_sync(kAllLanes, sums[slot + distance], distance);
         }
       }
-      scores[0][j] = all_reduce_sum(sums[0], kSpanLanes - Slots);
+      scores[0][j] = all_reduce_sum(sums[0], Lanes - Slots);
     }
   }
 
@@ -71,10 +78,8 @@ class SimtMma {
     for_each_output([&](int slot, float& value) { value *= factors.at[slot]; });
   }
 
-  // For lane groups that have the same rows, and took different keys.
-  __device__ void sum_output(int lanes) {
-    for_each_output([&](int, float& value) { value = all_reduce_sum(value, lanes); });
-  }
+  // Element i of this lane's first chunk of the output.
+  __device__ float output(int slot, int i) const { return o_[slot][0][i]; }
 
   template <typename Rows>
   __device__ void store_output(Rows rows) const {
@@ -82,12 +87,12 @@ class SimtMma {
     for (int slot = 0; slot < Slots; ++slot) {
       const auto to = rows(row(slot));
 #pragma unroll
-      for (int span = 0; span < kSpans; ++span) to.store(chunk_column(span), o_[slot][span]);
+      for (int span = 0; span < kSpans; ++span) to.store(chunk_column<Lanes>(span), o_[slot][span]);
     }
   }
 
  private:
-  static constexpr int kSpans = D / kSpan;
+  static constexpr int kSpans = D / (Lanes * kChunk);
 
   struct PerSlot {
     float at[Slots];

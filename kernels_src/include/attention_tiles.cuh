@@ -1,9 +1,9 @@
 // How attention holds rows of a head: in global memory, and as tiles of keys or values.
 //
-// Eight neighbouring lanes move a row, a span of 128 bytes at a time, each taking one chunk of it.
+// Neighbouring lanes move a row, a span at a time, each taking one chunk of it. They are eight, except in decode.
 #pragma once
 
-#include "pack.cuh"
+#include "fp8.cuh"
 
 namespace jitcache {
 
@@ -12,7 +12,10 @@ constexpr int kSpanLanes = 8;
 constexpr int kSpan = kSpanLanes * kChunk;
 
 // The first column of this lane's chunk.
-__device__ inline int chunk_column(int span) { return span * kSpan + threadIdx.x % kSpanLanes * kChunk; }
+template <int Lanes = kSpanLanes>
+__device__ int chunk_column(int span) {
+  return span * Lanes * kChunk + threadIdx.x % Lanes * kChunk;
+}
 
 template <int N, bool Vectorized, typename T>
 __device__ Pack<T, N> load_pack(const T* from) {
@@ -23,6 +26,16 @@ __device__ Pack<T, N> load_pack(const T* from) {
 #pragma unroll
     for (int i = 0; i < N; ++i) elements.at[i] = from[i];
     return bit_cast<Pack<T, N>>(elements);
+  }
+}
+
+// A chunk of a cache in 16 bits: as it is, or widened from FP8 to Widened.
+template <typename Widened, typename KV>
+__device__ auto in_16_bits(Pack<KV, kChunk> chunk) {
+  if constexpr (kSame<KV, e4m3>) {
+    return widen_eight<Widened>(chunk);
+  } else {
+    return chunk;
   }
 }
 
@@ -62,16 +75,20 @@ struct GlobalRow {
 };
 
 // This lane's chunks of a few rows.
-template <typename T, int Rows, int D>
+template <typename KV, int Rows, int Spans>
 struct RegisterTile {
-  Pack<T, kChunk> at[Rows][D / kSpan];
+  Pack<KV, kChunk> at[Rows][Spans];
 
-  __device__ Pack<T, kChunk> load(int row, int span) const { return at[row][span]; }
+  template <typename Widened = f16>
+  __device__ auto load(int row, int span) const {
+    return in_16_bits<Widened>(at[row][span]);
+  }
 };
 
 // In shared memory, for tensor cores. Rows are padded by a chunk, so that eight of them start in different banks.
 template <typename T, int Rows, int D>
 struct alignas(kVectorBytes) PaddedTile {
+  using Widened = T;  // what FP8 becomes on its way here
   static constexpr bool kConverts = false;
   static constexpr int kPitch = D + kChunk;
   T at[Rows][kPitch];
@@ -80,11 +97,13 @@ struct alignas(kVectorBytes) PaddedTile {
 };
 
 // In shared memory, for CUDA cores: each element is converted once for the whole block.
-template <typename T, int Rows, int D>
+template <int Rows, int D>
 struct FloatTile {
+  using Widened = f16;
   static constexpr bool kConverts = true;
   uint4 at[Rows][D / kSpan][2][kSpanLanes];  // a chunk's halves lie apart, so that eight lanes cover the banks once
 
+  template <typename T>
   __device__ void store(int row, int span, Pack<T, kChunk> chunk) {
     const auto floats = Pack<float, kChunk>::of([&](int i) { return widen(chunk, i); });
     at[row][span][0][threadIdx.x % kSpanLanes] = floats.bits.low;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "half2.cuh"
+#include "pack.cuh"
 
 namespace jitcache {
 
@@ -15,11 +16,12 @@ struct e4m3 {
 // too small by 2^8 in float16, and by 2^120 in bfloat16.
 template <typename T>
 __device__ u32 spread(u32 word, bool upper) {
-  constexpr u32 kShift = kSame<T, f16> ? 1 : 4;
-  const u32 pair = __byte_perm(word, 0, upper ? 0x3424 : 0x1404), magnitudes = (pair & ~kBothSigns) >> kShift;
+  constexpr u32 kShift = kSame<T, f16> ? 1 : 4, kTop = kBothSigns >> kShift, kUnit = 0x100 * kBothHalves >> kShift;
+  u32 extended;  // two bytes, each with its sign extended to 16 bits
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(word), "r"(upper ? 0xb3a2 : 0x9180));
+  const u32 pair = extended << (8 - kShift) & (kBothSigns | (kTop - kUnit));
   // Only NaN's code, all ones, carries. The carry fills the rest of the exponent.
-  const u32 carries = (magnitudes + (0x100 * kBothHalves >> kShift)) & (kBothSigns >> kShift);
-  return (pair & kBothSigns) | magnitudes | carries * ((1 << kShift) - 1);
+  return pair | ((pair + kUnit) & kTop) * ((1 << kShift) - 1);
 }
 
 // The same two, converted exactly.
@@ -33,6 +35,23 @@ __device__ u32 widen(u32 word, bool upper) {
   }
 #endif
   return fma_x2<T>(spread<T>(word, upper), (kSame<T, f16> ? 0x5c00 : 0x7b80) * kBothHalves, kBothSigns);
+}
+
+// A KV cache holds T, or else e4m3.
+template <typename T, bool Fp8Cache>
+using CacheElement = typename Conditional<Fp8Cache, e4m3, T>::type;
+
+// The results of `widen_eight` are too small by this factor.
+template <typename T>
+constexpr float kWidenedUnit = kSame<T, f16> && __CUDA_ARCH__ < 890 ? 256 : 1;
+
+// Convert with no rounding, and with no 16-bit arithmetic before sm_80.
+template <typename T>
+__device__ Pack<T, 8> widen_eight(Pack<e4m3, 8> chunk) {
+  const auto pair = [](u32 word, bool upper) {
+    return kWidenedUnit<T> == 1 ? widen<T>(word, upper) : spread<T>(word, upper);
+  };
+  return {{pair(chunk.bits.x, false), pair(chunk.bits.x, true), pair(chunk.bits.y, false), pair(chunk.bits.y, true)}};
 }
 
 __device__ inline float to_float(e4m3 value) {

@@ -58,6 +58,12 @@ struct alignas(8) OnlineSoftmax {
     return rescale;
   }
 
+  // Count one more score, which has no value. It must come before all others, and only one lane of a row may sum it.
+  __device__ void start_with(float score, bool is_summed_here) {
+    row_max = fmaxf(row_max, score);
+    row_sum = is_summed_here ? fast_exp2(score - row_max) : 0;
+  }
+
   // Turn this lane's scores into weights.
   template <int N>
   __device__ void exponentiate(float (&scores)[N]) {

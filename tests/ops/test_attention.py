@@ -13,23 +13,25 @@ from support.views import Views
 
 import jitcache
 from jitcache import ArgumentError
+from jitcache.runtime import devices
 
 attend = jitcache.get("flash_attn_varlen_func")
 ALL_SMS = sorted({*SMS, 70})
+FP8 = torch.float8_e4m3fn
 
 
 class Batch:
     """Sequences of (query, key) lengths. In a paged cache every slot that is not in use holds NaN."""
 
-    def __init__(self, device, lengths, heads, kv_heads, size, dtype=torch.float16, page=0, view=None):
+    def __init__(self, device, lengths, heads, kv_heads, size, dtype=torch.float16, page=0, view=None, fp8=False):
         self.device, self.page = device, page
         seeds = itertools.count()
-        view = view or (lambda *shape: device.put(normal(*shape, dtype=dtype, seed=next(seeds))))
+        view = view or (lambda *shape, dtype=dtype: device.put(normal(*shape, dtype=dtype, seed=next(seeds))))
         queries, keys = zip(*lengths, strict=True)
         self.per_sequence = -(-max(keys) // page) + 1 if page else 0
         shape = (len(lengths) * self.per_sequence, page) if page else (sum(keys) + 1,)
         self.q, self.out = (view(sum(queries), heads, size) for _ in range(2))
-        self.k, self.v = (view(*shape, kv_heads, size) for _ in range(2))
+        self.k, self.v = (view(*shape, kv_heads, size, dtype=FP8 if fp8 else dtype) for _ in range(2))
         self.ends_q, self.ends_k = (ints(device, [0] * (len(lengths) + 1)) for _ in range(2))
         self.used, self.table = ints(device, keys), ints(device, torch.zeros(len(lengths), self.per_sequence))
         self.longest = max(queries), max(keys)
@@ -54,9 +56,8 @@ class Batch:
             for cache in (self.k, self.v):
                 cache.fill_(torch.nan)
                 for place in self.places:
-                    cache[place] = normal(*cache[place].shape, dtype=cache.dtype, seed=(seed := seed + 1)).to(
-                        cache.device
-                    )
+                    values = normal(*cache[place].shape, dtype=cache.dtype, seed=(seed := seed + 1))
+                    cache[place] = values.to(cache.device)
 
     def run(self, max_seqlen_k=None, **options):
         keys = {"seqused_k": self.used, "block_table": self.table} if self.page else {"cu_seqlens_k": self.ends_k}
@@ -74,16 +75,38 @@ class Batch:
             out=self.out,
         )
 
-    def check(self, softmax_scale=None, causal=False, window_size=None, softcap=0.0, alibi_slopes=None):
+    def check(
+        self,
+        softmax_scale=None,
+        causal=False,
+        window_size=None,
+        softcap=0.0,
+        alibi_slopes=None,
+        k_descale=None,
+        v_descale=None,
+        sinks=None,
+    ):
+        sinks = None if sinks is None else exact(sinks)
         for index, (start, end) in enumerate(itertools.pairwise(self.ends_q.tolist())):
             slopes = None if alibi_slopes is None else exact(alibi_slopes).expand(len(self.lengths), -1)[index]
-            k, v = (exact(each[self.places[index]]) for each in (self.k, self.v))
+            k, v = (
+                exact(cache[self.places[index]]) * self.of_heads(descale, index)
+                for cache, descale in ((self.k, k_descale), (self.v, v_descale))
+            )
             out, lse = references.attention(
-                exact(self.q[start:end]), k, v, softmax_scale, causal, window_size or (-1, -1), softcap, slopes
+                exact(self.q[start:end]), k, v, softmax_scale, causal, window_size or (-1, -1), softcap, slopes, sinks
             )
             tolerance = 2 * torch.finfo(self.q.dtype).eps
             torch.testing.assert_close(exact(self.out[start:end]), out, atol=tolerance, rtol=tolerance / 2)
             torch.testing.assert_close(exact(self.lse[:, start:end]), lse, atol=1e-4, rtol=1e-4)
+
+    def of_heads(self, descale, sequence):
+        return 1 if descale is None else exact(descale).expand(len(self.lengths), self.k.shape[-2])[sequence, :, None]
+
+
+def sinks_of(device, heads, dtype):
+    kinds = st.sampled_from([None, dtype, torch.float32])
+    return kinds.map(lambda kind: kind and device.put((3 * normal(heads, seed=9)).to(kind)))
 
 
 @on(*ALL_SMS)
@@ -107,10 +130,75 @@ def test_any_shapes_strides_and_options(device, data, dtype, size, kv_heads, gro
         "softcap": data.draw(st.sampled_from([0.0, 1.5])),
         "softmax_scale": data.draw(st.sampled_from([None, 0.3])),
         "alibi_slopes": slopes and device.put(normal(*slopes).abs() / 10),
+        "sinks": data.draw(sinks_of(device, heads, dtype)),
     }
     batch = Batch(device, lengths, heads, kv_heads, size, dtype, page, Views(device, data, dtype))
     batch.run(data.draw(st.sampled_from([None, 1, 700])), **options)
     batch.check(**options)
+
+
+@on(*ALL_SMS)
+@settings(max_examples=5)
+@given(st.data(), st.sampled_from([1, 2, 3, 7]), st.sampled_from([0, 16, 48]), st.sampled_from([24, 56, 64]))
+def test_an_fp8_cache_in_a_padded_graph(device, data, group, page, size):
+    """The graph is captured with a far bound on the keys, and replayed with fewer tokens and an empty sequence."""
+    dtype = torch.bfloat16 if device.sm in (60, 80, 120) else torch.float16
+    queries = data.draw(st.sampled_from([1, 3, 20]))
+    batch = Batch(device, [(queries, 100)] * 3, 2 * group, 2, size, dtype, page, fp8=True)
+    descales = st.sampled_from([(), (1,), (2,), (3, 1), (3, 2)]).map(
+        lambda shape: normal(*shape, seed=3).abs() / 2 + 0.3
+    )
+    k_descale, v_descale = device.put(data.draw(descales)), device.put(data.draw(descales)).expand(3, 2)
+    options = {
+        "causal": True,
+        "window_size": data.draw(st.sampled_from([None, (37, 0)])),
+        "softcap": data.draw(st.sampled_from([0.0, 1.5])),
+        "sinks": data.draw(sinks_of(device, 2 * group, dtype)),
+        "k_descale": data.draw(st.sampled_from([k_descale, None])),
+        "v_descale": v_descale,
+    }
+    batch.run(40_960, **options)
+    replay = device.capture(lambda: batch.run(40_960, **options))
+    lengths = [data.draw(st.tuples(st.integers(0, queries), st.integers(0, 100))), (queries, 99), (0, 0)]
+    batch.arrange(lengths, seed=5)
+    batch.out.fill_(7)
+    replay()
+    batch.check(**options)
+    assert (batch.out[lengths[0][0] + queries :] == 7).all()
+
+
+@pytest.mark.parametrize(
+    ("gpu", "dtype", "queries"),
+    [
+        ("P40", torch.float16, 1),
+        ("P40", torch.float16, 40),
+        ("V100", torch.float16, 40),
+        ("A100", torch.bfloat16, 1),
+        ("L4", torch.float16, 1),
+    ],
+)
+def test_every_fp8_value_is_read_exactly_and_nan_stays_nan(gpu, dtype, queries, lasting_cache):
+    """Each KV head has one key, so the output is its value."""
+    emulate(gpu)
+    codes = torch.arange(256, dtype=torch.uint8)
+    v = torch.cat([codes.masked_fill(codes % 128 == 127, 0), codes]).view(FP8).view(1, 4, 128)
+    q, k = torch.ones(queries, 4, 128, dtype=dtype), torch.zeros(1, 4, 128).to(FP8)
+    ends = torch.tensor([0, queries]).int(), torch.tensor([0, 1]).int()
+    out = attend(q, k, v, queries, ends[0], 1, ends[1])
+    assert torch.equal(out[:, :2], v[:, :2].to(dtype).expand(queries, -1, -1))
+    assert out[:, 2:, -1].isnan().all()
+    assert (
+        attend(q, v, k, queries, ends[0], 1, ends[1]).isnan().all(-1).tolist() == [[False, False, True, True]] * queries
+    )
+
+
+@on(61, 80)
+@pytest.mark.parametrize("queries", [1, 20])
+def test_a_sink_counts_once_however_the_keys_are_split(device, queries):
+    batch = Batch(device, [(queries, 700), (1, 0)], 4, 1, 64)
+    sinks = device.put(torch.tensor([7.0, -torch.inf, 200.0, -200.0]))
+    batch.run(sinks=sinks)
+    batch.check(sinks=sinks)
 
 
 @on(61, 80)
@@ -154,6 +242,16 @@ def test_large_heads_fit_each_devices_shared_memory(device, size):
         batch.check(causal=True)
 
 
+@pytest.mark.parametrize(("size", "fp8"), [(512, False), (264, True)])
+@on(60, 70, 75, 120)
+def test_the_two_parts_of_a_wide_head_share_their_scores(device, size, fp8):
+    options = {"causal": True, "sinks": device.put(normal(8))}
+    for lengths in ([(9, 50), (1, 3)], [(1, 300)]):
+        batch = Batch(device, lengths, 8, 1, size, page=16, fp8=fp8)
+        batch.run(**options)
+        batch.check(**options)
+
+
 @on(90)
 @pytest.mark.parametrize("lengths", [[(1, 1328), (5, 18), (129, 463)], [(1, 523), (1, 37), (1, 2011)]])
 def test_vllms_lengths(device, lengths):
@@ -185,7 +283,7 @@ def test_pages_that_a_window_has_left_behind_are_never_read(device):
 
 @on(61)
 @pytest.mark.parametrize(("group", "size"), [(7, 64), (16, 64), (3, 136), (9, 136)])
-def test_decode_on_cuda_cores_trades_keys_for_rows(device, group, size):
+def test_decode_on_cuda_cores_takes_any_rows_in_tiles(device, group, size):
     batch = Batch(device, [(1, 43), (1, 2)], group, 1, size, page=16)
     batch.run(causal=True, window_size=(37, 0))
     batch.check(causal=True, window_size=(37, 0))
@@ -232,28 +330,39 @@ def test_prefill_takes_the_tensor_cores_that_there_are_without_bank_conflicts(gp
 
 @pytest.mark.parametrize(("gpu", "tensor_cores"), [("P40", False), ("A100", True)])
 def test_a_split_decode_reads_each_kv_byte_once(gpu, tensor_cores, lasting_cache):
-    q, k, v = (normal(tokens, heads, 128, dtype=torch.float16) for tokens, heads in ((1, 8), (300, 2), (300, 2)))
+    q, k, v = (normal(tokens, heads, 128, dtype=torch.float16) for tokens, heads in ((1, 8), (900, 2), (900, 2)))
     with emulate(gpu).profiling() as launches:
-        attend(q, k, v, 1, torch.tensor([0, 1]).int(), 300, torch.tensor([0, 300]).int())
+        attend(q, k, v, 1, torch.tensor([0, 1]).int(), 900, torch.tensor([0, 900]).int())
     split, _ = launches
     assert split.moved(k.data_ptr()) == split.moved(v.data_ptr()) == k.nbytes
     assert all(bool(split.opcodes[name]) == tensor_cores for name in ("mma", "ldmatrix", "cp"))
 
 
-@pytest.mark.parametrize("gpu", ["P100", "V100", "H100"])
-def test_the_grid_fills_the_gpu_and_is_in_proportion_to_the_work(gpu):
-    def blocks(queries, keys):
-        """At Qwen3-4B's sizes."""
-        q, k = torch.empty(sum(queries), 32, 128).half(), torch.empty(1, 16, 8, 128).half()
-        ends, table = torch.empty(len(queries) + 1).int(), torch.empty(len(queries), keys // 16).int()
-        with spy.planned() as planned:
-            attend(q, k, k, max(queries), ends, keys, seqused_k=ends[1:], block_table=table)
-        return math.prod(planned[0].config.grid)
-
+def planned_grid(gpu, multiprocessors, queries, keys, heads=(32, 8), size=128):
+    """The attention kernel's grid and warps, by default at Qwen3-4B's sizes."""
     emulate(gpu)
-    assert blocks([1], 1024) >= 132  # an H100's SMs
+    devices.host().device().multiprocessors = multiprocessors
+    q, k = (torch.empty(*shape, size, dtype=torch.float16) for shape in ((sum(queries), heads[0]), (1, 16, heads[1])))
+    ends, table = torch.empty(len(queries) + 1).int(), torch.empty(len(queries), keys // 16).int()
+    with spy.planned() as planned:
+        attend(q, k, k, max(queries), ends, keys, seqused_k=ends[1:], block_table=table, causal=True)
+    config = planned[0].config
+    return *config.grid[:2], math.prod(config.block) // 32
+
+
+@pytest.mark.parametrize(("gpu", "multiprocessors"), [("P100", 56), ("V100", 80), ("H100", 132)])
+def test_the_grid_fills_the_gpu_and_is_in_proportion_to_the_work(gpu, multiprocessors, lasting_cache):
+    for queries in (1, 8):  # a decode, and a check of drafted tokens
+        assert math.prod(planned_grid(gpu, multiprocessors, [queries], 32768)) >= 3 * multiprocessors
+    blocks, splits, _ = planned_grid(gpu, multiprocessors, [2048] + [1] * 127, 2048)
     with_work = 8 * (2048 * 4 // 64 + 127)
-    assert with_work <= blocks([2048] + [1] * 127, 2048) <= 2 * with_work
+    assert with_work <= blocks * splits <= 2 * with_work
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_an_h100_keeps_the_splits_that_were_timed_on_it(size, lasting_cache):
+    timed = {(1, 32768): 64, (16, 4096): 8, (128, 1024): 1}
+    assert {case: planned_grid("H100", 132, [1] * case[0], case[1], size=size)[1] for case in timed} == timed
 
 
 @on(80)
@@ -270,6 +379,11 @@ def test_the_grid_fills_the_gpu_and_is_in_proportion_to_the_work(gpu):
             lambda a: {"k": a["k"][None], "v": a["v"][None], "block_table": a["cu_seqlens_q"][None]},
             "k has pages of 300",
         ),
+        (lambda a: {"k": a["k"].to(FP8)}, "v must be float8_e4m3fn"),
+        (lambda a: {"k_descale": torch.ones(1)}, "k_descale is only for a float8_e4m3fn cache"),
+        (lambda a: {"k": a["k"].to(FP8), "v": a["v"].to(FP8), "v_descale": torch.ones(3)}, "does not broadcast to"),
+        (lambda a: {"k": a["k"].to(FP8), "v": a["v"].to(FP8), "v_descale": 0.5}, "v_descale must be a torch tensor"),
+        (lambda a: {"sinks": a["q"][0, 0]}, "sinks must have the shape"),
         (lambda a: {"window_size": 5}, "window_size must be"),
         (lambda a: {"window_size": (-2, 0)}, "window_size must be at least -1"),
         (lambda a: {"softcap": -1.0}, "softcap cannot be"),

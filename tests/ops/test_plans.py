@@ -27,12 +27,12 @@ def operand(position, dtype, *shape):
 
 
 def test_a_plan_needs_no_device_and_follows_features_not_the_sm():
-    q, k, out = (operand(position, "float16", 300, 8, 64) for position in (0, 1, 14))
+    q, k, out = (operand(position, "float16", 300, 8, 64) for position in (0, 1, 17))
     ends = operand(4, "int32", 2)
-    arguments = (q, k, k, 300, ends, 300, ends, None, None, None, 0.125, 0.0, -1, 0, out, None)
+    arguments = (q, k, k, 300, ends, 300, ends, *[None] * 6, 0.125, 0.0, -1, 0, out, None)
     usual = DeviceCaps.of(89)
     launches = [
-        ops.flash_attn_varlen_func.plan(Gpu(caps, 58, None), *arguments).launches[0]
+        ops.flash_attn_varlen_func.plan(Gpu(caps, 58, lambda launch: 1), *arguments).launches[0]
         for caps in (usual, usual._replace(features=usual.features - {MMA}))
     ]
     assert [each.kernel.source.call.params["BlockN"] for each in launches] == [64, 32]
@@ -42,10 +42,10 @@ def test_a_plan_needs_no_device_and_follows_features_not_the_sm():
 
 @pytest.mark.parametrize(("multiprocessors", "splits"), [(132, 64), (58, 29), (4, 4)])
 def test_a_decode_is_split_in_proportion_to_the_sms(multiprocessors, splits):
-    q, out = operand(0, "float16", 1, 32, 128), operand(14, "float16", 1, 32, 128)
+    q, out = operand(0, "float16", 1, 32, 128), operand(17, "float16", 1, 32, 128)
     k, ends = operand(1, "float16", 2048, 8, 128), operand(4, "int32", 2)
-    arguments = (q, k, k, 1, ends, 2048, ends, None, None, None, 0.125, 0.0, -1, 0, out, None)
-    plan = ops.flash_attn_varlen_func.plan(Gpu(DeviceCaps.of(90), multiprocessors, None), *arguments)
+    arguments = (q, k, k, 1, ends, 2048, ends, *[None] * 6, 0.125, 0.0, -1, 0, out, None)
+    plan = ops.flash_attn_varlen_func.plan(Gpu(DeviceCaps.of(90), multiprocessors, lambda launch: 8), *arguments)
     assert plan.launches[0].config.grid == (8, splits, 1)
     assert plan.workspaces == [splits * 32 * 128 * 4, splits * 32 * 2 * 4]
 

@@ -16,7 +16,7 @@ def rotate(x: torch.Tensor, angles: torch.Tensor, is_neox: bool) -> torch.Tensor
     return torch.cat([both.flatten(-2), rest], -1)
 
 
-def attention(q, k, v, scale=None, causal=False, window=(-1, -1), softcap=0.0, slopes=None):
+def attention(q, k, v, scale=None, causal=False, window=(-1, -1), softcap=0.0, slopes=None, sinks=None):
     """One sequence's output and log-sum-exp."""
     k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q, k) * (q.shape[2] ** -0.5 if scale is None else scale)
@@ -27,6 +27,9 @@ def attention(q, k, v, scale=None, causal=False, window=(-1, -1), softcap=0.0, s
         scores = scores - slopes[:, None, None] * ahead.abs()
     left, right = window[0], 0 if causal else window[1]
     scores = scores.masked_fill(((ahead < -left) & (left >= 0)) | ((ahead > right) & (right >= 0)), -torch.inf)
+    if sinks is not None:  # one more key, whose value is zero
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], -1)
+        v = torch.cat([v, v.new_zeros(1, *v.shape[1:])])
     lse = scores.logsumexp(-1)
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1).nan_to_num(), v), lse.where(lse > -torch.inf, torch.inf)
 

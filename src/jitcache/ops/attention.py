@@ -1,10 +1,13 @@
 """Flash attention over a batch of sequences of any lengths."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jitcache import structs
 from jitcache.compiler.gpus import F16_MMA, MMA, Feature
 from jitcache.errors import ArgumentError
+from jitcache.ops import kv_cache
+from jitcache.ops.attention_splits import MOST_SPLITS, Block, Division, divide, timed_splits
 from jitcache.ops.framework import rows
 from jitcache.ops.framework.operator import HALVES, Axis, Spec, operator
 from jitcache.ops.framework.plan import Gpu, Operand, Planner, shape_of
@@ -16,24 +19,29 @@ from jitcache.structs import f32, i32, i64
 from jitcache.templates.builtin import constant
 
 _NAME = "flash_attn_varlen_func"
-_HEAD_SIZES = range(8, 257, 8)
+HEAD_SIZES = range(8, 513, 8)
 _MMA_M = constant("include/mma.cuh", "kMmaM")
 _PAGE_UNIT = constant("include/attention_scheduler.cuh", "kPageUnit")
-_MERGE_LANES = constant("attention_merge.cu", "kMergeLanes")
+_WIDEST_PART = constant("include/attention_scheduler.cuh", "kWidestPart")
+_CHUNK = constant("include/attention_tiles.cuh", "kChunk")
+_DECODE_WARPS = constant("attention_decode.cu", "kMostWarps")
+_DECODE_RUN_BYTES = constant("attention_decode.cu", "kRunBytes")
 _UNBOUNDED = 1 << 30
 _ENDLESS_PAGE = (1 << 31) - 1
+_ROW_TRAITS = {Trait.UP_TO_4_ROWS: 4, Trait.UP_TO_8_ROWS: 8, Trait.DECODE: _MMA_M, Trait.UP_TO_32_ROWS: 32}
 
-# Decoding splits its keys until an H100 would have so many blocks, or a split has so few keys. Short splits, whose
-# results are more traffic, go only as far as a warp for each of its schedulers. Long ones go on until its SMs are full.
-_SHORT_BLOCKS, _SHORT_KEYS = 512, 32
-_LONG_BLOCKS, _LONG_KEYS = 1024, 256
-_MOST_SPLITS = 64
-_MOST_UNSPLIT_KEYS = 256  # so few are not worth the launch that merges
+# Bounds on the keys that split alike share a plan. Otherwise each step of a decode would be planned anew.
+_FINE_KEYS, _COARSE_KEYS, _MOST_KEYS = 32, 1 << 14, 1 << 17
 
 
 class Strides(NamedTuple):
     page: i64
     token: i64
+    head: i64
+
+
+class ScaleStrides(NamedTuple):
+    sequence: i64
     head: i64
 
 
@@ -44,6 +52,8 @@ class AttentionLayout(NamedTuple):
     k: Strides
     v: Strides
     out: Strides
+    k_descale: ScaleStrides
+    v_descale: ScaleStrides
     table_stride: i64
     slopes_stride: i64
     tokens: i64
@@ -55,40 +65,103 @@ class AttentionLayout(NamedTuple):
     tiles: i32
     longest_tiles: i32
     splits: i32
+    least_turns: i32
     left: i32
     right: i32
+    float_sinks: i32
     scale: f32
     softcap: f32
 
 
-def _candidates(dtype: str, head_size: int) -> list[Candidates]:
-    size = ceil_div(head_size, 64) * 64
+def _parts(head_size: int) -> int:
+    """Into how many parts a head is cut. Each has warps of its own."""
+    return ceil_div(head_size, _WIDEST_PART)
+
+
+def _candidates(dtype: str, head_size: int, fp8_cache: bool) -> list[Candidates]:
+    unit = 64 * _parts(head_size)
+    size = ceil_div(head_size, unit) * unit
+    common: dict[str, Any] = {"T": dtype, "Fp8Cache": fp8_cache, "D": size}
 
     # Q and the output of a large head leave registers for half as many keys, or on CUDA cores half as many rows.
-    large = size > 128
-    long, short, simt_m = (32, 16, 8) if large else (64, 32, 16)
+    # With two parts, it is shared memory that limits the keys.
+    is_wide = size > _WIDEST_PART
+    long, short, simt_m = (16, 16, 8) if is_wide else (32, 16, 8) if size > 128 else (64, 32, 16)
+    simt_warps, simt_n = (2, 8) if is_wide else (4, 16)
 
     def tiled(needs: Feature | None, warps: int, block_n: int, when: tuple[Trait, ...]) -> Variant:
         """On the tensor cores that it needs, or with None on CUDA cores."""
         warp_m, vectorized = _MMA_M if needs else simt_m, Trait.ALIGNED in when
         tile = {"Warps": warps, "WarpM": warp_m, "BlockN": block_n}
-        params: dict[str, Any] = {"T": dtype, "D": size, "TensorCores": bool(needs), **tile, "Vectorized": vectorized}
+        params = {**common, "TensorCores": bool(needs), **tile, "Vectorized": vectorized}
         label = f"{'tensor' if needs else 'CUDA'} cores, {warps * warp_m} x {block_n}"
         label += ", decode" if Trait.DECODE in when else "" if vectorized else ", single elements"
         return Variant(label, "attention", params, when, (needs,) if needs else ())
 
-    aligned, decode = (Trait.ALIGNED,), (Trait.ALIGNED, Trait.DECODE)
+    def in_registers(label: str, block_m: int, *when: Trait) -> Variant:
+        params = {**common, "BlockM": block_m}
+        return Variant(f"CUDA cores, decode, {label}", "attention_decode", params, (Trait.ALIGNED, *when))
+
+    aligned = (Trait.ALIGNED,)
     tensor_cores = F16_MMA if dtype == "float16" else MMA
     attention = [
-        tiled(MMA, 1, long if size == 64 else short, decode),
-        Variant("CUDA cores, decode", "attention_decode", {"T": dtype, "D": size, "WarpM": simt_m}, decode),
+        tiled(MMA, 1, long if size == 64 else short, (Trait.ALIGNED, Trait.DECODE)),
+        in_registers("4 rows", 4, Trait.DECODE, Trait.UP_TO_4_ROWS),
+        in_registers("8 rows", 8, Trait.DECODE, Trait.UP_TO_8_ROWS),
         tiled(MMA, 4, long, aligned),
         tiled(tensor_cores, 4, short, aligned),
-        tiled(None, 4, 16, aligned),
+        in_registers("tiles of 8 rows", 8, Trait.UP_TO_32_ROWS),
+        tiled(None, simt_warps, simt_n, aligned),
         tiled(MMA, 4, 16, ()),
-        tiled(None, 4, 16, ()),
+        tiled(None, simt_warps, simt_n, ()),
     ]
     return [attention, by_alignment("attention_merge", T=dtype)]
+
+
+def _block_rows(variant: Variant) -> int:
+    params = variant.params
+    return int(params["BlockM"]) if "BlockM" in params else int(params["Warps"]) * int(params["WarpM"])
+
+
+def _launch(variant: Variant, grid: object, warps: int, arguments: Sequence[object] = ()) -> Launch:
+    """Plan a launch with so many warps in a block, over all parts of the head."""
+    parts = _parts(int(variant.params["D"]))
+    if variant.template == "attention_decode":
+        variant = variant._replace(shared_bytes=warps * WARP * _block_rows(variant) * rows.VECTOR_BYTES)
+    return variant.launch(grid, (warps // parts * WARP, parts), arguments)
+
+
+def _blocks(gpu: Gpu, variant: Variant) -> list[Block]:
+    """The sizes of block that the variant can take. This loads its kernel."""
+    size = int(variant.params["D"])
+    parts = _parts(size)
+    if variant.template == "attention_decode":
+        run = _DECODE_RUN_BYTES // _CHUNK // (1 if variant.params["Fp8Cache"] else 2)
+        warp_step = run * max(WARP * _CHUNK // size, 1)
+        counts = (1 << power for power in range(_DECODE_WARPS.bit_length()))
+        steps = {warps: warps // parts * warp_step for warps in counts if warps >= parts}
+    else:
+        steps = {parts * int(variant.params["Warps"]): int(variant.params["BlockN"])}
+    return [
+        Block(warps, step, gpu.multiprocessors * max(gpu.occupancy(_launch(variant, 1, warps)), 1))
+        for warps, step in steps.items()
+    ]
+
+
+def _divide_keys(planner: Planner, variant: Variant, blocks: int, keys: int, is_decode: bool) -> Division:
+    """Share out the keys of so many blocks. A prefill, whose results are large, is split only to fill one wave."""
+    gpu, choices = planner.gpu, _blocks(planner.gpu, variant)
+    most = MOST_SPLITS if is_decode else min(max(choices[0].resident // blocks, 1), MOST_SPLITS)
+    least = min(timed_splits(gpu, blocks, keys), most) if Trait.DECODE in variant.when and variant.needs else 1
+    splits, block = divide(gpu, choices, blocks, keys, least, most)
+    return Division(planner.splits(splits, min(most, max(ceil_div(keys, block.step), splits))), block)
+
+
+def _merge_shape(out: Operand, splits: int, vectorized: bool) -> tuple[tuple[int, int, int], tuple[int, int]]:
+    """The merge's grid and block. Each row has a block, or several if it needs more threads than one should have."""
+    lanes, packs = min(1 << (splits - 1).bit_length(), WARP), rows.packs(out, vectorized)
+    threads = min(ceil_div(lanes * packs, WARP) * WARP, rows.THREADS)
+    return (out.shape[0], out.shape[1], ceil_div(lanes * packs, threads)), (lanes, threads // lanes)
 
 
 def _strides(array: Operand) -> Strides:
@@ -107,8 +180,8 @@ def _check_keys(
     block_table: Operand | None,
 ) -> None:
     paged = block_table is not None
-    planner.array("k", k, [q.dtype], (*[None] * (3 if paged else 2), q.shape[2]))
-    planner.array("v", v, [q.dtype], k.shape)
+    planner.array("k", k, [q.dtype, kv_cache.FP8], (*[None] * (3 if paged else 2), q.shape[2]))
+    planner.array("v", v, [k.dtype], k.shape)
     planner.require(
         k.shape[-2] and q.shape[1] % k.shape[-2] == 0,
         "k",
@@ -140,6 +213,9 @@ def _plan(
     seqused_k: Operand | None,
     block_table: Operand | None,
     alibi_slopes: Operand | None,
+    k_descale: Operand | None,
+    v_descale: Operand | None,
+    sinks: Operand | None,
     softmax_scale: float,
     softcap: float,
     left: int,
@@ -148,7 +224,7 @@ def _plan(
     lse: Operand | None,
 ) -> list[Launch]:
     tokens, heads, head_size = planner.array("q", q, HALVES, (None, None, None)).shape
-    planner.require(head_size in _HEAD_SIZES, "q", f"has a head size of {head_size}, not a multiple of 8 up to 256")
+    planner.require(head_size in HEAD_SIZES, "q", f"has a head size of {head_size}, not a multiple of 8 up to 512")
     sequences = planner.array("cu_seqlens_q", cu_seqlens_q, ["int32"], (None,)).shape[0] - 1
     _check_keys(planner, q, k, v, sequences, cu_seqlens_k, seqused_k, block_table)
     planner.output("out", out, [q.dtype], q.shape)
@@ -157,26 +233,36 @@ def _plan(
         per_sequence = len(planner.array("alibi_slopes", alibi_slopes, ["float32"]).shape) > 1
         planner.array("alibi_slopes", alibi_slopes, ["float32"], (sequences, heads) if per_sequence else (heads,))
         slopes_stride = alibi_slopes.strides[0] * per_sequence
+    if sinks is not None:
+        planner.array("sinks", sinks, ["float32", q.dtype], (heads,))
+    k_descale_strides, v_descale_strides = (
+        ScaleStrides(*kv_cache.scale_strides(planner, name, descale, k, (sequences, k.shape[-2])))
+        for name, descale in (("k_descale", k_descale), ("v_descale", v_descale))
+    )
     scale, softcap = planner.number("softmax_scale", softmax_scale), planner.number("softcap", softcap, least=0)
-    left, right = (planner.integer("window_size", side, least=-1) for side in (left, right))
+    sides = (planner.integer("window_size", side, least=-1) for side in (left, right))
+    left, right = (_UNBOUNDED if side < 0 else min(side, _UNBOUNDED) for side in sides)
     longest = min(planner.integer("max_seqlen_q", max_seqlen_q, least=min(tokens, 1)), tokens)
     if q.size == 0 or sequences < 1:
         return []
 
-    kv_heads, vectorized = k.shape[-2], rows.aligned(q, k, v, out)
-    group = heads // kv_heads
-    splits = _splits(planner.gpu, sequences * kv_heads, max_seqlen_k) if max_seqlen_q * group <= _MMA_M else 1
-    candidates, merges = planner.candidates(dtype=q.dtype, head_size=head_size)
-    variant = planner.select(candidates, {Trait.DECODE: longest * group <= _MMA_M}, aligned=vectorized)
-    warps = int(variant.params.get("Warps", 1))
-    block_m = warps * int(variant.params["WarpM"])
+    kv_heads, vectorized = k.shape[-2], rows.aligned(q, out) and kv_cache.aligned(k, v)
+    group, keys = heads // kv_heads, max(min(max_seqlen_k, left + longest), 1)
+    candidates, merges = planner.candidates(dtype=q.dtype, head_size=head_size, fp8_cache=k.dtype == kv_cache.FP8)
+    guesses = {trait: longest * group <= most for trait, most in _ROW_TRAITS.items()}
+    sizes, counts = {"heads": heads, "kv_heads": kv_heads}, {"queries": longest, "sequences": sequences, "keys": keys}
+    variant = planner.choose(candidates, guesses, sizes=sizes, counts=counts, aligned=vectorized)
+    block_m = _block_rows(variant)
     longest_tiles = ceil_div(longest * group, block_m)
     tiles = min(sequences * longest_tiles, tokens * group // block_m + sequences)  # see first_tile in the scheduler
+    splits, block = division = _divide_keys(planner, variant, tiles * kv_heads, keys, guesses[Trait.UP_TO_32_ROWS])
     fields = AttentionLayout(
         q=_strides(q),
         k=_strides(k),
         v=_strides(v),
         out=_strides(out),
+        k_descale=k_descale_strides,
+        v_descale=v_descale_strides,
         table_stride=block_table.strides[0] if block_table else 0,
         slopes_stride=slopes_stride,
         tokens=tokens,
@@ -188,8 +274,10 @@ def _plan(
         tiles=tiles,
         longest_tiles=longest_tiles,
         splits=splits,
-        left=_UNBOUNDED if left < 0 else min(left, _UNBOUNDED),
-        right=_UNBOUNDED if right < 0 else min(right, _UNBOUNDED),
+        least_turns=division.least_turns(tiles * kv_heads),
+        left=left,
+        right=right,
+        float_sinks=sinks is not None and sinks.dtype == "float32",
         scale=scale,
         softcap=softcap,
     )
@@ -197,25 +285,19 @@ def _plan(
     partial_out = planner.workspace((splits, *q.shape), "float32") if splits > 1 else None
     partial_stats = planner.workspace((splits, tokens, heads, 2), "float32") if splits > 1 else None
     results = (out, lse, partial_out, partial_stats)
-    arguments = (*results, q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_k, block_table, alibi_slopes, layout)
-    planned = [variant.launch((tiles * kv_heads, splits), warps * WARP, arguments)]
+    inputs = (q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_k, block_table, alibi_slopes, k_descale, v_descale, sinks)
+    planned = [_launch(variant, (tiles * kv_heads, splits), block.warps, (*results, *inputs, layout))]
     if partial_out:
-        shape = rows.spread(tokens * heads, max(rows.packs(out, vectorized) * _MERGE_LANES, WARP))
-        planned.append(planner.select(merges, aligned=vectorized).launch(*shape, (*results, cu_seqlens_q, layout)))
+        merge = planner.select(merges, aligned=vectorized)
+        planned.append(merge.launch(*_merge_shape(out, splits, vectorized), (*results, cu_seqlens_q, layout)))
     return planned
 
 
-def _splits(gpu: Gpu, unsplit_blocks: int, max_seqlen_k: int) -> int:
-    if max_seqlen_k <= _MOST_UNSPLIT_KEYS:
-        return 1
-    short, long = (
-        min(ceil_div(gpu.scaled(blocks), unsplit_blocks), ceil_div(max_seqlen_k, keys))
-        for blocks, keys in ((_SHORT_BLOCKS, _SHORT_KEYS), (_LONG_BLOCKS, _LONG_KEYS))
-    )
-    return min(max(short, long), _MOST_SPLITS)
-
-
-_AXES = {"dtype": Axis(HALVES), "head_size": Axis(_HEAD_SIZES, usual=(64, 128, 192, 256))}
+_AXES = {
+    "dtype": Axis(HALVES),
+    "head_size": Axis(HEAD_SIZES, usual=(64, 128, 192, 256)),
+    "fp8_cache": kv_cache.FP8_CACHE,
+}
 
 
 @operator(Spec(_plan, ["out", "lse"], _candidates, _AXES))
@@ -237,12 +319,16 @@ def flash_attn_varlen_func(
     block_table: Any = None,
     return_softmax_lse: bool = False,
     out: Any = None,
+    k_descale: Any = None,
+    v_descale: Any = None,
+    sinks: Any = None,
 ) -> Any:
     """Attention for prefill and decode together, over packed or paged keys and values.
 
     Args:
         q: (tokens, heads, head_size), the queries of all sequences one after another.
         k, v: (keys, kv_heads, head_size), or with `block_table` (pages, page_size, kv_heads, head_size).
+            They have the dtype of `q`, or are both float8_e4m3fn.
         max_seqlen_q, max_seqlen_k: upper bounds on a sequence's queries and keys, as integers on the host.
         cu_seqlens_q, cu_seqlens_k: int32, where each sequence starts, and then where the last one ends.
         seqused_k: int32, each sequence's number of keys. A paged cache needs it.
@@ -254,6 +340,8 @@ def flash_attn_varlen_func(
         block_table: int32, (sequences, most pages).
         return_softmax_lse: also return the log-sum-exp, as (heads, tokens).
         out: where to write the result instead of a new array.
+        k_descale, v_descale: float32 multipliers of FP8 `k` and `v`, which broadcast to (sequences, kv_heads).
+        sinks: (heads,), in float32 or the dtype of `q`: one more logit for each head, which has no value.
     """
     label = f"{_NAME}: q"
     shape = shape_of(q, label, 3)
@@ -263,8 +351,8 @@ def flash_attn_varlen_func(
     left, right = window_size or (-1, -1)
     out = empty(q, label) if out is None else out
     lse = empty(q, label, (shape[1], shape[0]), "float32") if return_softmax_lse else None
-    # Lengths that split alike share a plan. Otherwise each step of a decode would be planned anew.
-    max_seqlen_k = min(ceil_div(max_seqlen_k, _SHORT_KEYS) * _SHORT_KEYS, _MOST_SPLITS * _LONG_KEYS)
+    fine = min(ceil_div(max_seqlen_k, _FINE_KEYS) * _FINE_KEYS, _COARSE_KEYS)
+    max_seqlen_k = max(fine, min(max_seqlen_k, _MOST_KEYS) // _COARSE_KEYS * _COARSE_KEYS)
     scale = max(shape[2], 1) ** -0.5 if softmax_scale is None else softmax_scale
     flash_attn_varlen_func.run(
         q,
@@ -277,6 +365,9 @@ def flash_attn_varlen_func(
         seqused_k,
         block_table,
         alibi_slopes,
+        k_descale,
+        v_descale,
+        sinks,
         scale,
         softcap or 0.0,
         left,

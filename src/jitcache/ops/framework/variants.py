@@ -18,6 +18,9 @@ class Trait(enum.StrEnum):
 
     ALIGNED = "aligned"  # every row is whole 16-byte vectors
     DECODE = "decode"  # a sequence's queries for one KV head fit in the rows of one `mma`
+    UP_TO_4_ROWS = "up to 4 rows"  # of those queries
+    UP_TO_8_ROWS = "up to 8 rows"
+    UP_TO_32_ROWS = "up to 32 rows"
     UP_TO_128_EXPERTS = "up to 128 experts"
 
     # The tokens that share one matrix of weights. For experts this is an estimate, since only the GPU sees the routing.
