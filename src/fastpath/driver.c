@@ -5,12 +5,6 @@ enum { kDeviceOrdinal = 9 };  // CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
 
 Session session;
 
-static void replace(PyObject** slot, PyObject* object) {
-  PyObject* old = *slot;
-  *slot = Py_NewRef(object);
-  Py_XDECREF(old);
-}
-
 PyObject* start_session(PyObject* module, PyObject* arguments) {
   unsigned long long at[sizeof(Driver) / sizeof(void*)];
   PyObject *functions, *place, *default_stream, *stream_handle, *pointer_type, *config_type;
@@ -60,6 +54,7 @@ static bool device_without_arrays(const Origin* origin, int* device) {
   for (const Parameter* each = first; each < end; each++) {
     if (each->kind == kPointer && (*device = holder_of(origin->data + each->offset)) >= 0) return true;
   }
+  if (origin->has_fields) return false;  // Python tells their addresses from their numbers
   void* context;
   int current = 0;
   if (session.driver.get_context(&context) || (context && session.driver.get_device(&current))) return false;

@@ -10,7 +10,10 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "dlpack.h"
+
 enum { kMaxArguments = 64, kMaxBytes = 4096, kMaxRank = 8, kMaxDevices = 64, kTensorMapBytes = 128 };
+enum { kMaxPointers = kMaxBytes / 8 };
 
 // The result of an attempt. kDeclined leaves no exception set, and nothing launched.
 typedef enum { kRaised = -1, kDeclined, kDone } Outcome;
@@ -23,6 +26,12 @@ static inline Outcome decline(void) {
 
 static inline PyObject* call1(PyObject* function, PyObject* argument) {
   return PyObject_CallFunctionObjArgs(function, argument, NULL);
+}
+
+static inline void replace(PyObject** slot, PyObject* object) {
+  PyObject* old = *slot;
+  *slot = Py_NewRef(object);
+  Py_XDECREF(old);
 }
 
 // These two steal the reference. NULL, from a call that failed, gives -1 or false.
@@ -67,10 +76,11 @@ typedef struct {
 } Number;
 
 static inline int itemsize_of(const Array* array) { return (array->dtype & 0xff) / 8; }
+static inline bool is_complex(const Array* array) { return array->dtype >> 8 == kDLComplex; }
 
 // As `_dtype_bit` in fastpath.py. Each dtype that it has no code for gets the last bit.
 static inline uint64_t dtype_bit(const Array* array) {
-  const int code = array->dtype >> 8, itemsize = itemsize_of(array);
+  const int code = array->dtype >> 8, itemsize = itemsize_of(array) >> is_complex(array);
   return 1ull << (code < 15 && 0 < itemsize && itemsize <= 8 ? 4 * code + __builtin_ctz(itemsize) : 63);
 }
 
@@ -80,7 +90,7 @@ bool read_number(PyObject* object, Number* number);
 bool read_array(PyObject* object, bool with_layout, Array* array);
 PyObject* allocate_like(PyObject* object, const Array* like, Array* array);
 bool wants_gradient(PyObject* tensor);
-bool mark_written(PyObject* const* arguments, Py_ssize_t count, uint64_t written);
+bool mark_written(PyObject* const* values, Py_ssize_t count);
 bool is_traced(void);
 bool current_stream(ValueType library, int ordinal, void** stream);
 bool is_current_in(unsigned libraries, int ordinal, void* stream);
@@ -126,6 +136,9 @@ typedef struct {
 
 typedef enum { kPointer, kInteger, kHalf, kBfloat16, kFloat, kDouble, kBytes } Kind;
 
+// What a parameter of kBytes takes apart from bytes. All but the last two are as `Layout.form` says.
+typedef enum { kLeaf, kFields, kItems, kVector, kDim3, kWrapper, kAccessor, kComplex64, kComplex128 } Form;
+
 // These three are packed by fastpath.py.
 typedef struct {
   void* attributes;
@@ -133,18 +146,23 @@ typedef struct {
   uint32_t attribute_count, multiple[3];
 } Approval;
 
+// A kernel's parameter, or a field of one.
 typedef struct {
   int32_t kind, size, alignment, offset;
-  uint64_t dtypes;  // those that a pointer takes, each as its dtype_bit
+  uint64_t dtypes;  // those that a pointer or an accessor takes, each as its dtype_bit
   int64_t least, most;
+  PyObject* name;
+  int32_t form;
+  int32_t to_fields, field_count;  // its fields start this many Parameters after it
+  int32_t length;                  // of a C array, whose one field is its element
 } Parameter;
 
 typedef struct {
   void *function, *context;
   int32_t device;  // the driver's handle
   int32_t max_threads, max_shared_bytes, count;
-  uint64_t written;  // a bit for each pointer that is not const
-  Parameter parameters[];
+  uint8_t written[kMaxPointers / 8];  // a bit for each 8 bytes of arguments: the kernel may write through that pointer
+  Parameter parameters[];             // `count` of the kernel's, and then their fields
 } Loaded;
 
 // What a call's arguments tell of where it runs.
@@ -153,6 +171,7 @@ typedef struct {
   unsigned libraries;    // of all the arrays
   const Loaded* loaded;  // with `data`, a kernel's packed arguments
   const char* data;
+  bool has_fields;  // a struct was given field by field
 } Origin;
 
 PyObject* start_session(PyObject* module, PyObject* arguments);
@@ -162,6 +181,19 @@ bool place(PyObject* function, PyObject* const* arguments, Py_ssize_t count, con
            void** stream);
 Outcome launch(const Loaded* loaded, const LaunchConfig* config, char* data, PyObject* function);
 PyObject* tuple_of(PyObject* const* items, Py_ssize_t count);
+
+// arguments.c
+
+// A kernel's arguments, as the driver takes them.
+typedef struct {
+  _Alignas(16) char data[kMaxBytes];
+  Origin origin;
+  int written_count;
+  PyObject* written[kMaxPointers];  // owned, since another thread may take one out of its dict during the launch
+} Packed;
+
+bool pack(const Loaded* loaded, PyObject* const* arguments, Py_ssize_t count, Packed* packed);
+void release(Packed* packed);
 
 // kernel.c and plans.c
 

@@ -1,8 +1,6 @@
 // The base of `Kernel`: kernel[grid, block](*arguments), checked against the signature.
 #include "fastpath.h"
 
-#include <math.h>
-
 enum { kPerThreadStream = 2 };  // CU_STREAM_PER_THREAD. 0 and 1 are the legacy default stream.
 enum { kPlainFields = 4 };      // those of Python's LaunchConfig that come before its modes
 
@@ -74,100 +72,21 @@ static bool read_modes(PyObject* given, PyObject* function, LaunchConfig* config
          grid[1] % approval.multiple[1] == 0 && grid[2] % approval.multiple[2] == 0;
 }
 
-static bool pack_pointer(const Parameter* parameter, PyObject* value, Origin* origin, uint64_t* address) {
-  *address = 0;
-  if (value == Py_None) return true;
-  const bool unchecked = (PyObject*)Py_TYPE(value) == session.pointer_type;
-  const bool any_dtype = unchecked && PyTuple_GetItem(value, 1) == Py_False;
-  if (unchecked && PyLong_CheckExact(value = PyTuple_GetItem(value, 0))) {
-    *address = PyLong_AsUnsignedLongLong(value);
-    return !PyErr_Occurred();
-  }
-  Array later, *array = origin->first.library ? &later : &origin->first;
-  if (!read_array(value, false, array) || array->device != origin->first.device) return false;
-  origin->libraries |= array->library;
-  *address = array->address;
-  return (any_dtype || parameter->dtypes & dtype_bit(array)) && (unchecked || array->contiguous) &&
-         array->address % parameter->alignment == 0;
-}
-
-// These two round to the nearest even, and return whether a finite value stayed finite.
-static bool to_half(double value, uint16_t* bits) {
-  const double magnitude = fmin(fabs(value), 0x1p16);
-  const int exponent = magnitude < 0x1p-14 ? -14 : ilogb(magnitude);
-  const int rounded = ((exponent + 14) << 10) + (int)nearbyint(ldexp(magnitude, 10 - exponent));  // with the leading 1
-  *bits = (signbit(value) ? 0x8000 : 0) | rounded;
-  return rounded < 0x7c00 || isinf(value);
-}
-
-static bool to_bfloat16(double value, uint16_t* bits) {
-  const float single = value;
-  uint32_t word;
-  memcpy(&word, &single, sizeof word);
-  *bits = (word + 0x7fff + (word >> 16 & 1)) >> 16;
-  return (*bits & 0x7fff) < 0x7f80 || isinf(value);
-}
-
-static bool pack_number(const Parameter* parameter, PyObject* value, void* out) {
-  Number number;
-  if (!read_number(value, &number)) return false;
-  switch (parameter->kind) {
-    case kInteger:
-      *(int64_t*)out = number.integer;  // little-endian, into a slot of 16 bytes
-      return number.type != kReal && parameter->least <= number.integer && number.integer <= parameter->most;
-    case kHalf:
-      return !isnan(number.real) && to_half(number.real, out);
-    case kBfloat16:
-      return !isnan(number.real) && to_bfloat16(number.real, out);
-    case kFloat:
-      *(float*)out = number.real;
-      return isfinite(*(float*)out) || !isfinite(number.real);
-    default:
-      *(double*)out = number.real;
-      return true;
-  }
-}
-
-static bool pack_bytes(const Parameter* parameter, PyObject* value, void* out) {
-  const void* tensor_map = parameter->size == kTensorMapBytes ? tensor_map_of(value) : NULL;
-  if (tensor_map) return memcpy(out, tensor_map, kTensorMapBytes);
-  if (PyErr_Occurred()) return false;
-  Py_buffer buffer;
-  if (!PyBytes_CheckExact(value) && type_of(value) != kStruct) return false;
-  if (PyObject_GetBuffer(value, &buffer, PyBUF_SIMPLE)) return false;
-  const bool fits = buffer.len == parameter->size;
-  if (fits) memcpy(out, buffer.buf, buffer.len);
-  PyBuffer_Release(&buffer);
-  return fits;
-}
-
-static bool pack(const Loaded* loaded, PyObject* const* arguments, Py_ssize_t count, Origin* origin, char* data) {
-  if (count != loaded->count) return false;
-  for (Py_ssize_t i = 0; i < count; i++) {
-    const Parameter* parameter = loaded->parameters + i;
-    void* out = data + parameter->offset;
-    const bool packed = parameter->kind == kPointer ? pack_pointer(parameter, arguments[i], origin, out)
-                        : parameter->kind == kBytes ? pack_bytes(parameter, arguments[i], out)
-                                                    : pack_number(parameter, arguments[i], out);
-    if (!packed) return false;
-  }
-  return true;
-}
-
 // The device is not known until the arguments are read, so they are read for the likeliest one, `expected`.
 static Outcome launch_on(Kernel* self, int expected, PyObject* given, PyObject* const* arguments, Py_ssize_t count,
                          int* device) {
   PyObject *record = Py_NewRef(self->records[expected]), *function = Py_NewRef(self->functions[expected]);
   const Loaded* loaded = (const Loaded*)PyBytes_AsString(record);
-  _Alignas(16) char data[kMaxBytes];
+  Packed packed;
+  const Origin* origin = &packed.origin;
   LaunchConfig config = {0};
-  Origin origin = {.loaded = loaded, .data = data};
-  const bool fine = !is_traced() && pack(loaded, arguments, count, &origin, data) &&
-                    place(function, arguments, count, &origin, device, &config.stream) && *device == expected &&
-                    read_config(given, loaded, &origin, *device, &config) &&
+  const bool fine = pack(loaded, arguments, count, &packed) && !is_traced() &&
+                    place(function, arguments, count, origin, device, &config.stream) && *device == expected &&
+                    read_config(given, loaded, origin, *device, &config) &&
                     (!(has_modes(given) || self->is_bound) || read_modes(given, function, &config));
-  Outcome outcome = fine ? launch(loaded, &config, data, function) : decline();
-  if (outcome == kDone && !mark_written(arguments, count, loaded->written)) outcome = kRaised;
+  Outcome outcome = fine ? launch(loaded, &config, packed.data, function) : decline();
+  if (outcome == kDone && !mark_written(packed.written, packed.written_count)) outcome = kRaised;
+  release(&packed);
   Py_DECREF(record);
   Py_DECREF(function);
   return outcome;
@@ -212,9 +131,10 @@ static PyObject* register_function(Kernel* self, PyObject* arguments) {
   self->is_bound |= is_bound;
   if (self->generation != session.generation) forget(self);
   self->generation = session.generation;
-  if (0 <= device && device < kMaxDevices && !self->records[device]) {
-    self->records[device] = Py_NewRef(record);
-    self->functions[device] = Py_NewRef(function);
+  if (0 <= device && device < kMaxDevices &&
+      self->records[device] != record) {  // a later one may know more of its structs
+    replace(self->records + device, record);
+    replace(self->functions + device, function);
     self->last_device = device;
   }
   Py_RETURN_NONE;

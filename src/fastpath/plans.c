@@ -136,7 +136,12 @@ static Outcome replay_launches(Plans* self, PyObject* plan, PyObject* workspaces
   for (Py_ssize_t i = 0; outcome == kDone && i < PyTuple_Size(launches); i++) {
     outcome = replay_launch(PyTuple_GetItem(launches, i), print);
   }
-  return outcome == kDone && !mark_written(arguments, count, self->written) ? kRaised : outcome;
+  PyObject* written[kMaxOperands];
+  Py_ssize_t found = 0;
+  for (Py_ssize_t i = 0; i < count; i++) {
+    if (self->written >> i & 1) written[found++] = arguments[i];
+  }
+  return outcome == kDone && !mark_written(written, found) ? kRaised : outcome;
 }
 
 static Outcome replay_plan(Plans* self, PyObject* const* arguments, Py_ssize_t count, PyObject** result) {

@@ -1,8 +1,6 @@
 // Read torch tensors, CuPy arrays and NumPy scalars, without linking to any of those types.
 #include "fastpath.h"
 
-#include "dlpack.h"
-
 static PyObject* types;        // a dict from each exact type that Python has registered to its ValueType
 static PyObject* tensor_maps;  // a dict from each type of CUtensorMap to a function that gives one's address
 static PyTypeObject* last_type;
@@ -10,7 +8,7 @@ static ValueType last_value_type;
 
 static struct {
   const DLPackExchangeAPI* api;
-  PyCFunction is_neg, storage_offset, storage, storage_bytes;  // called without the interpreter's dispatch
+  PyCFunction is_neg, is_conj, storage_offset, storage, storage_bytes;  // called without the interpreter's dispatch
   PyObject *is_grad_enabled, *increment_version, *empty_like;
 } torch;
 
@@ -51,13 +49,14 @@ static int to_plain_method(PyObject* bound, void* method) {
   return 0;
 }
 
-// (type, the exchange capsule, four bound methods, three functions). What these replace is kept: a launch may be using it.
+// (type, the exchange capsule, five bound methods, three functions). What these replace is kept: a launch may be using it.
 PyObject* register_torch(PyObject* module, PyObject* arguments) {
   PyObject *type, *capsule;
   __typeof__(torch) given;
-  if (!PyArg_ParseTuple(arguments, "OO(O&O&O&O&)(OOO)", &type, &capsule, to_plain_method, &given.is_neg,
-                        to_plain_method, &given.storage_offset, to_plain_method, &given.storage, to_plain_method,
-                        &given.storage_bytes, &given.is_grad_enabled, &given.increment_version, &given.empty_like)) {
+  if (!PyArg_ParseTuple(arguments, "OO(O&O&O&O&O&)(OOO)", &type, &capsule, to_plain_method, &given.is_neg,
+                        to_plain_method, &given.is_conj, to_plain_method, &given.storage_offset, to_plain_method,
+                        &given.storage, to_plain_method, &given.storage_bytes, &given.is_grad_enabled,
+                        &given.increment_version, &given.empty_like)) {
     return NULL;
   }
   if (!(given.api = PyCapsule_GetPointer(capsule, "dlpack_exchange_api"))) return NULL;
@@ -156,7 +155,7 @@ static bool view_torch(PyObject* object, Array* array) {
   DLTensor tensor;
   if (torch.api->view(object, &tensor)) return false;
   // A tensor without memory has a null pointer.
-  if (!tensor.data || tensor.code == kDLComplex || tensor.lanes != 1 || tensor.ndim > kMaxRank) return false;
+  if (!tensor.data || tensor.lanes != 1 || tensor.ndim > kMaxRank) return false;
   if (tensor.device_type != kDLCUDA && session.place == Py_None) return false;
   array->device = tensor.device_type == kDLCUDA ? tensor.device_id : -1;
   array->dtype = tensor.code << 8 | tensor.bits;
@@ -173,7 +172,8 @@ static bool view_torch(PyObject* object, Array* array) {
 }
 
 static bool read_torch(PyObject* object, Array* array) {
-  return take_is(torch.is_neg(object, NULL), Py_False) && view_torch(object, array) && fits_its_storage(object, array);
+  return take_is(torch.is_neg(object, NULL), Py_False) && view_torch(object, array) &&
+         (!is_complex(array) || take_is(torch.is_conj(object, NULL), Py_False)) && fits_its_storage(object, array);
 }
 
 // A new tensor like `object`, which `like` describes, or NULL. Only a dense one on a GPU is this simple.
@@ -243,14 +243,11 @@ bool is_traced(void) {
 }
 
 // So that autograd notices if it had saved one of them.
-bool mark_written(PyObject* const* arguments, Py_ssize_t count, uint64_t written) {
-  PyObject* tensors[kMaxArguments];
+bool mark_written(PyObject* const* values, Py_ssize_t count) {
+  PyObject* tensors[kMaxPointers];
   Py_ssize_t found = 0;
   for (Py_ssize_t i = 0; i < count; i++) {
-    if (!(written >> i & 1)) continue;
-    PyObject* value = arguments[i];
-    if ((PyObject*)Py_TYPE(value) == session.pointer_type) value = PyTuple_GetItem(value, 0);
-    if (!PyLong_CheckExact(value) && type_of(value) == kTorch) tensors[found++] = value;
+    if (type_of(values[i]) == kTorch) tensors[found++] = values[i];
   }
   if (!found) return true;
   PyObject* tuple = tuple_of(tensors, found);

@@ -38,6 +38,11 @@ def name_of(value: object) -> str | None:
     return _BY_SPELLING.get(text.removeprefix("torch.").removeprefix("std::"))
 
 
+def itemsize(name: str) -> int:
+    """The size of an element, also of a complex one."""
+    return ITEMSIZE.get(name) or int(name.removeprefix("complex")) // 8
+
+
 def cpp_type(name: str) -> str:
     return _TYPES[name][1][0]
 

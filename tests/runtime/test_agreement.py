@@ -1,7 +1,11 @@
 """Once C has a launch registered, it accepts, refuses and delivers just what Python does."""
 
+import collections
 import ctypes
+import functools
+import itertools
 import math
+import operator
 import types
 from unittest import mock
 
@@ -173,6 +177,72 @@ def test_on_the_rounding_of_16_bit_floats(device, users_kernel):
         assert agree(lambda: kernel[1, 1](*right), lambda: kernel[1, 1](*right[:12], value, value, right[14]))
 
     check()
+
+
+EVERY_FIELD = """
+    #include <torch/extension.h>
+    #include <ATen/cuda/detail/TensorInfo.cuh>
+    struct Base { float* out; const float4* packs; bool flag; };
+    struct __attribute__((packed)) Tight { signed char i8; double d; unsigned short u16; c10::BFloat16 b; };
+    struct Params : Base {
+      Tight tight; c10::Half h[2]; dim3 size; c10::complex<float> z; const c10::complex<float>* zs;
+      at::PackedTensorAccessor64<const float, 2> wide; struct {} tag; size_t u64;
+    };
+    __global__ void k(Params p, at::PackedTensorAccessor32<float, 2> narrow, at::cuda::detail::TensorInfo<float, unsigned> info,
+                      c10::complex<double> z, float2 pair) { *p.out = narrow[0][0] = 0; }
+"""
+ABSENT = object()
+CONTAINERS = [(), (1,), [1, 2], (1, 2.5), torch.Size([1, 2, 3]), (1, 2, 3, 4), {}, {...: 0}, {...: 1}, {...: False}]
+CONTAINERS += [{"x": 1, "y": 2}, {"x": 1, ...: 0}, {"w": 1, ...: 0}, collections.namedtuple("Pair", "y x")(1, 2)]
+CONTAINERS += [collections.OrderedDict(y=1, x=2), complex(1e39, 0), complex(0.1, math.nan), ABSENT, ABSENT]
+LAYOUTS = [
+    *(lambda x, shape=shape: x[:1, :1].expand(shape) for shape in ((2**16, 2**15), (2**31 - 1, 1), (2**16, 2**16))),
+    *(lambda x, step=step: x.as_strided((1, 2), (step, 1)) for step in (0, 2**31 - 1, 2**31, 2**32)),
+    lambda x: x[:, :0],
+    lambda x: pointer(x.view(torch.int32), check_dtype=False),
+]
+
+
+def places(value, path=()):
+    """The path to each value in nested dicts and lists."""
+    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    return [path] * bool(path) + [each for key, item in items for each in places(item, (*path, key))]
+
+
+def with_change(value, path, new):
+    if not path:
+        return new
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    changed = {key: with_change(item, path[1:], new) if key == path[0] else item for key, item in items}
+    kept = {key: item for key, item in changed.items() if item is not ABSENT}
+    return kept if isinstance(value, dict) else list(kept.values())
+
+
+@on(STANDIN)
+def test_on_every_field_of_a_struct_and_on_accessors(device):
+    kernel, x, out = jitcache.from_source(EVERY_FIELD), device.put(torch.zeros(8, 8)), device.put(torch.zeros(8, 8))
+    tight = {"i8": 1, "d": 0.5, "u16": 1, "b": 0.5}
+    params = {"out": out, "packs": x, "flag": True, "tight": tight, "h": [0.5, 1], "size": [2, 3], "z": 1j}
+    params |= {"zs": x.view(torch.complex64), "wide": x, "u64": 1}
+    right, in_c = [params, out, x, 2, [1, 2]], []
+    arrays = [make(x) for make in ARRAYS + LAYOUTS]
+    assert agree(lambda: kernel[1, 1](*right), lambda: kernel[1, 1](*right))
+
+    @settings(max_examples=500)
+    @given(st.data(), st.sampled_from(places(right)), st.sampled_from([{}, {}, {...: 0}, {"other": 1}]))
+    def check(data, path, more):
+        old = functools.reduce(operator.getitem, path, right)
+        near = arrays if torch.is_tensor(old) else CONTAINERS if isinstance(old, dict | list) else INTEGERS + FLOATS
+        choices = data.draw(st.sampled_from([near, near, CONTAINERS, OTHERS]))
+        new = choices[data.draw(st.integers(0, len(choices) - 1))]
+        arguments = with_change([params | more, *right[1:]], path, new)
+        in_c.append(agree(lambda: kernel[1, 1](*right), lambda: kernel[1, 1](*arguments)))
+
+    check()
+    assert sum(in_c) > 50
+    for position, each in itertools.product((1, 2), arrays):
+        arguments = with_change(right, (position,), each)
+        agree(lambda: kernel[1, 1](*right), lambda arguments=arguments: kernel[1, 1](*arguments))
 
 
 @on(STANDIN)

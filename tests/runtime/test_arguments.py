@@ -72,9 +72,9 @@ def test_a_number_is_no_struct_but_for_a_complex_one_of_its_own_type(device):
     kernel[1, 1](out, np.complex64(5 + 2j), bytes(8))
     assert out.item() == 3
     for number in (np.float64(1), np.int64(1), ctypes.c_double(1), 1.0):
-        with pytest.raises(ArgumentError, match=r"argument 2 .* needs a ctypes structure"):
+        with pytest.raises(ArgumentError, match=r"argument 2 .* needs a tuple or a list"):
             kernel[1, 1](out, number, bytes(8))
-    with pytest.raises(ArgumentError, match=r"argument 3 .* needs a ctypes structure"):
+    with pytest.raises(ArgumentError, match=r"argument 3 .* needs a tuple or a list"):
         kernel[1, 1](out, bytes(8), np.complex64(1))
 
 

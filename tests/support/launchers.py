@@ -4,6 +4,7 @@ import contextlib
 import threading
 
 from jitcache import counters
+from jitcache.runtime import fastpath
 from jitcache.runtime.function import Function
 from jitcache.runtime.kernel import Kernel
 
@@ -40,3 +41,11 @@ def only_in_c():
     before = python_launches()
     yield
     assert python_launches() == before, "a launch fell back to Python"
+
+
+def twice(launch):
+    """Launch in Python, and then in C."""
+    launch()
+    if fastpath.available:
+        with only_in_c():
+            launch()

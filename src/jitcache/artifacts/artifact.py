@@ -2,12 +2,15 @@
 
 import json
 import zlib
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitcache import dtypes
 from jitcache.cache.entry import MAX_BYTES, MODULE, DamagedError, Entry
 from jitcache.compiler.signature import Parameter, Signature, Variable
 from jitcache.compiler.target import Target
+
+if TYPE_CHECKING:
+    from jitcache.compiler.layout import Layout
 
 RESOURCES = ("registers", "shared_bytes", "local_bytes")
 
@@ -50,6 +53,13 @@ class Metadata(NamedTuple):
     @property
     def compiler(self) -> str:
         return "NVRTC {}.{}".format(*self.nvrtc)
+
+
+class Structs(NamedTuple):
+    """What an entry says of the structs that its kernel takes by value. Each list has an item for each parameter."""
+
+    layouts: list["Layout | None"]
+    read_only: list[frozenset[int]]  # the offsets of the pointers that are not const, but are never written through
 
 
 class Artifact:
@@ -121,6 +131,28 @@ def variables_of(artifact: Artifact) -> dict[str, Variable]:
     }
 
 
+def structs_of(artifact: Artifact) -> Structs | None:
+    """None if the kernel takes no struct, or if its entry does not describe them."""
+    metadata = artifact._entry.metadata
+    stored = metadata if artifact._kernel is None else metadata["kernels"][artifact._kernel]
+    if "layouts" not in stored:
+        return None
+    rows = zip(stored["layouts"], stored["read_only"], artifact.signature, strict=True)
+    layouts = [None if row is None else _layout(row, each.size * each.is_struct) for row, _, each in rows]
+    return Structs(layouts, list(map(frozenset, stored["read_only"])))
+
+
+def variable_layout(artifact: Artifact, name: str) -> "Layout | None":
+    row = artifact._entry.metadata.get("variable_layouts", {}).get(name)
+    return None if row is None else _layout(row, variables_of(artifact)[name].size)
+
+
+def _layout(row: list[Any], size: int) -> "Layout":
+    from jitcache.compiler.layout import Layout
+
+    return Layout.from_row(row, size)
+
+
 def sources(entry: Entry) -> dict[str, str]:
     """What the compiler saw, by file name: the main file first, then its headers."""
     return dict(json.loads(_inflate(entry.blobs[2])))
@@ -134,7 +166,12 @@ def validate(entry: Entry) -> None:
             whole &= all(_is_well_typed(Metadata.of(entry, name)) for name in entry.metadata["kernels"].keys())  # noqa: SIM118
             whole &= all(tuple(map(type, row)) == _VARIABLE_TYPES for row in entry.metadata["variables"].values())
             whole &= all(each in _ELEMENTS for each in entry.metadata.get("variable_elements", {}).values())
-    except (KeyError, TypeError, ValueError, AttributeError):
+        artifact = Artifact(entry, "")
+        for kernel in kernels_of(artifact):
+            structs_of(kernel)
+        for name in entry.metadata.get("variable_layouts", ()):
+            variable_layout(artifact, name)
+    except (KeyError, TypeError, ValueError, AttributeError, RecursionError):
         whole = False
     if not whole:
         raise DamagedError(f"its metadata does not describe a {entry.key.kind}")

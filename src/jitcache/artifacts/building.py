@@ -60,6 +60,8 @@ def _to_entry(key: Key, source: Source, wanted: Target, choice: Choice, compiled
         variables = {name: [*each[:3], list(each.shape), each.const] for name, each in compiled.variables.items()}
         elements = {name: each.element for name, each in compiled.variables.items()}
         metadata |= {"kernels": kernels, "variables": variables, "variable_elements": elements}
+        if compiled.variable_layouts:
+            metadata["variable_layouts"] = {name: each.to_row() for name, each in compiled.variable_layouts.items()}
     else:
         metadata |= kernels[source.entry]
     texts = json.dumps(list(source.unit.files.items()))
@@ -69,9 +71,11 @@ def _to_entry(key: Key, source: Source, wanted: Target, choice: Choice, compiled
 def _describe(kernel: CompiledKernel, image: bytes) -> dict[str, object]:
     """The fields of `Metadata` that each kernel of a module has for itself."""
     info = cubin.kernel_info(image, kernel.symbol) if image else None
+    structs = {"layouts": [each and each.to_row() for each in kernel.layouts], "read_only": list(kernel.read_only)}
     return {
         "symbol": kernel.symbol,
         "signature": [list(parameter[:-1]) for parameter in kernel.signature],
         "resources": {name: getattr(info, name) for name in RESOURCES if info},
         "elements": [parameter.element for parameter in kernel.signature],
+        **(structs if kernel.layouts else {}),
     }

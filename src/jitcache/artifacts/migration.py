@@ -123,6 +123,14 @@ class Predecessors:
         return (family, sm) in self._successors or (keys.request(source, Target(sm)), sm) in self._successors
 
 
+def with_layouts(source: Source) -> Source:
+    """The same source under another key, for when its own entry is from a release that stored no struct's layout."""
+    marker = ("-Djc_layouts",)
+    return source._replace(
+        options=source.options + marker, call=source.call._replace(options=source.call.options + marker)
+    )
+
+
 def declared_element(parameter: Parameter, metadata: Metadata, entry: Entry) -> str:
     """Guess a struct's element for an entry that stores none, from the names of CUDA's vector types.
 

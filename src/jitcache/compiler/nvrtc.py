@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from jitcache import log
 from jitcache.compiler import diagnostics, implicit, libraries, pool
 from jitcache.compiler.choice import Choice
+from jitcache.compiler.toolchain import Toolchain
 from jitcache.errors import CompileError
 from jitcache.templates import includes, scan
-from jitcache.templates.options import wants_line_info
+from jitcache.templates.options import wants_debugging, wants_line_info
 from jitcache.templates.template import Source
 from jitcache.templates.text import decode, encode
 from jitcache.wording import byte_size, indented, printable
@@ -35,6 +36,23 @@ class Program(NamedTuple):
     cubin: bytes
     ptx: bytes
     lowered: list[str]  # the mangled name of each name expression
+
+
+class _Debugging(NamedTuple):
+    """An NVRTC with workers of its own. After one compile with `-G`, a process optimises all later ones less."""
+
+    toolchain: Toolchain
+
+    @property
+    def library(self) -> str:
+        return self.toolchain.library
+
+    @property
+    def binding(self) -> tuple[str, ...]:
+        return self.toolchain.binding
+
+    def __str__(self) -> str:
+        return str(self.toolchain)
 
 
 def compile_program(source: Source, choice: Choice, subject: str, prelude: str, expressions: Sequence[str]) -> Program:
@@ -84,7 +102,8 @@ def _ask(
         [encode(option) for option in options],
         [encode(expression) for expression in expressions],
     )
-    return pool.ask(choice.toolchain, request, f"compiling {subject}")
+    compiler = _Debugging(choice.toolchain) if wants_debugging(source.options) else choice.toolchain
+    return pool.ask(compiler, request, f"compiling {subject}")
 
 
 def _marked_files(source: Source) -> dict[str, str]:

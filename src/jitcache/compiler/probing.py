@@ -3,15 +3,23 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jitcache.compiler import nvrtc, signature, symbols
+from jitcache import log
+from jitcache.compiler import constants, nvrtc, signature, symbols
 from jitcache.compiler.choice import Choice
-from jitcache.compiler.signature import Signature, Variable
+from jitcache.compiler.layout import Layout
+from jitcache.compiler.signature import Parameter, Signature, Variable
+from jitcache.errors import CompileError
+from jitcache.templates import builtin
 from jitcache.templates.template import EVERY_KERNEL, Source
 
 
 class CompiledKernel(NamedTuple):
     symbol: str
     signature: Signature
+    layouts: Sequence[Layout | None] = ()  # for each parameter, if any is a struct and its fields are known
+    read_only: Sequence[
+        list[int]
+    ] = ()  # likewise, the offsets of the pointers in it that the kernel never writes through
 
 
 class Compiled(NamedTuple):
@@ -19,9 +27,45 @@ class Compiled(NamedTuple):
     ptx: bytes
     kernels: dict[str, CompiledKernel]  # by entry
     variables: dict[str, Variable]
+    variable_layouts: dict[str, Layout]
 
 
 def compile_source(source: Source, choice: Choice, subject: str) -> Compiled:
+    compiled = _compile_entries(source, choice, subject)
+    if source.entry.startswith(builtin.NAMESPACE):  # an operator packs its own structs
+        return compiled
+    try:
+        return _with_layouts(compiled, source, choice, subject)
+    except (CompileError, ValueError) as error:
+        log.warning(f"the structs of {subject} can be given only as bytes, since their fields are not known: {error}")
+        return compiled
+
+
+def _with_layouts(compiled: Compiled, source: Source, choice: Choice, subject: str) -> Compiled:
+    kernels = {name: each for name, each in compiled.kernels.items() if any(one.is_struct for one in each.signature)}
+    variables = {name: each for name, each in compiled.variables.items() if each.kind == "struct" and not each.const}
+    if not (kernels or variables):
+        return compiled
+    from jitcache.compiler import dataflow, reflection
+
+    subjects = [reflection.Subject.of_kernel(name, each.signature) for name, each in kernels.items()]
+    subjects += [reflection.Subject.of_variable(name, each.size) for name, each in variables.items()]
+    found = iter(reflection.layouts(source, choice, subject, subjects))
+    ptx = compiled.ptx.decode(errors="replace")
+    for name, kernel in kernels.items():
+        layouts = [_as_declared(*each) for each in zip(next(found), kernel.signature, strict=True)]
+        pointers = [[at for at, one in each.pointers() if not one.const] if each else [] for each in layouts]
+        kernels[name] = kernel._replace(layouts=layouts, read_only=dataflow.never_written(ptx, kernel.symbol, pointers))
+    of_variables = {name: layout for name, (layout,) in zip(variables, found, strict=True) if layout}
+    return compiled._replace(kernels=compiled.kernels | kernels, variable_layouts=of_variables)
+
+
+def _as_declared(layout: Layout | None, parameter: Parameter) -> Layout | None:
+    """Give a parameter's layout what only the signature knows, such as that it is a complex number."""
+    return layout and layout._replace(parameter=parameter._replace(size=layout.parameter.size))
+
+
+def _compile_entries(source: Source, choice: Choice, subject: str) -> Compiled:
     if not source.entries:
         return _compile(source, choice, subject, [source.entry], [])
     # A probe needs a name, and some are known only after a first pass. NVRTC has no way to list them sooner.
@@ -36,7 +80,9 @@ def compile_source(source: Source, choice: Choice, subject: str) -> Compiled:
 def _compile(
     source: Source, choice: Choice, subject: str, entries: Sequence[str], variables: Sequence[str]
 ) -> Compiled:
-    expressions = [each for entry in entries for each in (entry, signature.expression(entry))]
+    epilogue, functions = constants.probes(entries)
+    source = source._replace(unit=source.unit._replace(text=source.unit.text + epilogue))
+    expressions = [each for function in functions for each in (function, signature.expression(function))]
     expressions += [each for name in variables for each in (f"&{name}", signature.variable_expression(name))]
     cubin, ptx, lowered = nvrtc.compile_program(source, choice, subject, signature.PRELUDE, expressions)
     probed = list(zip(lowered[::2], lowered[1::2], strict=True))
@@ -46,7 +92,7 @@ def _compile(
         names = [each.parameters for each in declared if _function_name(each.name) == _function_name(entry)]
         kernels[entry] = CompiledKernel(symbol, signature.decode(probe, names))
     described = [signature.decode_variable(*each) for each in probed[len(entries) :]]
-    return Compiled(cubin, ptx, kernels, dict(zip(variables, described, strict=True)))
+    return Compiled(cubin, ptx, kernels, dict(zip(variables, described, strict=True)), {})
 
 
 def _function_name(entry: str) -> str:

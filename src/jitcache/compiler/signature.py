@@ -4,13 +4,14 @@ The probe turns each parameter's type, or a variable's, into five integers, and 
 a variable. They can be read out of that variable's mangled name without a demangler.
 """
 
+import math
 import re
 from typing import NamedTuple
 
 from jitcache import dtypes
 
 # By position, the code that the probe gives each type. Anything else is a struct.
-_KINDS = {
+KINDS = {
     "struct": (),
     "void": ("void",),
     "bool": ("bool",),
@@ -37,8 +38,8 @@ _FP8_VECTORS = {
     for form, kind in (("e4m3", "float8_e4m3fn"), ("e5m2", "float8_e5m2"))
     for size in (2, 4)
 }
-_CODES = {spelling: code for code, spellings in enumerate(_KINDS.values()) for spelling in spellings}
-_CODES |= {spelling: _VECTOR + list(_KINDS).index(kind) for spelling, kind in _FP8_VECTORS.items()}
+_CODES = {spelling: code for code, spellings in enumerate(KINDS.values()) for spelling in spellings}
+_CODES |= {spelling: _VECTOR + list(KINDS).index(kind) for spelling, kind in _FP8_VECTORS.items()}
 _PLACEHOLDERS = {
     "KINDS": "\n".join(f"template <> struct jc_kind<{each}> : jc_is<{code}> {{}};" for each, code in _CODES.items()),
     "VECTOR": _VECTOR,
@@ -96,8 +97,11 @@ template <class jc_t> struct jc_aggregate<jc_t, BYTE>  // uchar4 holds numbers, 
     : jc_is<jc_vector<jc_t>::jc_value <= VECTOR + BYTE ? jc_vector<jc_t>::jc_value : 0> {};
 template <class jc_t, bool = __is_aggregate(jc_t)> struct jc_fields : jc_class<jc_t> {};
 template <class jc_t> struct jc_fields<jc_t, true> : jc_aggregate<jc_t> {};
+template <class jc_t, class = void> struct jc_tagged : jc_fields<jc_t> {};  // c10::Half and its like name their dtype
+template <class jc_t> struct jc_tagged<jc_t, typename jc_if<
+    sizeof(jc_t) <= 2 && jc_kind<typename jc_t::jc_dtype>::jc_value>::jc_type> : jc_kind<typename jc_t::jc_dtype> {};
 template <class jc_t> struct jc_struct<jc_t, typename jc_if<__is_class(jc_t) && sizeof(jc_t)>::jc_type>
-    : jc_fields<jc_t> {};
+    : jc_tagged<jc_t> {};
 template <class jc_t, class = void> struct jc_alignment : jc_is<1> {};
 template <class jc_t> struct jc_alignment<jc_t, decltype(void(sizeof(jc_t)))> : jc_is<alignof(jc_t)> {};
 template <unsigned...> struct jc_row {};
@@ -149,6 +153,11 @@ class Parameter(NamedTuple):
             return f"{'const ' * self.const}{base}*"
         return f"struct[{self.size} bytes]" if self.kind == "struct" else base
 
+    @property
+    def is_struct(self) -> bool:
+        """Whether it is a struct that is passed by value."""
+        return self.kind == "struct" and not self.pointer
+
     def __str__(self) -> str:
         return f"{self.type} {self.name}".rstrip()
 
@@ -169,6 +178,10 @@ class Variable(NamedTuple):
     element: str = ""  # as a `Parameter`'s
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+    @property
     def type(self) -> str:
         base = dtypes.cpp_type(self.kind) if self.kind in dtypes.ITEMSIZE else self.kind
         element = f"struct[{self.itemsize} bytes]" if self.kind == "struct" else base
@@ -177,6 +190,10 @@ class Variable(NamedTuple):
 
 def expression(entry: str) -> str:
     return f"&jc_probe::jc_signature<decltype(jc_probe::jc_rows(&{entry}))>"
+
+
+def type_expression(name: str) -> str:
+    return f"&jc_probe::jc_signature<decltype(jc_probe::jc_rows((void (*)({name}))0))>"
 
 
 def variable_expression(name: str) -> str:
@@ -199,7 +216,7 @@ def decode_variable(symbol: str, mangled: str) -> Variable:
 
 
 def _kind(code: int) -> str:
-    return list(_KINDS)[code] if code < _VECTOR else "struct"
+    return list(KINDS)[code] if code < _VECTOR else "struct"
 
 
 def _element(code: int) -> str:

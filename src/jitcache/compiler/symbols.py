@@ -99,7 +99,7 @@ def effects_of(ptx: str, symbol: str) -> Effects:
     variables = variable_spaces(ptx)
     if not variables and "%envreg" not in ptx:
         return Effects(False, {})
-    bodies = _reachable(ptx, symbol)
+    bodies = reachable(ptx, symbol)
     code = "\n".join(bodies)
     names = set(_NAME.findall(code))
     # A grid barrier finds its counter through two environment registers, and traps if there is none.
@@ -111,7 +111,7 @@ def effects_of(ptx: str, symbol: str) -> Effects:
     )
 
 
-def _reachable(ptx: str, symbol: str) -> list[str]:
+def reachable(ptx: str, symbol: str) -> list[str]:
     """The bodies of a kernel and of the functions that it calls."""
     unvisited, names, bodies = dict(_FUNCTION.findall(re.sub("//.*", "", ptx))), [symbol], []
     for name in names:

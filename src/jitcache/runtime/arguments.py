@@ -1,20 +1,18 @@
-"""Check a launch's arguments against the kernel's signature, and turn them into bytes."""
+"""Check one argument against its parameter's type, and turn it into bytes."""
 
 import ctypes
 import functools
-import itertools
 import math
+import numbers
 import operator
 import struct
 import sys
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from jitcache import dtypes
-from jitcache.compiler.signature import Parameter, Signature
-from jitcache.errors import ArgumentError
-from jitcache.runtime.arrays import Array, Pointer
-from jitcache.wording import plural
+from jitcache.compiler.signature import Parameter
+from jitcache.runtime.arrays import CONTAINERS, Array, Pointer
 
 if TYPE_CHECKING:
     from jitcache.runtime.devices import Device
@@ -22,68 +20,28 @@ if TYPE_CHECKING:
 _FLOAT_CODES = {"float16": "<e", "bfloat16": "<f", "float32": "<f", "float64": "<d"}
 _FIELD_CODES = {"pointer": "Q", "float16": "e", "bfloat16": "H", "float32": "f", "float64": "d"}
 _INTEGER_CODES = {1: "b", 2: "h", 4: "i", 8: "q"}
-_SLOT = 16  # each argument starts at a multiple of this, which suits any type
 _TENSOR_MAP_BYTES = 128
 _HALVES = {whole: half for half, whole in dtypes.COMPLEX.items()}
 _NUMBERS = (*dtypes.ITEMSIZE, *_HALVES)
 _RAW = (bytes, bytearray, memoryview, ctypes.Structure, ctypes.Union, ctypes.Array)
+FIELDS_UNKNOWN = (
+    "takes only a ctypes structure, a NumPy record or bytes, since the compiler did not describe its fields"
+)
 
 
 class Mismatch(Exception):
     """Completes the sentence "argument 1 (float* out) ..."."""
 
+    field = ""  # the one at fault, with its type, if the argument is a struct
 
-class Packer:
-    """Lays one kernel's arguments out in a buffer."""
-
-    def __init__(self, kernel: str, signature: Signature) -> None:
-        self._kernel, self._signature = kernel, signature
-        slots = [-(-parameter.size // _SLOT) * _SLOT for parameter in signature]
-        *self.offsets, self.size = itertools.accumulate(slots, initial=0)
-        codes = (f"{_code(each)}{slot - each.size}x" for each, slot in zip(signature, slots, strict=True))
-        self.layout = struct.Struct("<" + "".join(codes))
-        self._converters = [_converter(parameter) for parameter in signature]
-        self.written = [index for index, each in enumerate(signature) if each.pointer and not each.const]
-
-    def convert(self, values: Sequence[object], device: "Device") -> list[Any]:
-        """Check described values against the signature, and return the fields for `layout`."""
-        if len(values) != len(self._signature):
-            takes = plural(len(self._signature), "argument")
-            raise ArgumentError(f"{self._kernel}{self._signature} takes {takes}, but got {len(values)}.")
-        fields: list[Any] = []
-        try:
-            for index, convert in enumerate(self._converters):
-                fields.append(convert(values[index], device))
-        except Mismatch as mismatch:
-            self._refuse(len(fields), mismatch)
-        return fields
-
-    def convert_relative(self, values: Sequence[Any]) -> tuple[list[Any], list[tuple[int, int]]]:
-        """As `convert`, for a plan. A pointer is None or an operand, whose `offset` becomes its field.
-
-        Also returns the index of each such field, with that position.
-        """
-        fields: list[Any] = []
-        references = []
-        try:
-            for index, parameter in enumerate(self._signature):
-                value = values[index]
-                if parameter.pointer and value is not None:
-                    references.append((index, value.position))
-                    fields.append(value.offset % 2**64)
-                else:
-                    fields.append(self._converters[index](value, None))
-        except Mismatch as mismatch:
-            self._refuse(len(fields), mismatch)
-        return fields, references
-
-    def _refuse(self, index: int, mismatch: Mismatch) -> NoReturn:
-        raise ArgumentError(f"{self._kernel}: argument {index + 1} ({self._signature[index]}) {mismatch}.") from None
+    def about(self, subject: str) -> str:
+        sentence = f"the field {self.field} of {subject} {self}" if self.field else f"{subject} {self}"
+        return sentence if sentence.endswith("?") else f"{sentence}."
 
 
 def to_bytes(parameter: Parameter, value: object, device: "Device") -> bytes:
     """Check and convert one described value. Raises Mismatch."""
-    return struct.pack("<" + _code(parameter), _converter(parameter)(value, device))
+    return struct.pack("<" + code(parameter), converter(parameter)(value, device))
 
 
 def kind_of(parameter: Parameter) -> str:
@@ -95,7 +53,7 @@ def kind_of(parameter: Parameter) -> str:
     return "bytes" if parameter.kind == "struct" or parameter.kind.startswith("float8") else "integer"
 
 
-def _code(parameter: Parameter) -> str:
+def code(parameter: Parameter) -> str:
     """The format character for what its converter returns."""
     if (kind := kind_of(parameter)) != "integer":
         return _FIELD_CODES.get(kind, f"{parameter.size}s")
@@ -103,7 +61,7 @@ def _code(parameter: Parameter) -> str:
     return code if integer_range(parameter).start else code.upper()
 
 
-def _converter(parameter: Parameter) -> Callable[[Any, Any], object]:
+def converter(parameter: Parameter) -> Callable[[Any, Any], object]:
     kind = kind_of(parameter)
     if kind == "pointer":
         return functools.partial(_address, parameter, accepted_dtypes(parameter))
@@ -185,7 +143,7 @@ def _address(parameter: Parameter, accepted: tuple[str, ...] | None, value: Any,
     return array.address
 
 
-def _wrong_type(wanted: str, value: object) -> Mismatch:
+def wrong_type(wanted: str, value: object) -> Mismatch:
     problem = "is passed by value" if isinstance(value, Array | Pointer) else f"needs {wanted}"
     return Mismatch(f"{problem}, but got {_named(value)}")
 
@@ -202,16 +160,22 @@ def _integer(parameter: Parameter, fitting: range, value: Any, device: object) -
         is_bool = type(value) is not int and dtypes.name_of(type(value)) == "bool"  # NumPy's has no __index__
         number = operator.index(bool(value) if is_bool else value)
     except TypeError:
-        raise _wrong_type("a bool" if parameter.kind == "bool" else "an integer", value) from None
+        raise wrong_type("a bool" if parameter.kind == "bool" else "an integer", value) from None
     if number not in fitting:
         raise Mismatch(f"holds {fitting[0]} to {fitting[-1]}, and {_named(number)} does not fit")
     return number
 
 
+def bit_field(parameter: Parameter, width: int, value: object) -> int:
+    """Check an integer against a bit-field of this width, and return its bits."""
+    fitting = range(-1 << width - 1, 1 << width - 1) if integer_range(parameter).start else range(1 << width)
+    return _integer(parameter, range(2) if parameter.kind == "bool" else fitting, value, None) % (1 << width)
+
+
 def _float(parameter: Parameter, value: Any, device: object) -> float:
     """The number itself, once it is known to fit; for bfloat16, which `struct` lacks, its bits."""
     if type(value) is not float and (not hasattr(value, "__float__") or isinstance(value, complex | str | bytes)):
-        raise _wrong_type("a number", value)
+        raise wrong_type("a number", value)
     try:
         data = struct.pack(_FLOAT_CODES[parameter.kind], number := float(value))
         if parameter.kind != "bfloat16":
@@ -224,7 +188,7 @@ def _float(parameter: Parameter, value: Any, device: object) -> float:
     except OverflowError:
         raise Mismatch(f"cannot hold {_named(value)}: it would become infinite") from None
     except (TypeError, ValueError):
-        raise _wrong_type("a number", value) from None
+        raise wrong_type("a number", value) from None
 
 
 def struct_bytes(value: Any) -> bytes | None:
@@ -257,13 +221,31 @@ def _address_in_cuda_core(descriptor: object) -> int:
     return int(ctypes.c_void_p.from_address(holder.ptr).value or 0)
 
 
-def _struct(parameter: Parameter, value: Any, device: object) -> bytes:
+def is_whole_struct(parameter: Parameter, value: object) -> bool:
+    """Whether a described value stands for this struct without naming its fields."""
+    return _is_its_complex(parameter, value) or struct_bytes(value) is not None
+
+
+def _is_its_complex(parameter: Parameter, value: object) -> bool:
+    """A complex type takes any number. A vector such as float2 takes only NumPy's complex number of its precision."""
+    if parameter.element in _HALVES:
+        return isinstance(value, numbers.Complex)
+    return type(value).__name__ == dtypes.COMPLEX.get(parameter.element)
+
+
+def _struct(parameter: Parameter, value: Any, device: Any) -> bytes:
     if type(value) is bytes and len(value) == parameter.size:  # as every plan passes
         return value
-    complex_type = dtypes.COMPLEX.get(parameter.element, parameter.element)
-    is_its_complex = complex_type in _HALVES and type(value).__name__ == complex_type
-    if (data := bytes(value.tobytes()) if is_its_complex else struct_bytes(value)) is None:
-        raise _wrong_type("a ctypes structure, a NumPy record, a CUtensorMap or bytes", value)
+    if _is_its_complex(parameter, value):
+        half = parameter._replace(kind=_HALVES.get(parameter.element, parameter.element))
+        data: bytes | None = to_bytes(half, value.real, device) + to_bytes(half, value.imag, device)
+    else:
+        data = struct_bytes(value)
+    if data is None and parameter.kind == "struct" and type(value) in CONTAINERS:
+        raise Mismatch(FIELDS_UNKNOWN)
+    if data is None:
+        wanted = "a dict, a ctypes structure, a NumPy record, a CUtensorMap or bytes"
+        raise wrong_type("a complex number" if parameter.element in _HALVES else wanted, value)
     if len(data) != parameter.size:
         raise Mismatch(f"has {parameter.size} bytes, but got a {type(value).__name__} of {len(data)}")
     return data

@@ -10,7 +10,7 @@ import math
 import operator
 import struct
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jitcache import dtypes
@@ -23,13 +23,16 @@ LEGACY_STREAM = 1  # how an array interface writes the default stream, which the
 
 _TYPE_CODES = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
 PLAIN_TYPES = frozenset([int, float, bool, type(None)])
+CONTAINERS = frozenset([dict, tuple, list])  # what a struct or a C array is, once described
+_DEEPEST = 64  # containers within containers
 
 _DLPACK_CUDA_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
 _DLPACK_HEADER = "24xQ"  # the flags of a DLManagedTensorVersioned, which its DLTensor follows
 _DLPACK_TENSOR = "P8xiBBHPPQ"  # a DLTensor's data, ndim, code, bits, lanes, shape, strides and byte_offset
 _DLPACK_READ_ONLY = 1
 _DLPACK_NAMES = {4: "bfloat16", 10: "float8_e4m3fn", 12: "float8_e5m2"}  # those that an array interface has no code for
-_DLPACK_CODES = {name: code for code, name in _DLPACK_NAMES.items()} | {"int": 0, "uint": 1, "float": 2, "bool": 6}
+_DLPACK_CODES = {name: code for code, name in _DLPACK_NAMES.items()}
+_DLPACK_CODES |= {"int": 0, "uint": 1, "float": 2, "complex": 5, "bool": 6}
 _DLPACK_TYPE_CODES = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}  # as an array interface writes them
 
 
@@ -94,14 +97,23 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def describe_all(values: Sequence[object], host: "Host") -> list[Any]:
-    """The same values, with each array replaced by its `Array`, also inside a `Pointer`."""
+    """The same values, with each array replaced by its `Array`, also inside a `Pointer` or a container."""
     return [value if type(value) in PLAIN_TYPES else _described(value, host) for value in values]
+
+
+def leaves(values: Iterable[Any]) -> Iterator[Any]:
+    """Yield described values, with each container replaced by what it holds."""
+    for value in values:
+        if type(value) in CONTAINERS:
+            yield from leaves(value.values() if type(value) is dict else value)
+        else:
+            yield value
 
 
 def arrays_in(values: Iterable[object]) -> list[Array]:
     """The arrays among described values."""
     found = []
-    for value in values:
+    for value in leaves(values):
         target = value.target if type(value) is Pointer else value
         if type(target) is Array:
             found.append(target)
@@ -122,17 +134,33 @@ def library_of(value: object) -> "Library | None":
     return None
 
 
-def _described(value: Any, host: "Host") -> object:
+def _described(value: Any, host: "Host", outer: tuple[int, ...] = ()) -> object:
     if (library := _library_by_type.get(type(value))) is None:
         if type(value) is Pointer:
             return Pointer(_described(value.target, host), value.check_dtype)
         if (library := library_of(value)) is None:
-            return value
+            return value if type(value) is Array else _described_items(value, host, outer)
         if library is not OTHER:  # whose arrays are known by their attributes
             _library_by_type[type(value)] = library
     if (array := library.describe(value)) is None:
         return value
     return array if array.invalid_reason else host.platform.locate(array, host.driver)
+
+
+def _described_items(value: Any, host: "Host", outer: tuple[int, ...]) -> object:
+    """Make any mapping or named tuple a dict, and any other tuple or list a plain one. Return the rest as it is.
+
+    `outer` has the ids of the containers that hold `value`.
+    """
+    if not isinstance(value, (Mapping, tuple, list)):
+        return value
+    if id(value) in outer or len(outer) == _DEEPEST:
+        return object()  # which no field takes
+    given = value.values() if isinstance(value, Mapping) else value
+    items = [each if type(each) in PLAIN_TYPES else _described(each, host, (*outer, id(value))) for each in given]
+    if (names := value if isinstance(value, Mapping) else getattr(value, "_fields", None)) is not None:
+        return dict(zip(names, items, strict=True))
+    return tuple(items) if isinstance(value, tuple) else items
 
 
 class Library:
@@ -240,7 +268,8 @@ class _Torch(Library):
         torch, tensor, kind = sys.modules["torch"], array.owner, type(array.owner)
         if kind not in self._readable_in_c:
             self._readable_in_c[kind] = False
-            methods = (tensor.is_neg, tensor.storage_offset, tensor.untyped_storage, tensor.untyped_storage().nbytes)
+            storage = tensor.untyped_storage
+            methods = (tensor.is_neg, tensor.is_conj, tensor.storage_offset, storage, storage().nbytes)
             functions = (torch.is_grad_enabled, torch._C._increment_version, torch.empty_like)
             with contextlib.suppress(AttributeError, ValueError):  # before torch 2.10 there is no such capsule
                 extension.register_torch(kind, kind.__dlpack_c_exchange_api__, methods, functions)
@@ -277,7 +306,7 @@ class _CuPy(Library):
             return sys.modules["cupy"].empty(like.shape if shape is None else shape, dtype or like.dtype)
 
     def register(self, extension: Any, array: Array) -> bool:
-        if array.dtype in dtypes.ITEMSIZE:
+        if array.dtype in dtypes.ITEMSIZE or array.dtype in dtypes.COMPLEX.values():
             self._dtypes_in_c[array.owner.dtype] = dlpack_type(array.dtype)
         if (kind := type(array.owner)) not in self._types_in_c:
             extension.register_cupy(kind, self._dtypes_in_c, sys.modules["cupy"].cuda.get_current_stream)
@@ -361,7 +390,7 @@ def _dtype(value: object, typestr: str, itemsize: int) -> str:
 def dlpack_type(name: str) -> int:
     """A dtype as the C launcher knows it: DLPack's code << 8 | bits."""
     code = next(code for prefix, code in _DLPACK_CODES.items() if name.startswith(prefix))
-    return code << 8 | 8 * dtypes.ITEMSIZE[name]
+    return code << 8 | 8 * dtypes.itemsize(name)
 
 
 class _Exported:

@@ -15,7 +15,7 @@ from jitcache.errors import ArgumentError, NoDeviceError
 from jitcache.process import PerProcess
 from jitcache.runtime import fastpath
 from jitcache.runtime.arguments import struct_bytes
-from jitcache.runtime.arrays import Array, Pointer
+from jitcache.runtime.arrays import Pointer, arrays_in, leaves
 from jitcache.runtime.context import Context
 from jitcache.runtime.driver import Driver
 from jitcache.runtime.platform import Platform, choose
@@ -130,10 +130,9 @@ class Host:
 
     def device_for(self, values: Sequence[Any]) -> Device:
         """The device of the first array among described arguments, else of their addresses, else the current one."""
-        for value in values:
-            target = value.target if type(value) is Pointer else value
-            if type(target) is Array and target.device is not None:
-                return self.device(target.device)
+        for array in arrays_in(values):
+            if array.device is not None:
+                return self.device(array.device)
         if len(self.devices) == 1:
             return self.devices[0]
         addresses = [value.target for value in values if type(value) is Pointer and type(value.target) is int]
@@ -166,8 +165,10 @@ class Host:
 
 def _words_of_structs(values: Sequence[object]) -> Iterator[int]:
     """Each may be a pointer. Bytes and NumPy records do not say which are."""
-    for data in map(struct_bytes, values):
-        if data and len(data) % 8 == 0:
+    for value in leaves(values):
+        if type(value) is Pointer and type(value.target) is int:
+            yield value.target
+        elif (data := struct_bytes(value)) and len(data) % 8 == 0:
             yield from memoryview(data).cast("Q")
 
 

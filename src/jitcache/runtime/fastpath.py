@@ -11,11 +11,12 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jitcache import dtypes, tracing
-from jitcache.compiler.signature import Parameter
+from jitcache.compiler.layout import Layout, element_dtype
 from jitcache.runtime import arguments, arrays, streams
 from jitcache.runtime.arrays import Array, Pointer
 from jitcache.runtime.config import Launch, LaunchConfig
 from jitcache.runtime.function import Function, GridLimits
+from jitcache.runtime.packer import first_overlap
 
 if TYPE_CHECKING:
     from jitcache.runtime.devices import Host
@@ -27,7 +28,7 @@ try:
 except ImportError:  # it was installed without a C compiler
     available = False
 
-# These three follow `Driver`, `Kind` and `ValueType` in fastpath.h.
+# These four follow `Driver`, `Kind`, `Form` and `ValueType` in fastpath.h.
 _DRIVER_FUNCTIONS = (
     "cuCtxGetCurrent",
     "cuCtxGetDevice",
@@ -37,12 +38,13 @@ _DRIVER_FUNCTIONS = (
     "cuLaunchKernelEx",
 )
 _KINDS = ("pointer", "integer", "float16", "bfloat16", "float32", "float64", "bytes")
+_FORMS = ("leaf", "struct", "array", "vector", "dim3", "wrapper", "accessor", "complex64", "complex128")
 _NUMPY_SCALARS = {"i": 4, "u": 4, "f": 8, "b": 16}
 _STRUCT = 32
 
 
 # The structs of these names in fastpath.h.
-_LOADED, _PARAMETER, _APPROVAL = struct.Struct("PPiiiiQ"), struct.Struct("iiiiQqq"), struct.Struct("PqIIII")
+_LOADED, _PARAMETER, _APPROVAL = struct.Struct("PPiiii64s"), struct.Struct("iiiiQqqPiiii"), struct.Struct("PqIIII")
 
 
 class PlanCache:
@@ -119,7 +121,7 @@ def _register_types(values: Sequence[object]) -> bool:
         _register_numpy_scalars(numpy)
     if (torch := sys.modules.get("torch")) and not _register_tracers(torch):
         return False
-    for value in values:
+    for value in arrays.leaves(values):
         if type(value) in arrays.PLAIN_TYPES:
             continue
         target = value.target if type(value) is Pointer else value
@@ -151,25 +153,45 @@ def _register_tracers(torch: Any) -> bool:
 
 def _dtype_bit(name: str) -> int:
     """`dtype_bit` in fastpath.h."""
-    return 1 << 4 * (arrays.dlpack_type(name) >> 8) + dtypes.ITEMSIZE[name].bit_length() - 1
+    size = dtypes.itemsize(name) // (2 if name in dtypes.COMPLEX.values() else 1)
+    return 1 << 4 * (arrays.dlpack_type(name) >> 8) + size.bit_length() - 1
 
 
-@functools.cache  # a function is never unloaded
 def _record(function: Function) -> bytes:
+    """A `Loaded`."""
+    return _record_and_names(function, function.packer.structs is not None)[0]
+
+
+@functools.cache  # a function is never unloaded, and C does not own the names
+def _record_and_names(function: Function, has_layouts: bool) -> tuple[bytes, list[str]]:
+    """The parameters come first, and then the fields of each struct."""
     limits = (function.max_threads, function.max_shared_bytes, len(function.signature))
-    written = sum(1 << index for index in function.packer.written)
-    header = _LOADED.pack(function.handle, function.context.handle, function.device.handle, *limits, written)
-    return header + b"".join(map(_parameter_record, function.signature, function.packer.offsets))
+    written = sum({1 << offset // 8 for offset in function.packer.written_offsets()}).to_bytes(64, "little")
+    records = [_LOADED.pack(function.handle, function.context.handle, function.device.handle, *limits, written)]
+    layouts, names = function.packer.layouts(), []
+    for index, layout in enumerate(layouts):
+        names.append(sys.intern(layout.name))
+        records.append(_parameter_record(layout, names[-1], len(layouts) - index))
+        layouts += layout.fields
+    return b"".join(records), names
 
 
-def _parameter_record(parameter: Parameter, offset: int) -> bytes:
+def _parameter_record(layout: Layout, name: str, to_fields: int) -> bytes:
+    parameter, form = layout.parameter, layout.form
     kind, dtype_bits, least, most = arguments.kind_of(parameter), 2**64 - 1, 0, 0
-    if kind == "pointer" and (accepted := arguments.accepted_dtypes(parameter)):  # C takes no complex array
-        dtype_bits = sum(_dtype_bit(name) for name in accepted if name in dtypes.ITEMSIZE)
+    if kind == "pointer" and (accepted := arguments.accepted_dtypes(parameter)):
+        dtype_bits = sum(map(_dtype_bit, accepted))
     elif kind == "integer":
         fitting = arguments.integer_range(parameter)
         least, most = fitting[0], min(fitting[-1], 2**63 - 1)
-    return _PARAMETER.pack(_KINDS.index(kind), parameter.size, parameter.alignment, offset, dtype_bits, least, most)
+    if first_overlap(layout.fields) or any(each.width for each in layout.fields):
+        form = "leaf"  # unions and bit-fields are left to Python
+    elif form == "accessor":
+        dtype_bits = _dtype_bit(element_dtype(layout.fields[0].parameter) or "")
+    elif parameter.is_struct and parameter.element in _FORMS and parameter.size == dtypes.itemsize(parameter.element):
+        form = parameter.element
+    scalar = (_KINDS.index(kind), parameter.size, parameter.alignment, layout.offset, dtype_bits, least, most)
+    return _PARAMETER.pack(*scalar, id(name), _FORMS.index(form), to_fields, len(layout.fields), layout.length)
 
 
 def _encoded(launch: Launch, function: Function) -> tuple[object, ...]:

@@ -7,15 +7,15 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from jitcache import driver_api
-from jitcache.artifacts.artifact import Artifact, metadata_of
+from jitcache.artifacts.artifact import Artifact, metadata_of, structs_of
 from jitcache.compiler.symbols import Effects, effects_of
 from jitcache.driver_api import PORTABLE_CLUSTER_BLOCKS, DeviceAttribute, FunctionAttribute
 from jitcache.errors import LaunchError, UnsupportedDeviceError
 from jitcache.runtime import streams
-from jitcache.runtime.arguments import Packer
 from jitcache.runtime.config import Dim3, LaunchConfig
 from jitcache.runtime.driver import DriverError
 from jitcache.runtime.launch_errors import launch_error
+from jitcache.runtime.packer import Packer
 
 if TYPE_CHECKING:
     from jitcache.runtime.context import Context
@@ -53,7 +53,7 @@ class Function:
         self.artifact, self.context, self.device = artifact, context, context.device
         self.name = metadata.entry
         self.signature = artifact.signature
-        self.packer = Packer(self.name, self.signature)
+        self.packer = Packer(self.name, self.signature, structs_of(artifact))
         self.approved: dict[tuple[object, ...], bytes] = {}  # the launches with modes that C may repeat
         self._spare_buffers: list[_Buffer] = []  # a launch borrows one, so that threads share none
         static = metadata.resources.get("shared_bytes", 0)

@@ -87,7 +87,7 @@ class Kernel(KernelBase):
 
         Args:
             grid, block: an integer, or up to three.
-            arguments: one for each of the kernel's parameters, which they are checked against.
+            arguments: one for each of the kernel's parameters, which they are checked against. A struct takes a dict.
             stream: torch's or CuPy's stream, or a handle. By default, the current one of the first array's library.
             shared_bytes: the dynamic shared memory of each block.
             cooperative: make all blocks resident at once, which a kernel that calls `this_grid().sync()` gets anyway.
@@ -125,6 +125,14 @@ class Kernel(KernelBase):
         if context not in self._functions:
             self._functions[context] = context.load(self._select(context.fetch(self.source)), stream)
         return self._functions[context]
+
+    def fetch_layouts(self, context: "Context") -> Artifact:
+        """Return another artifact of this kernel, which describes its structs where an earlier release's does not."""
+        from jitcache.artifacts import migration
+
+        twin = Kernel(migration.with_layouts(self.source), self.member)
+        twin.record(settings.current().record)
+        return twin._select(context.fetch(twin.source))
 
     def record(self, manifest: str | None) -> None:
         """Add the kernel to the manifest at that path, if there is one."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jitcache import counters
-from jitcache.artifacts.artifact import metadata_of
+from jitcache.artifacts.artifact import metadata_of, structs_of
 from jitcache.driver_api import FunctionAttribute
 from jitcache.errors import ArgumentError
 from jitcache.runtime import arrays, devices, fastpath, streams
@@ -74,17 +74,19 @@ def launch(kernel: Kernel, configuration: Any, arguments: Sequence[object]) -> N
     with device.entered() as context:
         function = kernel.load(context, queue.stream)
         context.variable_users.add_kernel(kernel.source, function)
-        fields = function.packer.convert(values, device)
+        if function.packer.lacks_layouts(values):
+            function.packer.structs = structs_of(kernel.fetch_layouts(context))
+        fields, written = function.packer.convert(values, device)
         if 0 not in config.grid:
             function.check(config)
             if type(configuration) is LaunchConfig or function.mode_rules.bind_plain_launches:
                 config = function.mode_rules.complete(config)
                 limits = function.mode_rules.check(config)
             if hook:
-                hook(LaunchEvent((kernel,), queue.stream, _written(kernel, function, values)))
+                hook(LaunchEvent((kernel,), queue.stream, written + _written_variables(kernel, function)))
             host.platform.on_launch(function, values)
             function.launch(config, queue, fields)
-            arrays.mark_written([values[index] for index in function.packer.written])
+            arrays.mark_written(written)
             counters.add("python_launches")
         elif hook:  # as on a rank that has no tokens this step
             hook(LaunchEvent((), queue.stream, []))
@@ -96,9 +98,8 @@ def launch(kernel: Kernel, configuration: Any, arguments: Sequence[object]) -> N
         fastpath.register_kernel(kernel, function, values)
 
 
-def _written(kernel: Kernel, function: Function, values: Sequence[object]) -> list[Array]:
-    """The arrays and the variables that a launch can write."""
-    written = arrays.arrays_in([values[index] for index in function.packer.written])
+def _written_variables(kernel: Kernel, function: Function) -> list[Array]:
+    written = []
     device, module = function.device, function.context.load_module(function.artifact, 0)
     for variable in variables_used(kernel.source, function):
         if variable.is_written:

@@ -4,11 +4,11 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from jitcache import settings
-from jitcache.artifacts.artifact import Artifact
+from jitcache.artifacts.artifact import Artifact, metadata_of
 from jitcache.errors import ArgumentError
-from jitcache.runtime.kernel import Kernel, no_such_member, squeeze
-from jitcache.templates import scan
-from jitcache.templates.template import EVERY_KERNEL, Source, substitute
+from jitcache.runtime.kernel import Kernel, destination_of, no_such_member, squeeze
+from jitcache.templates import scan, text
+from jitcache.templates.template import EVERY_KERNEL, Source, Template, substitute
 from jitcache.tracing import outside_graphs
 
 if TYPE_CHECKING:
@@ -22,6 +22,8 @@ class Module:
         self.source = source
         self._whole = Kernel(source)  # never launched
         self._kernels: dict[str, Kernel] = {}
+        self._constants: dict[str, Kernel] = {}  # by expression
+        self._values: dict[tuple[str, object], bool | int | float] = {}  # by expression and destination
 
     def __getitem__(self, name: str) -> Kernel:
         if not isinstance(name, str):
@@ -37,13 +39,44 @@ class Module:
         return self._whole.compile(target)
 
     @outside_graphs
+    def constant(self, expression: str, *, target: object = None) -> bool | int | float:
+        """Evaluate a C++ constant expression, such as "Traits<128>::kSharedBytes". The first call may compile.
+
+        Args:
+            expression: of a number, a bool or an enum. It may use macros, `sizeof`, and the template's parameters.
+            target: as for `Kernel.compile`, since a constant can depend on the SM.
+        """
+        if not isinstance(expression, str) or not expression.strip():
+            raise ArgumentError(f"a constant is named by a C++ expression in a string, not by {expression!r}.")
+        kernel = self._constants.get(expression) or self._constants.setdefault(expression, self._probe(expression))
+        kernel.record(settings.current().record)
+        if (key := (expression, destination_of(target))) not in self._values:
+            from jitcache.compiler import constants
+
+            self._values[key] = constants.decode(metadata_of(kernel.compile(target)).symbol)
+        return self._values[key]
+
+    def _probe(self, expression: str) -> Kernel:
+        """Return the kernel whose symbol holds the value. It is one of this module's if the entries list it."""
+        from jitcache.compiler import constants
+
+        source = self.source
+        defaults = {each.name: each.values[0] for each in Template.from_unit(source.unit).block.params}
+        pattern = constants.entry_for(text.check(expression, "the constant"))
+        entry = substitute(pattern, {**defaults, **source.call.params})
+        if squeeze(entry) in map(squeeze, source.entries):
+            return Kernel(source, entry)
+        call = source.call._replace(params={}, entry=entry, entries=())
+        return Kernel(source._replace(entry=entry, entries=(), call=call))
+
+    @outside_graphs
     def write(self, name: str, value: object, *, device: object = None, stream: object = None) -> None:
         """Set a `__constant__` or `__device__` variable, in order with the other work on a stream.
 
         Args:
             name: with its namespaces.
             value: an array of the variable's dtype and size, on the host or the device; numbers, which are
-                converted; or for a struct, a NumPy record, a ctypes structure or bytes.
+                converted; or for a struct, a dict of its fields, a NumPy record, a ctypes structure or bytes.
             device: an ordinal, or torch's or CuPy's device. By default the value's, or else the current one.
             stream: as for `Kernel.launch`.
         """

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitcache import dtypes
-from jitcache.artifacts.artifact import variables_of
+from jitcache.artifacts.artifact import variable_layout, variables_of
 from jitcache.compiler.signature import Parameter, Variable
 from jitcache.errors import ArgumentError, LaunchError
 from jitcache.runtime import arguments, arrays, devices, streams
@@ -18,7 +18,9 @@ from jitcache.runtime.arguments import Mismatch
 from jitcache.runtime.arrays import Array, Pointer
 from jitcache.runtime.devices import Device
 from jitcache.runtime.driver import DriverError
+from jitcache.runtime.kernel import Kernel
 from jitcache.runtime.launch_errors import launch_error, refuse_tracer
+from jitcache.runtime.packer import PackedStruct
 from jitcache.templates.template import Source
 from jitcache.wording import plural, suggest
 
@@ -43,11 +45,14 @@ def write(source: Source, name: str, value: object, given_device: object, stream
                 raise Mismatch(f"is to be set on cuda:{device.ordinal}, but the array is on cuda:{described.device}")
             host.platform.on_launch(None, values)
             with streams.ordered(queue, device.driver):
-                device.driver.call("cuMemcpyDtoDAsync_v2", address, described.address, _size(variable), queue.stream)
+                device.driver.call("cuMemcpyDtoDAsync_v2", address, described.address, variable.size, queue.stream)
         else:
             _refuse_during_capture(device, queue.stream, "Write it before the capture, or from an array on the GPU")
             # The driver has taken its copy of pageable memory by the time that this returns.
-            data = _host_bytes(described, variable, device)
+            if variable.kind == "struct" and type(described) in arrays.CONTAINERS:
+                data = _by_fields(source, name, described, variable, device)
+            else:
+                data = _host_bytes(described if type(described) in (Array, Pointer) else value, variable, device)
             device.driver.call("cuMemcpyHtoDAsync_v2", address, data, len(data), queue.stream)
 
 
@@ -56,7 +61,7 @@ def read(source: Source, name: str, given_device: object, stream: object) -> NDA
     handle = streams.queue_for([], device, stream).stream
     with _found(source, name, "read", device, handle) as (variable, address):
         _refuse_during_capture(device, handle, "Read it after the capture")
-        data = np.empty(_size(variable), np.uint8)
+        data = np.empty(variable.size, np.uint8)
         device.driver.call("cuMemcpyDtoHAsync_v2", data.ctypes.data, address, data.size, handle)
         device.driver.call("cuStreamSynchronize", handle)
     if variable.kind == "bfloat16":
@@ -84,7 +89,7 @@ def _found(source: Source, name: str, verb: str, device: Device, stream: int) ->
         try:
             yield variable, device.driver.query("cuModuleGetGlobal_v2", None, module, variable.symbol.encode())
         except Mismatch as mismatch:
-            raise ArgumentError(f"{source.name}: the variable {name} ({variable.type}) {mismatch}.") from None
+            raise ArgumentError(f"{source.name}: {mismatch.about(f'the variable {name} ({variable.type})')}") from None
         except DriverError as error:
             raise launch_error(error, f"{verb} {name} of", artifact, device) from None
 
@@ -97,10 +102,6 @@ def _refuse_during_capture(device: Device, stream: int, advice: str) -> None:
         )
 
 
-def _size(variable: Variable) -> int:
-    return math.prod(variable.shape) * variable.itemsize
-
-
 def _check(array: Array, variable: Variable) -> None:
     if array.invalid_reason:
         raise Mismatch(f"cannot take an array that {array.invalid_reason}")
@@ -108,10 +109,8 @@ def _check(array: Array, variable: Variable) -> None:
         raise Mismatch("holds addresses. Wrap an array in jitcache.pointer() to store its address")
     element = _as_parameter(variable)
     arguments.check_dtype(array.dtype, element, arguments.accepted_dtypes(element))
-    if (size := array.size * array.itemsize) != _size(variable):
-        raise Mismatch(
-            f"has {_size(variable):,} bytes, but got {plural(array.size, 'element')} of {size:,} bytes in all"
-        )
+    if (size := array.size * array.itemsize) != variable.size:
+        raise Mismatch(f"has {variable.size:,} bytes, but got {plural(array.size, 'element')} of {size:,} bytes in all")
     if variable.kind in dtypes.ITEMSIZE:
         _check_shape(array.shape, variable)
     if not array.is_contiguous and not array.library.is_host_only:
@@ -125,6 +124,14 @@ def _check_shape(shape: tuple[int, ...], variable: Variable) -> None:
         raise Mismatch(f"has the shape {variable.shape}, but got {shape}")
 
 
+def _by_fields(source: Source, name: str, value: object, variable: Variable, device: Device) -> bytes:
+    with device.entered() as context:
+        layout = variable_layout(context.fetch(source), name)
+        if not (layout := layout or variable_layout(Kernel(source).fetch_layouts(context), name)):
+            raise Mismatch(arguments.FIELDS_UNKNOWN)
+    return bytes(PackedStruct(layout, variable.size, value, device).data)
+
+
 def _host_bytes(value: Any, variable: Variable, device: Device) -> bytes:
     if type(value) is Array:
         return (
@@ -134,7 +141,7 @@ def _host_bytes(value: Any, variable: Variable, device: Device) -> bytes:
         )
     parameter = _as_parameter(variable)
     if arguments.kind_of(parameter) == "bytes" or isinstance(value, bytes):
-        return arguments.to_bytes(parameter._replace(kind="struct", pointer=False, size=_size(variable)), value, device)
+        return arguments.to_bytes(parameter._replace(kind="struct", pointer=False, size=variable.size), value, device)
     if variable.kind == "pointer":
         items = value if isinstance(value, list) else [value]
         _check_shape((len(items),), variable)

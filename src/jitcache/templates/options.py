@@ -57,6 +57,10 @@ def _checked(option: object) -> str:
     return option
 
 
+def wants_debugging(options: Iterable[str]) -> bool:
+    return any(option.lstrip("-") in ("G", "device-debug") for option in options)
+
+
 def wants_line_info(options: Iterable[str]) -> bool:
     return any(option.lstrip("-") in ("lineinfo", "generate-line-info", "G", "device-debug") for option in options)
 
