@@ -12,6 +12,7 @@
 
 #include "dlpack.h"
 
+enum { kVersion = 2 };  // of all that fastpath.py passes in. Raise it in both when that changes.
 enum { kMaxArguments = 64, kMaxBytes = 4096, kMaxRank = 8, kMaxDevices = 64, kTensorMapBytes = 128 };
 enum { kMaxPointers = kMaxBytes / 8 };
 

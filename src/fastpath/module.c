@@ -24,6 +24,7 @@ PyMODINIT_FUNC PyInit__fastpath(void) {
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "jitcache._fastpath", NULL, -1, functions};
   PyObject* module = PyModule_Create(&definition);
   if (module && values_init() && add_type(module, &kernel_spec) && add_type(module, &plans_spec) &&
+      !PyModule_AddIntConstant(module, "VERSION", kVersion) &&
       !PyModule_AddIntConstant(module, "MAX_ARGUMENTS", kMaxArguments) &&
       !PyModule_AddIntConstant(module, "MAX_BYTES", kMaxBytes)) {
     return module;

@@ -1,6 +1,7 @@
 from collections.abc import Callable
 from typing import Any
 
+VERSION: int
 MAX_ARGUMENTS: int
 MAX_BYTES: int
 

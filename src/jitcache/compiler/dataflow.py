@@ -1,7 +1,7 @@
 """Find out from a kernel's PTX which pointers in its structs it only reads through.
 
-Few structs and accessors declare their inputs const, and autograd would take each of those to be overwritten. The answer
-errs on one side: an address is followed through arithmetic, and any use of it but a load counts as a write.
+Few structs and accessors declare their inputs const, and autograd would take each of those to be overwritten. The
+answer errs on one side: an address is followed through arithmetic, and any use of it but a load counts as a write.
 """
 
 import re

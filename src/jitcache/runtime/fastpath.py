@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 try:
     from jitcache import _fastpath
 
-    available = True
+    available = getattr(_fastpath, "VERSION", None) == 2  # an editable install can hold a build from before a pull
 except ImportError:  # it was installed without a C compiler
     available = False
 
