@@ -1,9 +1,11 @@
 """The error for a file with host code says what to guard, and following it is enough."""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+from support import cli
 
 import jitcache
 from jitcache import CompileError
@@ -51,7 +53,7 @@ def guard(spans):
 def test_one_error_lists_all_the_host_code_of_a_torch_extension(write):
     path = write("k.cu", EXTENSION)
     spans = to_guard(path)
-    assert [span[1:] for span in spans] == [(2, 3), (9, 12), (14, 14), (16, 16), (18, 20)]
+    assert [span[1:] for span in spans] == [(3, 3), (9, 12), (14, 14), (16, 16), (18, 20)]
     guard(spans)
     assert jitcache.get(path).compile(80).cubin
 
@@ -76,17 +78,39 @@ def test_each_kind_of_host_code_is_found(write, host):
 def test_what_used_guarded_code_is_named_next_even_in_another_file(write):
     header = write("timer.h", "#include <sys/time.h>\nstruct Timer {\n  timeval started;\n};")
     path = write("k.cu", f'#include "timer.h"\n{KERNEL}void measure(Timer* timer) {{}}')
-    for expected in ((header, 1, 1), (header, 4, 6), (path, 3, 3)):
-        assert to_guard(path) == [expected]
-        guard([expected])
+    for expected in ([(header, 1, 1)], [(path, 3, 3), (header, 4, 6)]):
+        assert to_guard(path) == expected
+        guard(expected)
     assert jitcache.get(path).compile(80).cubin
 
 
-def test_an_error_inside_torchs_headers_is_laid_at_the_include(write):
-    folder = write("include/torch/extension.h", "#include <c10/Half.h>").parents[1]
-    write("include/c10/Half.h", "#include <ostream>")
-    path = write("k.cu", f"\n#include <torch/extension.h>\n{KERNEL}")
-    assert to_guard(path, include_dirs=[folder]) == [(path, 2, 2)]
+def test_the_error_gives_the_command_that_does_it_all(write):
+    path = write("my kernels/k.cu", EXTENSION)
+    with pytest.raises(CompileError) as caught:
+        jitcache.get(path, defines={"WIDTH": 3}).compile(80)
+    cli(*shlex.split(str(caught.value).rpartition(": jitcache ")[2]))
+    assert jitcache.get(path).compile(80).cubin
+
+
+def test_torchs_own_headers_are_advised_against(write):
+    folder = write("include/torch/extension.h", "#include <ostream>").parents[1]
+    with pytest.raises(CompileError, match=f"Drop {folder} from include_dirs"):
+        jitcache.from_source(f"#include <torch/extension.h>\n{KERNEL}", include_dirs=[folder]).compile(80)
+
+
+def test_a_specialisation_that_a_kernel_can_reach_is_not_listed(write):
+    path = write("k.cu", """\
+        template <class T> struct Wide {};
+        template <> struct Wide<c10::qint8> { at::Tensor sum; };
+        template <class T> __global__ void k() { Wide<T> wide; }
+        void start(at::Tensor) { k<float><<<1, 1>>>(); }""")  # fmt: skip
+    assert to_guard(path, entry="k<float>") == [(path, 4, 4)]
+
+
+def test_a_function_of_another_file_is_said_not_to_be_linked():
+    text = "__device__ float elsewhere(float);\n__global__ void k(float* x) { *x = elsewhere(*x); }"
+    with pytest.raises(CompileError, match=r"elsewhere.* is declared but not defined. Nothing is linked"):
+        jitcache.from_source(text).compile(80)
 
 
 def test_a_mistake_in_device_code_is_not_blamed_on_host_code(write):

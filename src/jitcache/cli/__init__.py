@@ -24,6 +24,7 @@ _COMMANDS = {
     "import": "bundles:import_command",
     "doctor": "doctor:command",
     "selftest": "selftest:command",
+    "guard": "guard:command",
     "run": "run:command",
 }
 

@@ -1,11 +1,13 @@
 """Turn NVRTC's log into what a user needs: the cause of a failure, or the warnings about their own code."""
 
+import os
 import re
-from collections.abc import Sequence
+import shlex
+from collections.abc import Callable, Sequence
 
 from jitcache.compiler import headers, host_code, libraries
 from jitcache.compiler.toolchain import Toolchain
-from jitcache.templates import includes, scan
+from jitcache.templates import builtin, includes, scan
 from jitcache.templates.options import advice_on
 from jitcache.templates.template import Source
 from jitcache.wording import suggest
@@ -16,6 +18,7 @@ _MAX_LOG_LINES_WITH_HOST_CODE = 9  # most of the others follow from it
 _BESIDE_THE_POINT = re.compile(r"\S.*?:\d+: (warning|remark) #|Remark: |\d+ .*detected in the compilation")
 _NAME_MAP = "__nv_name_map"  # where NVRTC says that an error in a name expression is
 _PLACE = re.compile(r"(?m)^(\S.*?):(\d+): (catastrophic error|error|warning)\b")
+_INSTANTIATED = re.compile(r"(?m) at line (\d+)(?: of (.+))?$")
 _MISSING = re.compile(r'(?:could not|cannot) open source file "([^"]+)"')
 _SYSTEM_HEADERS = re.compile(r"/usr/(local/)?include(/[^/]*-linux-gnu|/c\+\+.*)?")
 _ABOUT_TORCH = (
@@ -28,6 +31,7 @@ def with_users_paths(log: str, source: Source) -> str:
         return f"{source.unit.paths.get(match[1], match[1])}:{match[2]}: "
 
     log = re.sub(r"nvrtc: warning: Architectures prior to .*\n?", "", log)
+    log = re.sub(r"(?m)( at line \d+ of )(.+)$", lambda each: each[1] + source.unit.paths.get(each[2], each[2]), log)
     return re.sub(r"(?m)^(\S.*?)\((\d+)\): ", located, log).strip()
 
 
@@ -63,8 +67,12 @@ def explain(log: str, failure: str, source: Source, toolchain: Toolchain, expres
     missing = _MISSING.search(log)
     if missing and not (to_guard and host_code.is_host_header(missing[1])):
         lines.append(_where_to_find(missing[1], source, toolchain))
-    for folder in filter(_SYSTEM_HEADERS.fullmatch, source.unit.include_dirs):
-        lines.append(f"Drop {folder} from include_dirs: NVRTC cannot compile the host's C and C++ headers.")
+    lines += about_include_dirs(source.unit)
+    if unresolved := re.search(r"Unresolved extern function '(.*)'", log):
+        lines.append(
+            f"{unresolved[1]} is declared but not defined. Nothing is linked, so a function from another file "
+            "must be defined in a header, or that file must be included."
+        )
     if not to_guard and re.search(r"error: .*(\n.*)?\b(c10|at|torch)(::|\")", "\n".join(lines)):
         lines.append(_ABOUT_TORCH)
     if "cute/container/" in log and "tuple_size.h" in log:
@@ -80,31 +88,53 @@ def _users_files(source: Source) -> dict[str, str]:
     return {unit.paths.get(name, name): name for name in unit.files if not includes.is_stand_in(unit, name)}
 
 
+def errors_in(log: str, name_of: Callable[[str], str]) -> list[host_code.Error]:
+    """The errors of a log. `name_of` gives the name by which the caller knows each file."""
+    found = []
+    for paragraph in log.split("\n\n"):
+        if (place := _PLACE.search(paragraph)) and place[3] != "warning":
+            callers = [(path, line) for line, path in _INSTANTIATED.findall(paragraph)]
+            places = [(name_of(path or place[1]), int(line)) for path, line in [place.group(1, 2), *callers]]
+            found.append(host_code.Error(paragraph[place.end() :].partition("\n")[0], places))
+    return found
+
+
+def about_include_dirs(unit: includes.Unit) -> list[str]:
+    """Advice on each folder of headers that NVRTC cannot compile."""
+    advice = []
+    for folder in unit.include_dirs:
+        if _SYSTEM_HEADERS.fullmatch(folder):
+            advice.append(f"Drop {folder} from include_dirs: NVRTC cannot compile the host's C and C++ headers.")
+        elif os.path.isfile(os.path.join(folder, "torch/extension.h")) or folder.endswith("torch/csrc/api/include"):
+            advice.append(f"Drop {folder} from include_dirs: jitcache supplies the device code of torch's headers.")
+    return advice
+
+
 def _what_to_guard(log: str, source: Source) -> list[str]:
     """The host code in the main file and in each file with an error, if some error is due to host code."""
-    names, texts = _users_files(source), source.unit.files
-    error_lines: dict[str, set[int]] = {source.unit.filename: set()}
-    blamed = False
-    for path, line, severity in _PLACE.findall(log):
-        if severity == "warning":
-            continue
-        if path in names and not host_code.is_host_header(names[path]):
-            error_lines.setdefault(names[path], set()).add(int(line))
-        else:  # in a header that is the host's, such as torch's or Thrust's
-            blamed |= path in names or bool(re.search(r"/(thrust|cub/device)/|/memory\.h$", path))
-    blamed |= any(map(host_code.is_host_header, _MISSING.findall(log)))
+    unit, names = source.unit, _users_files(source)
+    if source.entry.startswith(builtin.NAMESPACE) or about_include_dirs(unit):
+        return []
+    host = host_code.HostCode({name: unit.files[name] for name in names.values()}, unit.headers)
+    errors = errors_in(log, lambda path: names.get(path, path))
+    places = [place for error in errors for place in error.places if place[0] in host.files]
     # A source with guards is written for nvcc too, where an unmarked function is the host's and may use what they hide.
-    has_guards = any(scan.GUARD in text for text in texts.values())
-    for name, lines in error_lines.items():
-        spans = host_code.spans(texts[name], lines if has_guards else ())
-        blamed |= any(span.first <= line <= span.last for span in spans for line in lines)
-    found = [
-        f"  {source.unit.paths.get(name, name)}:{first}{f'-{last}' * (last > first)}: {sign}"
-        for name, lines in (error_lines.items() if blamed else ())
-        for first, last, sign in host_code.spans(texts[name], lines)
-    ]
+    has_guards = any(scan.GUARD in text for text in unit.files.values())
+    host.find(errors, sorted({unit.filename, *(name for name, _ in places)}), trust_errors=has_guards)
+    found, blamed = [], bool(re.search(r"/(thrust|cub/device)/.*error|/memory\.h:", log))
+    for name, text in unit.files.items():
+        for start, end, reason in host.joined(name):
+            first, last = (text.count("\n", 0, position) + 1 for position in (start, end))
+            found.append(f"  {unit.paths.get(name, name)}:{first}{f'-{last}' * (last > first)}: {reason}")
+            blamed |= any(each == name and first <= line <= last for each, line in places)
+    if not (found and blamed):
+        return []
     advice = f"NVRTC compiles only device code. Put this host code between `#ifndef {scan.GUARD}` and `#endif`:"
-    return [advice, *found] if found else []
+    if unit.filename not in unit.paths:
+        return [advice, *found]
+    words = [unit.paths[unit.filename], *(f"-I{folder}" for folder in unit.include_dirs)]
+    words += [option for option in source.call.options if option.startswith("-D")]
+    return [advice, *found, f"This adds those guards and any others: jitcache guard --write {shlex.join(words)}"]
 
 
 def _where_to_find(header: str, source: Source, toolchain: Toolchain) -> str:

@@ -1,101 +1,288 @@
-"""Point at the host code in a file that failed to compile. This only words an error: nothing is stripped."""
+"""Find the host code that keeps a source from compiling, and never anything that device code can depend on.
 
+Code is taken for the host's only on evidence: the compiler has refused it, or it is an unmarked function that does what
+only a host can. Evidence is not enough for a declaration whose name device code can reach, because without a
+specialisation or an overload the compiler would silently choose another.
+"""
+
+import bisect
+import functools
 import re
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jitcache.templates import includes, scan
+from jitcache.templates.declarations import Declaration, File, Kind
 
 _HOST_HEADER = re.compile(
-    r"(torch|ATen|c10|pybind11|nanobind|tvm|boost|nvtx3|sys(?!/types)|GL)/.*|thrust/(host|device)_\w+\.h"
-    r"|cub/device/.*|(cublas|cudnn|cufft|cusparse|cusolver|nccl|nvml|nvToolsExt|nvrtc|cuda_profiler_api)\w*\.h"
-    r"|(Python|curand|unistd|fcntl|pthread|dlfcn|dirent|getopt|signal|errno|ctype|strings|memory|malloc|omp|mpi)\.h"
-    r"|\w+intrin\.h|(io|i|o|f|s)stream|iomanip|iosfwd|string|string_view|vector|list|deque|queue|stack|regex"
-    r"|(unordered_)?(map|set)|memory|chrono|random|thread|mutex|atomic|future|condition_variable|filesystem"
-    r"|exception|stdexcept|typeinfo|cerrno|cctype"
+    r"""(pybind11|nanobind|tvm|boost|nvtx3|numpy|fmt|glog|gtest|absl|opencv2|caffe2|TH|GL|EGL|arpa|net|netinet|linux
+        |sys(?!/types)|bits|ext|cub/device)/.*
+      | thrust/((host|device|universal)_\w+|execution_policy|system/.*|system_error|sort|scan|reduce|unique|copy|fill
+               |for_each|sequence|transform\w*|gather|scatter|count|remove|extrema|binary_search|random)\.h
+      | (cublas|cudnn|cufft|cusparse|cusolver|cutensor|cupti|nccl|nvml|nvToolsExt|nvrtc|cuda_profiler_api|cuda_gl)\w*\.h
+      | (Python|curand|unistd|fcntl|pthread|semaphore|sched|dlfcn|dirent|getopt|signal|errno|ctype|strings|memory|malloc
+        |alloca|omp|mpi|netdb|poll|execinfo|libgen|locale|wchar|fenv|setjmp|windows|\w+intrin)\.h
+      | (io|i|o|f|s|str)stream|streambuf|ios|iomanip|iosfwd|string|string_view|charconv|format|locale|codecvt|regex
+      | vector|(forward_)?list|deque|queue|stack|bitset|valarray|(unordered_)?(map|set)|variant|any|span|ranges|ratio
+      | memory(_resource)?|chrono|random|thread|(shared_)?mutex|atomic|future|condition_variable|execution|filesystem
+      | exception|stdexcept|system_error|typeinfo|typeindex|source_location|c(errno|ctype|signal|locale|wchar|fenv)""",
+    re.VERBOSE,
 )
 _HOST_SIGN = re.compile(
-    r"<<<|\b(?:__host__|throw|FILE|stderr|stdout|PYBIND11_MODULE|TORCH_\w+|AT_DISPATCH\w+)\b"
-    r"|\b(?:torch|at|c10|pybind11|py|thrust)::\w+"
-    r"|\bstd::(?:cout|cerr|endl|[io]?(?:string|f)?stream|string|vector|map|chrono|\w+_ptr|\w+_error|mt19937)\b"
-    r"|\b(?:main|exit|s?rand|cuda(?!GridDep|TriggerProg)[A-Z]\w*(?<!_t)|cu(?!C[a-z]{3,4}f?\b)[A-Z]\w+)(?=\s*\()"
-    r"|\b(?:cublas|cudnn|cufft|cusparse|nccl)[A-Z]\w*"
+    r"""<<\ ?<|\b(?:
+        __host__|throw|stderr|stdout|PYBIND11_MODULE|(?:STD_|STABLE_)?TORCH_(?:CHECK|LIBRARY)\w*|AT_(?:DISPATCH|ERROR)\w*
+      | (?:torch|at)::(?:stable::)?Tensor\w*|(?:pybind11|py)::\w+|thrust::(?:host|device)\w*
+      | std::(?:cout|cerr|endl|[io]?(?:string|f)?stream|string|vector|(?:unordered_)?map|chrono|\w+_ptr|\w+_error|hash)
+      | cuda(?:Stream|Event|Error)_t|cudaDeviceProp|(?:cublas|cudnn|cufft|cusparse|nccl)[A-Z]\w*
+      | (?:main|exit|cuda(?!GridDep|TriggerProg)[A-Z]\w*|cu(?!C[a-z]{3,4}f?\b|Complex)[A-Z]\w+)(?=\s*\()
+    )\b""",
+    re.VERBOSE,
 )
-_DEVICE_MARK = re.compile(r"\b(?:__global__|__device__|__constant__|[A-Z_]*(?:DEVICE|GLOBAL)(?:_INLINE)?)\b")
-_DEFINE = re.compile(r"(?m)^[ \t]*#[ \t]*define[ \t]+(\w+)((?:\\\n|[^\n])*)")
-_DIRECTIVE = re.compile(r"(?m)^[ \t]*#(?:\\\n|[^\n])*")
-_NAME = re.compile(r"\b(?:struct|class)\s+(\w+)\s*[:{]|(?<!\w)(?!__)(\w+)\s*(?:<[^(){};]*>\s*)?[(=;\[]")
+_DEVICE_MARK = re.compile(
+    r"\b(?:__(?:global|device|constant|shared|managed)__|(?:C10|CUTLASS|CUTE)_(?:HOST_)?(?:DEVICE|GLOBAL))\b"
+)
+_LAMBDA_MARK = re.compile(r"\]\s*(?:__host__\s+)?__device__")
+_USABLE_ON_DEVICE = re.compile(r"\b(?:constexpr|consteval)\b")
+_DECLARES_MORE_THAN_FUNCTIONS = re.compile(
+    r"\b(?:struct|union|enum|using|typedef|constexpr|namespace)\b|\bclass\s+\w+\s*[<:{]"
+)
+_WORD = re.compile(r"[A-Za-z_]\w*")
+
+
+class Error(NamedTuple):
+    """One of the compiler's errors, with the places that it may be due to: its own, and then what instantiated that."""
+
+    message: str
+    places: Sequence[tuple[str, int]]  # a file and a line, from 1
 
 
 class Span(NamedTuple):
-    first: int  # lines, from 1
-    last: int
-    sign: str  # what gives it away
+    start: int
+    end: int
+    reason: str
+
+
+class _Item(NamedTuple):
+    file: str
+    declaration: Declaration
+    owner: "_Item | None"  # the class that it is a member of
+
+    def __hash__(self) -> int:
+        return hash((self.file, self.declaration.start))
 
 
 def is_host_header(name: str) -> bool:
     return _HOST_HEADER.fullmatch(name.removeprefix(includes.PREFIX)) is not None
 
 
-def spans(text: str, error_lines: Collection[int] = ()) -> list[Span]:
-    """The host includes and declarations that no guard hides yet, with neighbours joined.
+class HostCode:
+    """The host code of some files, as far as the errors that `find` has been given reveal it."""
 
-    A declaration that is not marked for the device is host code if it shows a sign of that, uses other host code,
-    or holds one of `error_lines`.
-    """
-    code = scan.device_code(text)
-    signs = {
-        range(each.start, each.end): f"#include <{each.header.removeprefix(includes.PREFIX)}>"
-        for each in scan.references(text)
-        if each.header and is_host_header(each.header) and not each.host_only
-    }
-    macros = dict(_DEFINE.findall(code))
-    host_names = {name for name, body in macros.items() if _HOST_SIGN.search(body) and not _DEVICE_MARK.search(body)}
-    bare = _DIRECTIVE.sub(lambda match: " " * len(match[0]), code)
-    for where in _declarations(bare, macros):
-        declaration = bare[where.start : where.stop]
-        if _DEVICE_MARK.search(re.split(r"\{", declaration)[0]) or "__device__" in declaration:
-            continue
-        uses = next((word for word in re.findall(r"\w+", declaration) if word in host_names), None)
-        sign = match[0] if (match := _HOST_SIGN.search(declaration)) else uses
-        first, last = _lines(text, where)
-        if sign or any(first <= line <= last for line in error_lines):
-            signs[where] = sign or "not marked __device__"
-            if name := _NAME.search(re.sub(r"^template\s*<[^{(]*?>", "", declaration)):
-                host_names.add(name[1] or name[2])
-    found: list[Span] = []
-    end = 0
-    for where in sorted(signs, key=lambda each: each.start):
-        first, last = _lines(text, where)
-        if found and re.fullmatch(r"[\s;]*(#\s*include\s*)?", code[end : where.start]):
-            found[-1] = found[-1]._replace(last=last)
-        else:
-            found.append(Span(first, last, signs[where]))
-        end = where.stop
-    return found
+    def __init__(self, texts: Mapping[str, str], own_headers: Collection[str] = ()) -> None:
+        """`own_headers` are the names, as included, of the files in `texts`."""
+        self.files = {name: File(text) for name, text in texts.items()}
+        self.spans: dict[str, set[Span]] = defaultdict(set)
+        self._own_headers = own_headers
+        self._macros: dict[str, list[str]] = defaultdict(list)
+        for name, body in (each for file in self.files.values() for each in file.macros()):
+            self._macros[name].append(body)
+        self._items = {name: list(_walk(name, file.declarations(self._macros))) for name, file in self.files.items()}
+        self._by_name: dict[str, list[_Item]] = defaultdict(list)
+        for item in self._all_items():
+            for name in item.declaration.names:
+                self._by_name[name].append(item)
+        self._found: set[_Item] = set()
+
+    def find(self, errors: Sequence[Error], files: Iterable[str], trust_errors: bool = True) -> bool:
+        """Add the host code that explains these errors, and whatever is plainly the host's in these files.
+
+        Returns whether there was any more. Without `trust_errors`, an error alone does not make code the host's.
+        """
+        before = sum(map(len, self.spans.values()))
+        for error in errors:
+            item = self._at_fault(error)
+            reason = item and (self._sign(item) or self._host_name_in(item))
+            if item and item not in self._found and (reason or trust_errors) and self._may_guard(item, bool(reason)):
+                self._add(item, reason or "not marked __device__")
+            elif item not in self._found:
+                trust_errors = False  # the errors after a real one may only follow from it
+        for name in files:
+            self._add_plain_host_code(name)
+        return sum(map(len, self.spans.values())) > before
+
+    def joined(self, name: str) -> list[Span]:
+        """A file's spans in order, with neighbours joined."""
+        found: list[Span] = []
+        for span in sorted(self.spans.get(name, ())):
+            if found and re.fullmatch(r"[\s;]*", self.files[name].blanked[found[-1].end : span.start]):
+                found[-1] = found[-1]._replace(end=max(found[-1].end, span.end))
+            else:
+                found.append(span)
+        return found
+
+    def words_elsewhere(self) -> set[str]:
+        """The names that anything but the host code uses."""
+        pieces = []
+        for name, file in self.files.items():
+            bounds = [0, *(each for span in self.joined(name) for each in (span.start, span.end)), len(file.blanked)]
+            pieces += [file.blanked[start:end] for start, end in zip(bounds[::2], bounds[1::2], strict=True)]
+        return set(_WORD.findall(self._with_macros("\n".join(pieces))))
+
+    def _add(self, item: _Item, reason: str) -> None:
+        self._found.update(_walk(item.file, [item.declaration], item.owner))
+        self.spans[item.file].add(Span(item.declaration.start, item.declaration.end, reason))
+
+    def _add_plain_host_code(self, name: str) -> None:
+        file = self.files[name]
+        for start, end, directive, _ in file.directives:
+            for each in scan.references(file.text[start:end].lstrip()) if directive == "include" else ():
+                if each.header and is_host_header(each.header) and each.header not in self._own_headers:
+                    self.spans[name].add(Span(start, end, f"#include <{each.header.removeprefix(includes.PREFIX)}>"))
+        for item in self._items[name]:
+            is_open = item not in self._found and self._is_host_function(item)
+            if is_open and (reason := self._sign(item) or self._host_name_in(item)) and not self._is_needed(item):
+                self._add(item, reason)
+
+    def _at_fault(self, error: Error) -> _Item | None:
+        """The innermost declaration at an error's place, or else the host function that instantiated it."""
+        found = [self._item_at(name, line, error.message) for name, line in error.places if name in self.files]
+        callers = [each for each in found[1:] if each and (each in self._found or self._is_host_function(each))]
+        return next(iter(callers + found), None)
+
+    def _item_at(self, name: str, line: int, message: str) -> _Item | None:
+        starts = self._line_starts[name]
+        start, end = starts[min(line, len(starts) - 1) - 1], starts[min(line, len(starts) - 1)]
+        items = self._items[name][: bisect.bisect_left(self._items[name], end, key=lambda item: item.declaration.start)]
+        quoted = re.findall(r'"(\w+)"', message)[:1]
+
+        def likelihood(item: _Item) -> tuple[bool, ...]:
+            code = self._own_code(item)
+            return any(word in code for word in quoted), bool(self._sign(item)), item.owner is not None
+
+        item = max((each for each in items if each.declaration.end > start), key=likelihood, default=None)
+        while item and item.owner and _is_part_of_its_class(item):
+            item = item.owner
+        return item
+
+    @functools.cached_property
+    def _line_starts(self) -> dict[str, list[int]]:
+        texts = {name: file.text for name, file in self.files.items()}
+        return {name: [0, *(each.end() for each in re.finditer("\n", f"{text}\n"))] for name, text in texts.items()}
+
+    def _may_guard(self, item: _Item, has_sign: bool) -> bool:
+        """Whether a declaration that the compiler has refused is the host's."""
+        declaration = item.declaration
+        if self._is_host_function(item):
+            return has_sign or not self._is_needed(item)
+        if declaration.kind is Kind.MACRO or self._is_marked(item) or self._is_needed(item):
+            return False
+        # A library's own code may use a specialisation of its template.
+        is_specialization = declaration.is_template and any(
+            re.search(rf"\b{name}\s*<", declaration.head) for name in declaration.names
+        )
+        return has_sign or not is_specialization or all(self._has_primary(name) for name in declaration.names)
+
+    def _has_primary(self, name: str) -> bool:
+        return any(not re.search(rf"\b{name}\s*<", each.declaration.head) for each in self._by_name[name])
+
+    def _is_host_function(self, item: _Item) -> bool:
+        """Whether nvcc would compile it for the host alone. A macro's use counts if it declares only such functions."""
+        if item.declaration.kind not in (Kind.FUNCTION, Kind.MACRO) or self._is_marked(item):
+            return False
+        head = self._with_macros(item.declaration.head)
+        if item.declaration.kind is Kind.FUNCTION:
+            return not _USABLE_ON_DEVICE.search(head)
+        count = 1
+        while count:
+            head, count = re.subn(r"\{[^{}]*\}", ";", head)
+        is_known = self._sign(item) or _WORD.findall(head)[0] in self._macros
+        return bool(is_known) and not item.owner and not _DECLARES_MORE_THAN_FUNCTIONS.search(head) and "{" not in head
+
+    def _is_marked(self, item: _Item) -> bool:
+        """Whether it, or a member of it, is marked for the device."""
+        return any(
+            _DEVICE_MARK.search(_LAMBDA_MARK.sub("", self._with_macros(each.declaration.head)))
+            for each in _walk(item.file, [item.declaration])
+        )
+
+    def _is_needed(self, item: _Item) -> bool:
+        declared = item.declaration.names
+        if item.declaration.kind is Kind.MACRO:  # which functions it declares is not known, so any that it seems to
+            code = self._with_macros(item.declaration.head)
+            declared = frozenset(re.findall(r"[\w>*&]\s+(\w+)\s*(?:<[^<>]*>)?\s*\([^()]*\)[\s\\]*\{", code))
+        return not item.declaration.head.startswith("using namespace") and not declared.isdisjoint(self._needed)
+
+    @functools.cached_property
+    def _needed(self) -> set[str]:
+        """Every name that device code can reach, whatever its namespace."""
+        pending = [item for item in self._all_items() if self._is_marked(item)]
+        pending += self._templates_of_launchers({name for item in pending for name in item.declaration.names})
+        pending += [item for item in self._by_name["operator"] if not self._sign(item)]
+        needed, seen = {"operator"}, set(pending)
+        while pending:
+            item = pending.pop()
+            words = set(self._words(item)) - needed
+            needed |= words
+            for each in (each for word in words for each in self._by_name.get(word, ())):
+                if each not in seen and not (self._is_host_function(each) and self._sign(each)):
+                    seen.add(each)
+                    pending.append(each)
+        return needed
+
+    def _templates_of_launchers(self, device_names: set[str]) -> Iterator[_Item]:
+        """The class templates that host code names beside a kernel. An entry may name them, as it does traits."""
+        for item in filter(self._is_host_function, self._all_items()):
+            if device_names & (words := set(self._words(item))):
+                for each in (each for word in words for each in self._by_name.get(word, ())):
+                    if each.declaration.kind is Kind.TYPE and each.declaration.is_template and not self._sign(each):
+                        yield each
+
+    def _sign(self, item: _Item) -> str | None:
+        """What in its code only a host can do. A function that the source itself declares is no sign of that."""
+        signs = (match[0] for match in _HOST_SIGN.finditer(self._with_macros(self._own_code(item))))
+        return next((sign for sign in signs if sign not in self._by_name or sign == "main" or sign.isupper()), None)
+
+    def _host_name_in(self, item: _Item) -> str | None:
+        """A name that it uses, and that only host code declares."""
+        for word in self._words(item):
+            others = [each for each in self._by_name.get(word, ()) if each != item and not each.owner]
+            if others and all(each in self._found for each in others):
+                return word
+        return None
+
+    def _words(self, item: _Item) -> list[str]:
+        return _WORD.findall(self._with_macros(self._own_code(item)))
+
+    def _own_code(self, item: _Item) -> str:
+        """Its code, without the members that can be guarded by themselves."""
+        code, declaration = self.files[item.file].code, item.declaration
+        apart = [each for each in declaration.members if each.kind not in (Kind.FIELD, Kind.MACRO)]
+        starts, ends = (
+            [declaration.start, *(each.end for each in apart)],
+            [*(each.start for each in apart), declaration.end],
+        )
+        return " ".join(code[start:end] for start, end in zip(starts, ends, strict=True))
+
+    def _with_macros(self, code: str) -> str:
+        """The code, followed by the body of every macro that it can expand."""
+        pieces, seen = [code], set()
+        for piece in pieces:
+            for word in dict.fromkeys(_WORD.findall(piece)):
+                if word in self._macros and word not in seen:
+                    seen.add(word)
+                    pieces += self._macros[word]
+        return "\n".join(pieces)
+
+    def _all_items(self) -> Iterator[_Item]:
+        return (item for items in self._items.values() for item in items)
 
 
-def _lines(text: str, where: range) -> tuple[int, int]:
-    first = text.count("\n", 0, where.start) + 1
-    return first, first + text.count("\n", where.start, where.stop)
+def _walk(file: str, declarations: Iterable[Declaration], owner: _Item | None = None) -> Iterator[_Item]:
+    for declaration in declarations:
+        yield (item := _Item(file, declaration, owner))
+        yield from _walk(file, declaration.members, item)
 
 
-def _declarations(code: str, macros: Collection[str]) -> Iterator[range]:
-    """The extent of each declaration in a namespace, by matching brackets."""
-    start, depth = None, 0
-    for match in re.finditer(r"[\w\"]+|\S", code):
-        token = match[0]
-        if start is None and token in ("}", ";"):
-            continue
-        start = match.start() if start is None else start
-        if depth == 0 and token == "{" and re.match(r'(inline\s+)?namespace\b|extern\s*" *"\s*\{', code[start:]):
-            start = None
-            continue
-        depth += (token in "{(") - (token in "})")
-        if depth or token not in ";})":
-            continue
-        following = code[match.end() : match.end() + 200].lstrip()[:1]
-        head = code[start : match.start()].partition("(")[0].strip()
-        if token == ";" or (following not in (";", ",", "{") and (token == "}" or head in macros)):
-            yield range(start, match.end())
-            start = None
+def _is_part_of_its_class(item: _Item) -> bool:
+    return item.declaration.kind in (Kind.FIELD, Kind.MACRO)

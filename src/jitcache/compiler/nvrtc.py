@@ -57,15 +57,7 @@ class _Debugging(NamedTuple):
 
 def compile_program(source: Source, choice: Choice, subject: str, prelude: str, expressions: Sequence[str]) -> Program:
     """Compile `prelude` and then the source, instantiating what the name expressions name."""
-    declared: list[str] = []
-    while True:
-        reply = _ask(source, choice, subject, prelude, declared, expressions)
-        messages = diagnostics.with_users_paths(decode(reply["log"]), source)
-        if "failure" not in reply or not implicit.may_need(source):
-            break
-        if not (missing := [line for line in implicit.declarations(messages, source) if line not in declared]):
-            break
-        declared += missing
+    reply, messages = _ask_until_declared(source, choice, subject, prelude, [], expressions)
     if found := _unhashed_include(messages, source):
         why = f"{found[0]}: a macro names {found[1]}, which was not hashed. Name the file in the #include itself."
         raise CompileError(printable(f"{choice.toolchain} cannot compile {subject}:\n{indented(why)}"))
@@ -79,6 +71,25 @@ def compile_program(source: Source, choice: Choice, subject: str, prelude: str, 
         for warning in diagnostics.users_warnings(messages, source)[:_MAX_WARNINGS]:
             log.warn_once(warning, warning)
     return Program(reply["cubin"], reply["ptx"], reply["lowered"])
+
+
+def log_of_failure(source: Source, choice: Choice, subject: str, declared: list[str]) -> str | None:
+    """Compile as far as PTX, and return the log if that fails. `declared` carries over from one call to the next."""
+    reply, messages = _ask_until_declared(source, choice._replace(ptx_only=True), subject, "", declared, [])
+    return messages if "failure" in reply else None
+
+
+def _ask_until_declared(
+    source: Source, choice: Choice, subject: str, prelude: str, declared: list[str], expressions: Sequence[str]
+) -> tuple[Any, str]:
+    """The compiler's reply and its log, once `declared` has been given each missing name that nvcc would have had."""
+    while True:
+        reply = _ask(source, choice, subject, prelude, declared, expressions)
+        messages = diagnostics.with_users_paths(decode(reply["log"]), source)
+        missing = implicit.declarations(messages, source) if "failure" in reply and implicit.may_need(source) else []
+        if set(missing) <= set(declared):
+            return reply, messages
+        declared += [line for line in dict.fromkeys(missing) if line not in declared]
 
 
 def _ask(

@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from jitcache.errors import TemplateError
@@ -15,6 +15,8 @@ MAX_TOTAL_BYTES = 64 << 20
 
 # Users' headers get a prefix, so that one called vector_types.h cannot replace the toolkit's own.
 PREFIX = "src/"
+
+Read = Callable[[str], str]  # from a path to its text
 
 
 class Unit(NamedTuple):
@@ -38,19 +40,24 @@ class Unit(NamedTuple):
 
 
 def gather(
-    source: str, filename: str, path: str | None, include_dirs: Sequence[str], follow_host: bool = False
+    source: str,
+    filename: str,
+    path: str | None,
+    include_dirs: Sequence[str],
+    follow_host: bool = False,
+    read: Read = text.read,
 ) -> Unit:
     """Read a source's headers. Hashing too much is safe, so only `#ifndef __CUDACC_RTC__` hides an include."""
-    unit = _Gatherer(include_dirs, follow_host=follow_host).gather(source, filename, path)
+    unit = _Gatherer(include_dirs, follow_host=follow_host, read=read).gather(source, filename, path)
     return limit_readers(unit, _readers_of(unit.paths.values()))
 
 
-def with_defines(unit: Unit, options: Sequence[str]) -> Unit:
+def with_defines(unit: Unit, options: Sequence[str], read: Read = text.read) -> Unit:
     """The unit with the headers that `-D` options name through `#include MACRO`."""
     defines = [option[2:].replace("=", " ", 1) for option in options if option.startswith("-D")]
     if not (defines and unit.macro_includers and unit.original):
         return unit
-    gatherer = _Gatherer(unit.include_dirs, defines="".join(f"#define {each}\n" for each in defines))
+    gatherer = _Gatherer(unit.include_dirs, defines="".join(f"#define {each}\n" for each in defines), read=read)
     wider = gatherer.gather(unit.original, unit.filename, unit.paths.get(unit.filename))
     return limit_readers(wider, [unit.readers, *_readers_of(set(wider.paths.values()) - set(unit.paths.values()))])
 
@@ -96,8 +103,14 @@ def escapes(header: str) -> bool:
 
 class _Gatherer:
     def __init__(
-        self, include_dirs: Sequence[str], held: Collection[str] = (), follow_host: bool = False, defines: str = ""
+        self,
+        include_dirs: Sequence[str],
+        held: Collection[str] = (),
+        follow_host: bool = False,
+        defines: str = "",
+        read: Read = text.read,
     ) -> None:
+        self.read = read
         self.held = held
         self.include_dirs = include_dirs
         self.folders = [*include_dirs, standard_dir()]
@@ -119,7 +132,8 @@ class _Gatherer:
         rewritten = self.rewrite(source, filename, path, depth=0)
         self.follow_macros(filename)
         if self.skipped_host and any(map(scan.undefines_guard, self.sources)):
-            return _Gatherer(self.include_dirs, follow_host=True, defines=self.defines).gather(source, filename, path)
+            whole = _Gatherer(self.include_dirs, follow_host=True, defines=self.defines, read=self.read)
+            return whole.gather(source, filename, path)
         return self.unit(filename, rewritten, source if self.skipped_host or self.macro_includes else None)
 
     def unit(self, filename: str, source: str, original: str | None) -> Unit:
@@ -212,7 +226,7 @@ class _Gatherer:
             name += "~"
         self.names[real_path] = name
         self.paths[name] = path
-        source = text.read(path)
+        source = self.read(path)
         self.total_bytes += len(source)
         if self.total_bytes > MAX_TOTAL_BYTES:
             raise TemplateError(f"with {path}, the headers pass the limit of {byte_size(MAX_TOTAL_BYTES)}.")

@@ -130,7 +130,7 @@ def device_code(text: str) -> str:
     """Blank the comments and literals of `text`, and its host-only branches too."""
     code = blank(text)
     for span in () if undefines_guard(code) else host_only(code):
-        code = code[: span.start] + " " * len(span) + code[span.stop :]
+        code = code[: span.start] + " " * (len(span) - 1) + code[span.stop - 1 :]  # the next directive keeps its line
     return code
 
 
