@@ -4,7 +4,7 @@
 // partners in turn, so that SiLU-and-multiply needs no exchange.
 //
 // /// kernel
-// entry = "jitcache::grouped_gemm<T, Fp8, Bits, Group, Native, jitcache::GemmConfig<BlockM, BlockN, Warps, Stages, TensorCores, Vectorized>>"
+// entry = "jitcache::grouped_gemm<T, Fp8, Bits, Group, Native, jitcache::GemmConfig<BlockM, BlockN, Warps, Stages, TensorCores, Vectorized, Dp2a>>"
 // [params]
 // T = ["jitcache::f16", "jitcache::bf16"]
 // Fp8 = [true, false]
@@ -17,6 +17,7 @@
 // Stages = 1
 // TensorCores = [false, true]
 // Vectorized = [true, false]
+// Dp2a = [false, true]
 // ///
 #include "include/activation.cuh"
 #include "include/gemm.cuh"

@@ -3,18 +3,19 @@
 // With `partials`, K is split over blockIdx.y, each block leaves its sums there, and split_k_sum.cu finishes.
 //
 // /// kernel
-// entry = "jitcache::quantized_linear<T, Fp8, Bits, Group, jitcache::GemmConfig<BlockM, BlockN, Warps, Stages, TensorCores, Vectorized>>"
+// entry = "jitcache::quantized_linear<T, Fp8, Bits, Group, jitcache::GemmConfig<BlockM, BlockN, Warps, Stages, TensorCores, Vectorized, Dp2a>>"
 // [params]
 // T = ["jitcache::f16", "jitcache::bf16"]
 // Fp8 = [false, true]
 // Bits = [4, 8, 16]
-// Group = [32, 16, 64]
+// Group = [32, 16, 64, 128]  # with 128, the input comes from scale_inputs.cu
 // BlockM = 64
 // BlockN = 64
 // Warps = 4
 // Stages = 1
 // TensorCores = [false, true]
 // Vectorized = [true, false]
+// Dp2a = [false, true]
 // ///
 #include "include/gemm.cuh"
 #include "include/rows.cuh"
@@ -31,9 +32,10 @@ struct LinearLayout {
 };
 
 // `rows` locates the input and `out`. `scales` is (n, groups), and `partials` (splits, rows, n rounded up to even).
-template <typename T, bool Fp8, int Bits, int Group, typename Config, typename W = Weight<T, Fp8, Bits, Group>>
+template <typename T, bool Fp8, int Bits, int Group, typename Config, typename W = Weight<T, Fp8, Bits, Group>,
+          typename In = typename Conditional<Group == kPrescaledK, char, T>::type>
 __global__ void __launch_bounds__(Config::kThreads, Config::kMinBlocks)
-    quantized_linear(T* __restrict__ out, float* __restrict__ partials, const T* __restrict__ input,
+    quantized_linear(T* __restrict__ out, float* __restrict__ partials, const In* __restrict__ input,
                      const W* __restrict__ weights, const float* __restrict__ scales, const T* __restrict__ bias,
                      Rows<2> rows, LinearLayout layout) {
   const TileIndex tile(layout.band);
@@ -46,7 +48,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kMinBlocks)
   if (threadIdx.x < count) offsets[threadIdx.x] = rows.locate(first_row + threadIdx.x);
   __syncthreads();
 
-  const auto input_row = [&](int row) { return GemmRow<T>{input + offsets[min(row, count - 1)].of[0]}; };
+  const auto input_row = [&](int row) { return GemmRow<In>{input + offsets[min(row, count - 1)].of[0]}; };
   const auto weight_row = [&](int column) {
     const i64 n = min(first_column + column, layout.n - 1);
     return GemmRow<W>{weights + n * layout.weight_stride, scales + n * layout.groups};
@@ -65,7 +67,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kMinBlocks)
   };
   const int first = split * layout.k_per_split;
   const KRange range = {first, min(first + layout.k_per_split, layout.k), static_cast<u32>(layout.group_reciprocal)};
-  block_product<T, W, Config>(range, count, input_row, weight_row, store);
+  block_product<In, W, Config>(range, count, input_row, weight_row, store);
 }
 
 }  // namespace jitcache

@@ -8,6 +8,7 @@ import harness
 import torch
 
 from jitcache import ops
+from jitcache.ops import gemm
 from jitcache.ops.weights import QuantizedWeight
 from roofline.model import GAP_US, P100, Cost, Gpu, Planned, blank, broken, cost, plan
 
@@ -27,14 +28,18 @@ class Linear(NamedTuple):
 
 def linear(gpu: Gpu, tokens: int, k: int, n: int) -> Linear:
     weight = QuantizedWeight(blank(n, k // 8, dtype=torch.int32), blank(n, k // 128, dtype=torch.float32), None, k, 128)
-    product, *others = plan(gpu, lambda: ops.quantized_linear(blank(tokens, k), weight))
-    is_gemv, splits = product.params["BlockM"] < 16 and not product.params["TensorCores"], product.grid[1]
-    step = product.warps * 1024 if is_gemv else 64 if product.params["TensorCores"] else 32
-    step = 128 if product.params["Stages"] > 1 else step
+    launches = plan(gpu, lambda: ops.quantized_linear(blank(tokens, k), weight))
+    (product,) = (each for each in launches if each.name == "quantized_linear")
+    splits, step = product.grid[1], gemm.k_per_turn(product.params, product.warps)
     partial_bytes = 8 * splits * tokens * n * (splits > 1)  # written and read
-    moved = k * n * BYTES_PER_WEIGHT + 2 * tokens * (k + n) + partial_bytes
-    found = cost(gpu, product, math.ceil(k / splits / step), moved)
-    return Linear(found._replace(us=found.us + GAP_US * len(others)), product, 1 + len(others))
+    # Half of the scaled inputs' workspace is for the remainders beside outliers, which the model takes to be absent.
+    scaled_bytes = tokens * gemm.prescaled_row(k)[1] // 2 * gemm.is_prescaled(product.params)
+    moved = k * n * BYTES_PER_WEIGHT + (scaled_bytes or 2 * tokens * k) + 2 * tokens * n + partial_bytes
+    found = cost(gpu, product, math.ceil(min(gemm.k_per_split(k, splits), k) / step), moved)
+    others_us = GAP_US * (len(launches) - 1)
+    if scaled_bytes:
+        others_us += gpu.dram_us(2 * tokens * k + scaled_bytes) / gpu.attainable
+    return Linear(found._replace(us=found.us + others_us), product, len(launches))
 
 
 def report(gpus: Sequence[Gpu]) -> Iterator[str]:

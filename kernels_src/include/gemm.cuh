@@ -5,6 +5,7 @@
 //   store(row, column, left, right) takes the sums of an even column and the next.
 #pragma once
 
+#include "gemm_dp2a.cuh"
 #include "gemm_mixed.cuh"
 #include "gemm_warp.cuh"
 #include "gemv.cuh"
@@ -12,13 +13,13 @@
 namespace jitcache {
 
 // src/jitcache/ops/gemm.py chooses these.
-template <int BlockM, int BlockN, int Warps, int Stages, bool TensorCores, bool Vectorized>
+template <int BlockM, int BlockN, int Warps, int Stages, bool TensorCores, bool Vectorized, bool Dp2a>
 struct GemmConfig {
   static constexpr int kBlockM = BlockM, kBlockN = BlockN, kWarps = Warps, kThreads = Warps * kWarp, kStages = Stages;
   // With few tokens, only other warps hide the latency of the weights. Blackwell's GEMV would spill in a quarter of the registers.
   static constexpr int kGemvBlocks = __CUDA_ARCH__ >= 1000 ? 3 : 4;
   static constexpr int kMinBlocks = BlockM == 1 ? kGemvBlocks : Stages > 1 && BlockM <= kMmaM ? 20 / Warps : 1;
-  static constexpr bool kTensorCores = TensorCores, kVectorized = Vectorized;
+  static constexpr bool kTensorCores = TensorCores, kVectorized = Vectorized, kDp2a = Dp2a;
 };
 
 // A block's place among the tiles. `band` row tiles run side by side, and so share their weights in L2.
@@ -32,7 +33,7 @@ template <typename In, typename W, typename Config, typename InputRow, typename 
 __device__ void block_gemm(KRange range, int count, InputRow input_row, WeightRow weight_row, Store store) {
   using E = typename Conditional<Config::kTensorCores, In, float>::type;
   constexpr int kBlockM = Config::kBlockM, kBlockN = Config::kBlockN, kBlockK = kBlockKBytes / sizeof(E);
-  constexpr int kWarpsM = kBlockM > kMmaM ? 2 : 1, kWarpsN = Config::kWarps / kWarpsM;
+  constexpr int kWarpsM = kBlockM >= 64 && kBlockN < Config::kThreads ? 2 : 1, kWarpsN = Config::kWarps / kWarpsM;
   constexpr int kAhead = Config::kStages > 1 ? Config::kStages - 1 : 1;
   constexpr bool kFp8 = kSame<W, e4m3>;
   using Warp = WarpGemm<E, kBlockM / kWarpsM, kBlockN / kWarpsN>;
@@ -50,10 +51,12 @@ __device__ void block_gemm(KRange range, int count, InputRow input_row, WeightRo
   for (int step = 0; step < kAhead; ++step) start(step);
 
   // With FP8, a thread passes on the scales of one input row or one weight row, a step ahead.
-  static_assert(kBlockM + kBlockN <= Config::kThreads);
+  constexpr int kScaledInputs = kSame<In, e4m3> ? kBlockM : 0;
+  static_assert(kScaledInputs + kBlockN <= Config::kThreads);
   __shared__ float scales[2][kFp8 ? Config::kThreads : 1];
-  const float* own_scales =
-      threadIdx.x < kBlockM ? input_row(threadIdx.x).scales : weight_row((threadIdx.x - kBlockM) % kBlockN).scales;
+  const float* own_scales = int(threadIdx.x) < kScaledInputs
+                                ? input_row(threadIdx.x).scales
+                                : weight_row((threadIdx.x - kScaledInputs) % kBlockN).scales;
   const auto scale_at = [&](int step) {
     return kFp8 && own_scales ? __ldg(own_scales + range.group_of(range.first + step * kBlockK)) : 1;
   };
@@ -79,7 +82,7 @@ __device__ void block_gemm(KRange range, int count, InputRow input_row, WeightRo
 
     const bool ends_group = (kSame<E, e4m3> || range.group_reciprocal) && (step + 1) % (kPromotionK / kBlockK) == 0;
     if (kFp8 && (ends_group || step + 1 == steps)) {
-      const float *of_rows = scales[step % 2] + warp_row, *of_columns = scales[step % 2] + kBlockM + warp_column;
+      const float *of_rows = scales[step % 2] + warp_row, *of_columns = scales[step % 2] + kScaledInputs + warp_column;
       Warp::each_pair([&](int row, int column, int m, int n, int half) {
 #pragma unroll
         for (int j = 0; j < 2; ++j) {
@@ -100,7 +103,9 @@ __device__ void block_gemm(KRange range, int count, InputRow input_row, WeightRo
 
 template <typename In, typename W, typename Config, typename... Arguments>
 __device__ void block_product(KRange range, int count, Arguments... arguments) {
-  if constexpr (Config::kStages > 1 && !kSame<In, W>) {
+  if constexpr (Config::kDp2a) {
+    block_dp2a_gemm<In, W, Config>(range, count, arguments...);
+  } else if constexpr (Config::kStages > 1 && !kSame<In, W>) {
     block_mixed_gemm<In, W, Config>(range, count, arguments...);
   } else if constexpr (Config::kBlockM < kMmaM) {
     block_gemv<In, W, Config>(range, arguments...);

@@ -9,7 +9,8 @@ namespace jitcache {
 // Both operands are rows of E, kTilePitch apart. Floats go to the CUDA cores, and the rest to the tensor cores.
 template <typename E, int M, int N>
 struct WarpGemm {
-  static constexpr int kTilesM = M / kMmaM, kTilesN = N / 8;
+  static constexpr int kTilesM = (M + 8) / kMmaM, kTilesN = N / 8;
+  static_assert(M % (kSame<E, float> ? 8 : kMmaM) == 0);
   static constexpr bool kQuadPairs = !kSame<E, float> && __CUDA_ARCH__ < 750;  // Volta's layout
 
   Fragment sums[kTilesM][kTilesN] = {};
@@ -20,7 +21,7 @@ struct WarpGemm {
     const int row = kQuadPairs ? (lane() & 5) + lane() / 16 * 8 : lane() / 4;
     const int column = kQuadPairs ? (lane() & 2) + (lane() & 8) / 2 : lane() % 4 * 2;
 #pragma unroll
-    for (int i = 0; i < 2 * kTilesM; ++i) {
+    for (int i = 0; i < M / 8; ++i) {
 #pragma unroll
       for (int n = 0; n < kTilesN; ++n)
         visit(row + i / 2 * kMmaM + i % 2 * (kQuadPairs ? 2 : 8), column + 8 * n, i / 2, n, i % 2);

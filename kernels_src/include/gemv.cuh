@@ -6,35 +6,64 @@
 
 namespace jitcache {
 
-// The threads lie along K. Each reads a chunk of every weight row, so that all those loads are in flight together.
+constexpr int kGemvColumns = 8;  // the most that one thread sums
+
+// Sum each of Count values over Lanes neighbours, and give lane i the sum of value i * Count / Lanes. At each exchange a
+// lane passes on half of its values, which takes far fewer shuffles than to sum every value in every lane.
+template <int Lanes, int Count>
+__device__ float transposed_sum(const float (&values)[Count]) {
+  if constexpr (Count == 1) {
+    return warp_sum(values[0], Lanes);
+  } else {
+    static_assert(Count <= Lanes);
+    const bool is_upper = threadIdx.x & Lanes / 2;
+    float kept[Count / 2];
+#pragma unroll
+    for (int i = 0; i < Count / 2; ++i) {
+      const float lower = values[i], upper = values[i + Count / 2];
+      kept[i] = (is_upper ? upper : lower) + __shfl_xor_sync(kAllLanes, is_upper ? lower : upper, Lanes / 2);
+    }
+    return transposed_sum<Lanes / 2>(kept);
+  }
+}
+
+// The threads lie along K. Each reads a chunk of several weight rows, so that all those loads are in flight together.
+// For short rows, a wider tile divides each warp into teams with columns of their own, so that no lane is idle.
 // The block may have fewer threads than Config allows, in whole warps.
 template <typename In, typename W, typename Config, typename InputRow, typename WeightRow, typename Store>
 __device__ void block_gemv(KRange range, InputRow input_row, WeightRow weight_row, Store store) {
-  constexpr int M = Config::kBlockM, N = Config::kBlockN;
+  constexpr int M = Config::kBlockM, kBlockN = Config::kBlockN, N = kBlockN < kGemvColumns ? kBlockN : kGemvColumns;
+  constexpr int kTeams = kBlockN / N, kLanes = kWarp / kTeams;
   constexpr bool kScaled = !kSame<In, W>;
+  const u32 warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
+  const u32 team = threadIdx.x % kWarp / kLanes, member = threadIdx.x % kLanes;
+
+  // One lane finds each row. For every thread to find all of its own would take as long as a third of a turn.
+  __shared__ __align__(kVectorBytes) GemmRow<W> rows[kBlockN];
+  if (threadIdx.x < kBlockN) rows[threadIdx.x] = weight_row(threadIdx.x);
   GemmRow<In> inputs[M];
-  GemmRow<W> weights[N];
 #pragma unroll
   for (int m = 0; m < M; ++m) inputs[m] = input_row(m);
-#pragma unroll
-  for (int n = 0; n < N; ++n) weights[n] = weight_row(n);
+  __syncthreads();
 
-  float sums[M][N] = {};
+  float sums[M * N] = {};
 #pragma unroll 1
-  for (int k = range.first + threadIdx.x * kChunkSize<W>; k < range.end; k += blockDim.x * kChunkSize<W>) {
+  for (int k = range.first + (warp * kLanes + member) * kChunkSize<W>; k < range.end;
+       k += warps * kLanes * kChunkSize<W>) {
     const u32 group = range.group_of(k);
     Chunk<W> w[N];
-    float scales[N], partial[M][N] = {}, input_sums[M] = {};
+    float scales[N], partial[M * N] = {}, input_sums[M] = {};
 #pragma unroll
     for (int n = 0; n < N; ++n) {
-      w[n] = Chunk<W>::template load<true>(weights[n].at(k), 1);
-      scales[n] = kScaled ? __ldg(weights[n].scales + group) : 1;
+      const GemmRow<W> row = rows[team * N + n];
+      w[n] = Chunk<W>::template load<true>(row.at(k), 1);
+      scales[n] = kScaled ? __ldg(row.scales + group) : 1;
     }
 #pragma unroll
     for (int part = 0; part < kChunkSize<W>; part += kChunkSize<In>) {
 #pragma unroll
       for (int m = 0; m < M; ++m) {
-        const auto x = Chunk<In>::template load<true>(inputs[m].at(k) + part, range.end - k - part);
+        const auto x = Chunk<In>::template load<true>(inputs[m].at(k) + part, part ? range.end - k - part : 1);
 #pragma unroll
         for (int i = 0; i < kChunkSize<In>; ++i) {
           input_sums[m] += x.element(i);
@@ -42,36 +71,34 @@ __device__ void block_gemv(KRange range, InputRow input_row, WeightRow weight_ro
           for (int n = 0; n < N; ++n) {
             const float weight = kBits<W> == 4 ? biased<4>(w[n].word(part / 8), i, biased_zero_of<4>(scales[n]))
                                                : w[n].element(part + i, scales[n]);
-            (kScaled ? partial : sums)[m][n] += x.element(i) * weight;
+            (kScaled ? partial : sums)[m * N + n] += x.element(i) * weight;
           }
         }
       }
     }
 #pragma unroll
-    for (int m = 0; kScaled && m < M; ++m) {
-#pragma unroll
-      for (int n = 0; n < N; ++n) {
-        if constexpr (kBits<W> == 4) {  // the zero comes off once for the whole chunk
-          sums[m][n] += (partial[m][n] - biased_zero_of<4>(scales[n]) * input_sums[m]) * scale_of<4>(scales[n]);
-        } else {
-          sums[m][n] += partial[m][n] * (kIsInteger<W> ? scale_of<8>(scales[n]) : scales[n]);
-        }
+    for (int i = 0; kScaled && i < M * N; ++i) {
+      const float both = scales[i % N];
+      if constexpr (kBits<W> == 4) {  // the zero comes off once for the whole chunk
+        sums[i] += (partial[i] - biased_zero_of<4>(both) * input_sums[i / N]) * scale_of<4>(both);
+      } else {
+        sums[i] += partial[i] * (kIsInteger<W> ? scale_of<8>(both) : both);
       }
     }
   }
 
-  __shared__ float by_warp[Config::kWarps][M * N];
-#pragma unroll
-  for (int i = 0; i < M * N; ++i) {
-    const float sum = warp_sum(sums[i / N][i % N]);
-    if (threadIdx.x % kWarp == 0) by_warp[threadIdx.x / kWarp][i] = sum;
-  }
+  __shared__ __align__(8) float by_warp[Config::kWarps][M * kBlockN];
+  const float sum = transposed_sum<kLanes>(sums);
+  const u32 own = member * (M * N) / kLanes;
+  if (member * (M * N) % kLanes == 0) by_warp[warp][own / N * kBlockN + team * N + own % N] = sum;
   __syncthreads();
-  if (const int i = 2 * threadIdx.x; i < M * N) {
+  if (const u32 i = 2 * threadIdx.x; i < M * kBlockN) {
     float left = 0, right = 0;
-#pragma unroll 1
-    for (int warp = 0; warp < blockDim.x / kWarp; ++warp) left += by_warp[warp][i], right += by_warp[warp][i + 1];
-    store(i / N, i % N, left, right);
+#pragma unroll
+    for (int each = 0; each < Config::kWarps; ++each) {
+      if (each < warps) left += by_warp[each][i], right += by_warp[each][i + 1];
+    }
+    store(i / kBlockN, i % kBlockN, left, right);
   }
 }
 

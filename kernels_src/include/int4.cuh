@@ -65,6 +65,12 @@ __device__ float centred(u32 word, int element, float scale_and_zero) {
   return biased<Bits>(word, element, zero) - zero;
 }
 
+// Four nibbles as bytes, each plus `offset`: elements 0, 4, 1 and 5, or else 2, 6, 3 and 7.
+__device__ inline u32 offset_bytes(u32 word, bool second, u32 offset) {
+  // Hidden, so that the mask stays before the shift, which then shares an instruction with the addition.
+  return (second ? opaque(word & 0xf0f0f0f0) >> 4 : word & 0x0f0f0f0f) + __byte_perm(offset, 0, 0);
+}
+
 // Bytes 2 * pair and the next, dequantised to T with one rounding.
 template <typename T>
 __device__ u32 dequantize_bytes(u32 word, int pair, float scale_and_zero) {

@@ -1,3 +1,5 @@
+from math import inf, nan
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -84,6 +86,43 @@ def test_bytes_and_small_groups_with_a_short_last_one(device, bits, group_size):
     for dtype, tokens in [(torch.float16, 1), (torch.float16, 13), (torch.bfloat16, 27)]:
         x, (weight, matrix) = normal(tokens, 1048, dtype=dtype), integers(device, bits, 1048, 24, group_size, dtype)
         assert_right(quantized_linear(device.put(x), weight), x.double() @ matrix)
+
+
+# A tile for few tokens, one for more, and with groups of 128 the one whose inputs are scaled beforehand.
+DP2A_CASES = [
+    (4, 128, 13, torch.float16),
+    (8, 32, 40, torch.bfloat16),
+    (4, 128, 100, torch.float16),
+    (8, 256, 100, torch.bfloat16),
+]
+
+
+@on(61)
+@pytest.mark.parametrize(("bits", "group_size", "tokens", "dtype"), DP2A_CASES)
+def test_an_outlier_costs_its_neighbours_no_precision(device, bits, group_size, tokens, dtype, monkeypatch):
+    """The outliers' own weights are zero, so only their neighbours count. Each row has a range of its own."""
+    monkeypatch.setattr(linear_layers, "_LARGE_TOKENS", 100)
+    dead = [3, 70, 150, 151, 200, 300]
+    x, (weight, matrix) = normal(tokens, 328, dtype=dtype), integers(device, bits, 328, 136, group_size, dtype, dead)
+    sizes = [60, 200, 3000, 30000, 1e30 if dtype == torch.bfloat16 else 6e4]
+    x[:5, dead], x[-1, 70] = torch.tensor(sizes, dtype=dtype)[:, None], -6e4
+    x[5], x[6], x[7] = 0, x[6] * 2e-3, x[7] * 1e3
+    out, expected = quantized_linear(device.put(x), weight), x.double() @ matrix
+    assert not out[5].any()
+    for row in set(range(tokens)) - {5}:
+        assert_right(out[row], expected[row])
+
+
+@on(61)
+@pytest.mark.parametrize(("bits", "group_size", "tokens", "dtype"), DP2A_CASES)
+def test_infinities_and_nans_reach_their_own_rows_alone(device, bits, group_size, tokens, dtype, monkeypatch):
+    monkeypatch.setattr(linear_layers, "_LARGE_TOKENS", 100)
+    x, (weight, matrix) = normal(tokens, 328, dtype=dtype), integers(device, bits, 328, 136, group_size, dtype, [9])
+    x[0, 40], x[1, 327], x[2, 9], x[3, 130], x[4, 0], x[4, 200] = inf, -inf, inf, nan, inf, inf
+    x[0, 300] = x[5, 41] = 3e4
+    out, expected = quantized_linear(device.put(x), weight).cpu(), (x.double()[:, :, None] * matrix).sum(1)
+    torch.testing.assert_close(out[:5].double(), expected[:5], equal_nan=True)
+    assert_right(out[5:], expected[5:])
 
 
 @on(60, 61, 70, 75, 80)

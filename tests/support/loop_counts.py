@@ -69,8 +69,8 @@ def nested_lengths(code: Code) -> tuple[int, int, int]:
 
 
 def flop(counts: Counts) -> int:
-    """On the tensor cores if they are used at all, and else on the CUDA cores."""
-    return counts["mma_flop"] or 2 * _WARP * counts["FFMA"]
+    """On the tensor cores if they are used at all, or else by `dp2a`, or else in float32."""
+    return counts["mma_flop"] or 4 * _WARP * counts["IDP"] or 2 * _WARP * counts["FFMA"]
 
 
 def _counts_of(instruction: Instruction) -> Counts:

@@ -151,6 +151,7 @@ TURING_MMA = Feature("tensor cores of sm_75 or later", lambda sm: sm >= 75)  # f
 MMA = Feature("sm_80 or later", lambda sm: sm >= 80)  # m16n8k16 on tensor cores, fed by ldmatrix and cp.async
 # On sm_90 and sm_100, FP8 `mma.sync` is only conversions and a 16-bit one.
 FP8_MMA = Feature("sm_89 or sm_120 or sm_121", lambda sm: sm in (89, 120, 121))
+DP2A = Feature("sm_61 to sm_75", lambda sm: 61 <= sm < 80)  # later SMs have it too, and tensor cores for every type
 HOPPER = Feature("sm_90", lambda sm: sm == 90)
 
 
@@ -164,7 +165,7 @@ class DeviceCaps(NamedTuple):
     @functools.cache
     def of(sm: int, name: str = "") -> "DeviceCaps":
         """The capabilities of the GPU with this name, or else those that are usual for its SM."""
-        features = frozenset(each for each in (F16_MMA, TURING_MMA, MMA, FP8_MMA, HOPPER) if each.is_on(sm))
+        features = frozenset(each for each in (F16_MMA, TURING_MMA, MMA, FP8_MMA, DP2A, HOPPER) if each.is_on(sm))
         if sm == _TURING and lacks_tensor_cores(name):
             features -= {F16_MMA, TURING_MMA}
         return DeviceCaps(features, shared_memory_limit(sm))

@@ -1,23 +1,26 @@
 """Linear layers, with 16-bit, integer or FP8 weights."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jitcache import structs
+from jitcache.compiler.gpus import MMA
 from jitcache.errors import ArgumentError
 from jitcache.ops import gemm
 from jitcache.ops.framework import rows
 from jitcache.ops.framework.operator import HALVES, Axis, Spec, operator
 from jitcache.ops.framework.plan import Operand, Planner, shape_of
 from jitcache.ops.framework.rows import ceil_div
-from jitcache.ops.framework.variants import Candidates, Trait, Variant
+from jitcache.ops.framework.variants import TOKEN_BOUNDS, Candidates, Trait, Variant
 from jitcache.ops.weights import REPACK, QuantizedWeight
 from jitcache.runtime.buffers import empty
 from jitcache.runtime.config import Launch
 from jitcache.structs import i32, i64
+from jitcache.templates.block import Value
 
 _FEW_TOKENS = 8  # as in the setting of that name
-_LEAST_SPLIT_K = 512  # of K, for each block
+_LEAST_SPLIT_K = 512  # of K, for each block on tensor cores. CUDA cores take longer over half of it
 _LARGE_BLOCKS = 96  # the large tile is used if it gives an H100 this many blocks,
 _LARGE_TOKENS = 512  # or for this many tokens
 
@@ -34,9 +37,16 @@ class LinearLayout(NamedTuple):
     band: i32
 
 
+def _only(template: str, **params: Value) -> Candidates:
+    return [Variant("the only one", template, params)]
+
+
 def _multiplying(dtype: str, weights: gemm.Weights) -> list[Candidates]:
-    product = gemm.Gemm("quantized_linear", {"T": dtype}, dtype, weights).candidates()
-    return [product, [Variant("the only one", "split_k_sum", {"T": dtype})]]
+    product = gemm.Gemm("quantized_linear", {"T": dtype}, dtype, weights).candidates(prescaled=True)
+    found = [product, _only("split_k_sum", T=dtype)]
+    if any(gemm.is_prescaled(each.params) for each in product):
+        found.append(_only("scale_inputs", T=dtype, Bits=weights.bits))
+    return found
 
 
 def _dense_candidates(dtype: str, few_tokens: bool) -> list[Candidates]:
@@ -51,7 +61,7 @@ def _dense_candidates(dtype: str, few_tokens: bool) -> list[Candidates]:
 
 def _quantized_candidates(dtype: str, fp8: bool, bits: int, group_multiple: int) -> list[Candidates]:
     """With the repack, so that to warm this operator is to warm `quantized_weight`."""
-    gathering = [] if fp8 else [[Variant("the only one", "gather_columns", {})]]
+    gathering = [] if fp8 else [_only("gather_columns")]
     return [*_multiplying(dtype, gemm.Weights(fp8, bits, group_multiple)), [REPACK], *gathering]
 
 
@@ -72,23 +82,44 @@ def _check(planner: Planner, layer: _Layer, width: int) -> None:
         planner.array("bias", layer.bias, [input.dtype], (n,))
 
 
-def _select(planner: Planner, candidates: Candidates, tokens: int, k: int, n: int, aligned: bool) -> Variant:
-    large_blocks = ceil_div(tokens, gemm.LARGE.block_m) * ceil_div(n, gemm.LARGE.block_n)
-    many = tokens >= _LARGE_TOKENS or (
-        tokens > gemm.MEDIUM.block_m and large_blocks >= planner.gpu.scaled(_LARGE_BLOCKS)
+def _choose(planner: Planner, candidates: Candidates, input: Operand, weight: Operand) -> Variant:
+    tokens, k, n = rows.count(input), input.shape[-1], weight.shape[0]
+    medium_tiles, large_tiles = (ceil_div(tokens, tile.block_m) for tile in (gemm.MEDIUM, gemm.LARGE))
+    share = ceil_div(tokens, medium_tiles)  # so that 65 tokens take two tiles of 48 rows, where there are such
+    fills_gpu = medium_tiles > 1 and large_tiles * ceil_div(n, gemm.LARGE.block_n) >= planner.gpu.scaled(_LARGE_BLOCKS)
+    if MMA not in planner.gpu.caps.features:  # and so the large tile gains too little to pay for more padding
+        fills_gpu &= medium_tiles == 2 * large_tiles and share > max(TOKEN_BOUNDS)
+    guesses = gemm.token_traits(share) | gemm.row_traits(weight)
+    guesses[Trait.MANY_TOKENS] = fills_gpu or tokens >= _LARGE_TOKENS
+    sizes, aligned = {"n": n, "k": k}, rows.aligned(input, weight)
+    return planner.choose(candidates, guesses, sizes=sizes, counts={"tokens": tokens}, aligned=aligned)
+
+
+def _prescale(planner: Planner, candidates: Candidates, input: Operand) -> tuple[Launch, Operand]:
+    k, rows_per_block = input.shape[-1], rows.THREADS // rows.WARP
+    warps, size = gemm.prescaled_row(k)
+    scaled = planner.workspace((*input.shape[:-1], size), "int8")
+    grid, arguments = (
+        (ceil_div(rows.count(input), rows_per_block), warps),
+        (scaled, input, rows.describe(planner, "input", input), k),
     )
-    guesses = gemm.token_traits(tokens) | {Trait.MANY_TOKENS: many}
-    return planner.choose(candidates, guesses, sizes={"n": n, "k": k}, counts={"tokens": tokens}, aligned=aligned)
+    return planner.select(candidates).launch(grid, (rows.WARP, rows_per_block), arguments), scaled
 
 
-def _multiply(planner: Planner, product: Candidates, summing: Candidates, layer: _Layer) -> list[Launch]:
+def _multiply(planner: Planner, kernels: Sequence[Candidates], layer: _Layer) -> list[Launch]:
+    """`kernels` begin with those of `_multiplying`."""
+    product, summing, *others = kernels
     input, weight, bias, out, scales, group_size = layer
     tokens, k, n = rows.count(input), input.shape[-1], weight.shape[0]
-    variant = _select(planner, product, tokens, k, n, rows.aligned(input, weight))
+    variant = _choose(planner, product, input, weight)
+    planned = []
+    if gemm.is_prescaled(variant.params):
+        scaling, input = _prescale(planner, others[0], input)
+        planned.append(scaling)
     block_m = gemm.tile_of(variant)[0]
     grid, band = gemm.grid(variant, ceil_div(tokens, block_m), n)
-    splits = planner.splits(gemm.splits(planner.gpu, variant, math.prod(grid)), k // _LEAST_SPLIT_K)
-    k_per_split = ceil_div(k, splits * gemm.SCALE_BLOCK) * gemm.SCALE_BLOCK
+    most = k // (_LEAST_SPLIT_K if variant.params["TensorCores"] else _LEAST_SPLIT_K // 2)
+    k_per_split = gemm.k_per_split(k, planner.splits(gemm.splits(planner.gpu, variant, math.prod(grid), k, most), most))
     splits = ceil_div(k, k_per_split)
     grid = grid[0], splits, grid[2]
     partials = planner.workspace((splits, tokens, n + n % 2), "float32") if splits > 1 else None
@@ -97,7 +128,7 @@ def _multiply(planner: Planner, product: Candidates, summing: Candidates, layer:
     operands = (out, partials, input, weight, scales, bias)
     block = gemm.threads(planner.gpu, variant, grid, weight.shape[1] * weight.itemsize)
     located = rows.describe(planner, "input", input, out)
-    planned = [variant.launch(grid, block, (*operands, located, structs.pack(layout)))]
+    planned.append(variant.launch(grid, block, (*operands, located, structs.pack(layout))))
     if partials:
         to_sum = (out, partials, bias, rows.describe(planner, "out", out), n, splits)
         planned.append(planner.select(summing).launch(*rows.spread(tokens, n), to_sum))
@@ -111,8 +142,7 @@ def _plan_dense(planner: Planner, input: Operand, weight: Operand, bias: Operand
     _check(planner, layer, k)
     if not out.size:
         return []
-    product, summing = planner.candidates(dtype=dtype, few_tokens=rows.count(input) <= _FEW_TOKENS)
-    return _multiply(planner, product, summing, layer)
+    return _multiply(planner, planner.candidates(dtype=dtype, few_tokens=rows.count(input) <= _FEW_TOKENS), layer)
 
 
 def _plan_quantized(
@@ -132,13 +162,13 @@ def _plan_quantized(
         return []
 
     weights = gemm.Weights.of(weight.dtype, group_size, scales.shape[1])
-    product, summing, _, *gathering = planner.candidates(dtype=input.dtype, **weights.settings)
+    kernels = planner.candidates(dtype=input.dtype, **weights.settings)
     if not order:
-        return _multiply(planner, product, summing, layer)
+        return _multiply(planner, kernels, layer)
     gathered = planner.workspace((*input.shape[:-1], order.size), input.dtype)
     arguments = (gathered, input, order, rows.describe(planner, "input", input), order.size)
-    gather = planner.select(gathering[0]).launch(*rows.spread(tokens, order.size), arguments)
-    return [gather, *_multiply(planner, product, summing, layer._replace(input=gathered))]
+    gather = planner.select(kernels[-1]).launch(*rows.spread(tokens, order.size), arguments)
+    return [gather, *_multiply(planner, kernels, layer._replace(input=gathered))]
 
 
 def _new_result(input: Any, label: str, n: int) -> Any:

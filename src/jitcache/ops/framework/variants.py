@@ -22,20 +22,27 @@ class Trait(enum.StrEnum):
     UP_TO_8_ROWS = "up to 8 rows"
     UP_TO_32_ROWS = "up to 32 rows"
     UP_TO_128_EXPERTS = "up to 128 experts"
+    SHORT_ROWS = "short rows"  # of weights, so that a warp which lay along one would have little to do
 
     # The tokens that share one matrix of weights. For experts this is an estimate, since only the GPU sees the routing.
     ONE_TOKEN = "one token"
+    UP_TO_2_TOKENS = "up to 2 tokens"
     UP_TO_8_TOKENS = "up to 8 tokens"
     UP_TO_16_TOKENS = "up to 16 tokens"
+    UP_TO_24_TOKENS = "up to 24 tokens"
     UP_TO_32_TOKENS = "up to 32 tokens"
+    UP_TO_48_TOKENS = "up to 48 tokens"
     MANY_TOKENS = "many tokens"  # enough to fill the largest tile
 
 
 TOKEN_BOUNDS = {
     1: Trait.ONE_TOKEN,
+    2: Trait.UP_TO_2_TOKENS,
     8: Trait.UP_TO_8_TOKENS,
     16: Trait.UP_TO_16_TOKENS,
+    24: Trait.UP_TO_24_TOKENS,
     32: Trait.UP_TO_32_TOKENS,
+    48: Trait.UP_TO_48_TOKENS,
 }
 
 
