@@ -121,11 +121,13 @@ class Dp2aWeights {
     for (int k = 0; k < Step::kSize; k += kSlice) {
       const Chunk<W>& chunk = chunks_[k / kChunkSize<W>];
       const float both = scales_[k / W::kGroup];
-      const auto word = [&](int i) {
-        if constexpr (kBits<W> == 8) return chunk.word(i);
-        return offset_bytes(chunk.word(k % kChunkSize<W> / 8 + i / 2), i % 2, kNibbleOffset - zero_of<4>(both));
-      };
-      to.values[k / kSlice] = {word(0), word(1), word(2), word(3)};
+      if constexpr (kBits<W> == 4) {
+        const u32 first = k % kChunkSize<W> / 8, offset = kNibbleOffset - zero_of<4>(both);
+        const uint2 left = offset_bytes(chunk.word(first), offset), right = offset_bytes(chunk.word(first + 1), offset);
+        to.values[k / kSlice] = {left.x, left.y, right.x, right.y};
+      } else {
+        to.values[k / kSlice] = chunk.bits;
+      }
       if (k % W::kGroup == 0) to.scales[k / W::kGroup] = kBits<W> == 8 ? both : scale_of<4>(both);
     }
   }

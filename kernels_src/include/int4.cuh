@@ -65,10 +65,11 @@ __device__ float centred(u32 word, int element, float scale_and_zero) {
   return biased<Bits>(word, element, zero) - zero;
 }
 
-// Four nibbles as bytes, each plus `offset`: elements 0, 4, 1 and 5, or else 2, 6, 3 and 7.
-__device__ inline u32 offset_bytes(u32 word, bool second, u32 offset) {
-  // Hidden, so that the mask stays before the shift, which then shares an instruction with the addition.
-  return (second ? opaque(word & 0xf0f0f0f0) >> 4 : word & 0x0f0f0f0f) + __byte_perm(offset, 0, 0);
+// A word's nibbles as bytes, each plus `offset`: elements 0, 4, 1 and 5, and then 2, 6, 3 and 7.
+__device__ inline uint2 offset_bytes(u32 word, u32 offset) {
+  // With the mask hidden from the compiler, each half of the result takes one more instruction.
+  const u32 upper = opaque(word & 0xf0f0f0f0), offsets = __byte_perm(offset, 0, 0);
+  return {word - upper + offsets, (upper >> 4) + offsets};
 }
 
 // Bytes 2 * pair and the next, dequantised to T with one rounding.
