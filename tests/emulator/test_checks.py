@@ -59,7 +59,7 @@ def test_with_its_barrier_the_kernel_runs():
             "__shared__ int s[64]; if (t != 9) s[t] = t; __syncthreads(); x[t] = s[x[t]];",
             "uninitialised shared",
             9,
-            "ld.shared",
+            "st.global",
         ),
         ("int a[4]; for (int i = 0; i < 4; ++i) a[x[i]] = i; x[t] = a[x[t]];", "out-of-bounds local", 4, "ld.local"),
         ("x[t] = __shfl_sync(0xffff, t, 0);", "mask leaves it out", 16, "shfl.sync"),

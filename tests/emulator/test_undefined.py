@@ -1,4 +1,4 @@
-"""A shuffle from a lane that takes no part is a fault only if its value is used."""
+"""A shuffle from a lane that takes no part, or a load from unwritten shared memory, is a fault only if its value is used."""
 
 import numpy as np
 import pytest
@@ -58,3 +58,78 @@ def test_a_value_that_is_dropped_is_no_fault(body, expected, kind):
 def test_a_value_that_is_used_is_a_fault(body, thread, kind):
     with pytest.raises(LaunchError, match=rf"(?s)shuffle.* outside its mask.*in thread \({thread}, 0, 0\)"):
         run(body, kind)
+
+
+UNWRITTEN = "if (t < 3) s[t] = v; __syncwarp(0xf); const T o = ((volatile T*)s)[t];"  # undefined in lane 3
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("x[t] = t < 3 ? o : 0;", [1, 2, 3, 0]),
+        ("const T q = o > 1 ? 6 / o : 9; __syncwarp(0xf); if (t < 3) x[t] = q;", [9, 3, 2, 4]),
+        ("__syncwarp(0xf); s[3 - t] = 2 * o; __syncwarp(0xf); x[t] = s[t | 1];", [6, 6, 2, 2]),
+    ],
+    ids=["select", "branch around a division", "through shared"],
+)
+def test_unwritten_memory_that_is_dropped_is_no_fault(body, expected):
+    assert run(UNWRITTEN + body, "float") == expected
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "x[t] = o + 1;",
+        "if (o > 0) x[t] = 1;",
+        "const T q = ((volatile T*)x)[o & 3]; if (t < 3) x[t] = q;",
+        "x[t] = __any_sync(0xf, o > 2);",
+        "volatile T a[2]; a[t & 1] = o; x[t] = a[v & 1];",
+        "__syncwarp(0xf); s[t] = o; __syncwarp(0xf); x[t] = ((volatile T*)s)[t];",
+        "atomicAdd(s + t, 1);",
+    ],
+    ids=["stored", "branch", "address", "vote", "local memory", "through shared", "atomic"],
+)
+def test_unwritten_memory_that_is_used_is_a_fault(body):
+    with pytest.raises(LaunchError, match=r"(?s)uninitialised shared.*in thread \(3, 0, 0\)"):
+        run(UNWRITTEN + body, "int")
+
+
+def test_cub_reduces_the_valid_threads_of_a_smaller_block():
+    out = np.zeros(1, np.float32)
+    jitcache.from_source("""#include <cub/block/block_reduce.cuh>
+        __global__ void k(float* out) {
+          __shared__ cub::BlockReduce<float, 1024>::TempStorage storage;
+          const float sum = cub::BlockReduce<float, 1024>(storage).Sum(float(threadIdx.x), blockDim.x);
+          if (threadIdx.x == 0) *out = sum;
+        }""")[1, 256](out)
+    assert out[0] == sum(range(256))
+
+
+PART_TILE = """
+__global__ void k(float* out, int rows, int columns, int stored_rows, int stored_columns) {
+  __shared__ alignas(16) unsigned a[16][8], b[8][8];
+  const int t = threadIdx.x;
+  for (int i = t; i < 8 * rows; i += 32) a[i / 8][i % 8] = 0x3c003c00;  // two float16 ones
+  for (int i = t; i < 8 * columns; i += 32) b[i / 8][i % 8] = 0x3c003c00;
+  __syncwarp();
+  unsigned x[4];
+  float d[4] = {};
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "l"(&a[t % 16][t / 16 * 4]) : "memory");
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(b[t / 4][t % 4]), "r"(b[t / 4][t % 4 + 4]));
+  for (int i = 0; i < 4; ++i) {
+    const int row = t / 4 + i / 2 * 8, column = t % 4 * 2 + i % 2;
+    if (row < stored_rows && column < stored_columns) out[8 * row + column] = d[i];
+  }
+}"""
+
+
+def test_a_product_of_part_of_a_tile_spoils_just_the_other_rows_and_columns():
+    kernel, out = jitcache.from_source(PART_TILE), np.zeros((16, 8), np.float32)
+    kernel[1, 32](out, 11, 5, 11, 5)
+    np.testing.assert_array_equal(out, np.pad(np.full((11, 5), 16), ((0, 5), (0, 3))))
+    for stored in ((12, 5), (11, 6)):
+        with pytest.raises(LaunchError, match="uninitialised shared memory"):
+            kernel[1, 32](out, 11, 5, *stored)

@@ -11,6 +11,7 @@ from jitcache.emulator.races import History, Race
 from jitcache.emulator.values import Values
 
 POISON = 0xFF  # as a float of any width, NaN
+UNWRITTEN = 1 << 30  # in a mark of `undefined.py`: its line is that of a load, and not of a shuffle
 
 
 class Access(NamedTuple):
@@ -23,6 +24,7 @@ class Access(NamedTuple):
     ordered: bool = False  # volatile, or with a memory order: meant to be seen by other threads
     reaches_cluster: bool = False  # a shared address may be another block's
     undefined: Values | None = None  # for a write: each lane's mark, as `undefined.py` keeps them
+    may_be_dropped: bool = False  # for a read: the caller follows what it gets from unwritten shared memory
 
     def subset(self, chosen: Values | slice) -> "Access":
         data = None if self.data is None else self.data[chosen]
@@ -33,6 +35,12 @@ class Access(NamedTuple):
         address = int(self.addresses[position]) % 2**64
         message = f"{adjective} {self.space} {self.kind} of {self.size} bytes at {address:#x}: {detail}"
         return Fault(code, message, int(self.lanes[position]))
+
+    def refuse_undefined(self) -> None:
+        if self.undefined is not None and self.undefined.any():
+            position = int(np.flatnonzero(self.undefined)[0])
+            detail = f"it stores {undefined_value(self.undefined[position])}"
+            raise self.fault(Error.LAUNCH_FAILED, position, "undefined", detail)
 
     def check_alignment(self) -> None:
         if (off := self.addresses & (self.size - 1)).any():
@@ -47,6 +55,9 @@ class Piece(NamedTuple):
     chosen: Values | slice  # which of the access's lanes
     cells: Values
     slots: Values  # each chosen lane's index among the cells
+    unwritten: Values | None = (
+        None  # for each chosen lane, which of its bytes nothing has written; None if there are none
+    )
 
 
 class Space(Protocol):
@@ -54,8 +65,11 @@ class Space(Protocol):
         """Check an access and find its cells. A write is carried out too."""
 
 
-def undefined_value(line: int | None = None) -> str:
-    shuffle = f"the shuffle at PTX line {line}" if line else "a shuffle"
+def undefined_value(mark: int = 0) -> str:
+    if mark >= UNWRITTEN:
+        load = f"the load at PTX line {mark - UNWRITTEN}"
+        return f"a value that {load} took from uninitialised shared memory. Is a write or a __syncthreads() missing?"
+    shuffle = f"the shuffle at PTX line {mark}" if mark else "a shuffle"
     return f"a value that {shuffle} took from a lane that is outside its mask, or has exited"
 
 

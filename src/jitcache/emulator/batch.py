@@ -181,13 +181,19 @@ class Batch:
 
     def load(self, access: Access) -> Values:
         """One cell for each of the access's lanes."""
+        return self.load_with_gaps(access)[0]
+
+    def load_with_gaps(self, access: Access) -> tuple[Values, Values | None]:
+        """The cells, and which of their bytes nothing had written. Only an access that `may_be_dropped` has any."""
         pieces = self.touch(access)
         if len(pieces) == 1:
-            return pieces[0].cells[pieces[0].slots]
+            return pieces[0].cells[pieces[0].slots], pieces[0].unwritten
         cells = np.empty(len(access.lanes), pieces[0].cells.dtype)
+        unwritten = np.zeros((len(access.lanes), access.size), bool)
         for piece in pieces:
             cells[piece.chosen] = piece.cells[piece.slots]
-        return cells
+            unwritten[piece.chosen] = False if piece.unwritten is None else piece.unwritten
+        return cells, unwritten if unwritten.any() else None
 
     def _space(self, name: str) -> Space:
         return self.shared if name == "shared" else self.local if name == "local" else self.launch.memory

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jitcache.driver_api import Error
-from jitcache.emulator.access import Access, Piece, cells_of, locate, touch_watched, undefined_value
+from jitcache.emulator.access import Access, Piece, cells_of, locate, touch_watched
 from jitcache.emulator.geometry import Geometry
 from jitcache.emulator.profile import Profile
 from jitcache.emulator.ptx import round_up
@@ -69,10 +69,7 @@ class GlobalMemory:
         piece = Piece(chosen, cells_of(region.memory, access.size), (access.addresses - region.base) // access.size)
         if not extent.writable and access.kind != "read":
             raise access.fault(Error.ILLEGAL_ADDRESS, 0, "forbidden", f"{extent.label} is read-only")
-        if access.undefined is not None and access.undefined.any():
-            position = int(np.flatnonzero(access.undefined)[0])
-            detail = f"it stores {undefined_value(access.undefined[position])}"
-            raise access.fault(Error.LAUNCH_FAILED, position, "undefined", detail)
+        access.refuse_undefined()
         if extent is self.workspace:
             self._watch_grid_barrier(extent)
         if self._profile is not None and access.space == "global":

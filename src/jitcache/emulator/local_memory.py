@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jitcache.emulator.access import POISON, Access, Piece, cells_of, locate
+from jitcache.emulator.access import POISON, UNWRITTEN, Access, Piece, cells_of, locate
 from jitcache.emulator.ptx import round_up
 
 FIRST_ADDRESS = 32  # so that a null pointer is out of bounds
@@ -21,6 +21,8 @@ class LocalMemory:
 
     def touch(self, access: Access) -> list[Piece]:
         locate(access, np.array([FIRST_ADDRESS]), np.array([self._end]), lambda _: "the thread's stack")
+        if access.undefined is not None and access.undefined.max() >= UNWRITTEN:  # marks are not followed through here
+            access.refuse_undefined()
         cells = cells_of(self.rows.reshape(-1), access.size)
         index = (access.lanes * self.rows.shape[1] + access.addresses) // access.size
         if access.data is not None:

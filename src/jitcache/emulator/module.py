@@ -23,7 +23,7 @@ class Module:
     def __init__(self, code: ptx.Module, cubin: bytes | None) -> None:
         self.code = code
         self.cubin = cubin
-        # Other people's kernels read shared memory that nothing wrote, and drop the result. They then read poison.
+        # Off for prebuilt libraries, whose races are not ours to report. Unwritten memory then reads as poison.
         self.watches_shared_memory = True
         self._shared: dict[str, list[ptx.Variable]] = {}
 

@@ -26,13 +26,18 @@ _NOT_COOPERATIVE = (
 
 
 class _Decoded:
-    def __init__(self, source: Instruction) -> None:
+    def __init__(self, body: list[Instruction], index: int) -> None:
+        self._body, self._index, source = body, index, body[index]
         self.step, self._decoder = decode(source)
         self.guard = Decoder(source).reader(source.guard, "pred") if source.guard else None
 
     @cached_property
     def follow_undefined(self) -> Callable[[Batch], None]:
         return undefined.follow(self._decoder)
+
+    @cached_property
+    def follow_guard(self) -> Callable[[Batch], None]:
+        return undefined.follow_guard(self._decoder, self._body, self._index)
 
 
 def run(launch: Launch, seed: int) -> int:
@@ -106,9 +111,11 @@ def _run_straight(batch: Batch, position: Position, mask: Values) -> None:
             return
         batch.executed += warps
         if index not in steps:
-            steps[index] = _Decoded(function.body[index])
+            steps[index] = _Decoded(function.body, index)
         decoded = steps[index]
         if decoded.guard:
+            if batch.frame.undefined:
+                decoded.follow_guard(batch)
             batch.active = Active(mask & decoded.guard(batch), batch.live_count)
             if not batch.active.count:
                 continue

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jitcache.driver_api import Error
-from jitcache.emulator.access import POISON, Access, Piece, cells_of, locate, touch_watched, undefined_value
+from jitcache.emulator.access import POISON, UNWRITTEN, Access, Piece, cells_of, locate, touch_watched, undefined_value
 from jitcache.emulator.geometry import Geometry
 from jitcache.emulator.profile import Profile
 from jitcache.emulator.ptx import Variable, lay_out, round_up
@@ -90,7 +90,7 @@ class SharedMemory:
                 self._watch_cluster(access, piece, own, blocks, threads)
             else:
                 self._watch_block(access, piece, threads)
-            self._check_marks(access, index)
+            piece = piece._replace(unwritten=self._check_marks(access, index))
         elif access.data is not None:
             piece.cells[piece.slots] = access.data
         if self._profile is not None and counted:
@@ -121,15 +121,20 @@ class SharedMemory:
         if not access.ordered:
             self.visited[blocks[~local]] = True
 
-    def _check_marks(self, access: Access, index: Values) -> None:
+    def _check_marks(self, access: Access, index: Values) -> Values | None:
+        """Returns the bytes that nothing has written, for a read that may have some."""
         cells = cells_of(self._marks, access.size)
         if access.kind == "write":
             cells[index] = np.zeros(1, cells.dtype)
             if access.undefined is not None:
-                self._marks.reshape(-1, access.size)[index[access.undefined != 0]] = _UNDEFINED
+                stored = np.select([access.undefined >= UNWRITTEN, access.undefined > 0], [_UNWRITTEN, _UNDEFINED])
+                self._marks.reshape(-1, access.size)[index] = stored[:, None]
         elif (marks := cells[index].view(np.uint8)).any():
+            if access.may_be_dropped and marks.max() == _UNWRITTEN:
+                return marks.reshape(-1, access.size).astype(bool)
             worst = int(marks.argmax())
             raise access.fault(Error.LAUNCH_FAILED, worst // access.size, "uninitialised", _REASONS[marks[worst]])
+        return None
 
 
 class _Copy(NamedTuple):

@@ -1,7 +1,8 @@
-"""Follow the undefined values that a shuffle takes from lanes outside its mask, until they are used or dropped.
+"""Follow undefined values until they are used or dropped.
 
-Reductions over part of a warp make such values as a matter of course, in lanes whose results nobody wants. So the
-fault is to store one. A register's marks hold, for each lane, the PTX line of the shuffle to blame, or 0.
+A shuffle takes one from a lane outside its mask, and a load from shared memory that nothing has written. Reductions
+over part of a warp and products of part of a tile do so as a matter of course, for results that nobody wants. So the
+fault is to store such a value. A register's marks hold, for each lane, the PTX line to blame, or 0.
 """
 
 import functools
@@ -10,14 +11,39 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from jitcache.driver_api import Error
-from jitcache.emulator.access import undefined_value
+from jitcache.emulator.access import UNWRITTEN, undefined_value
 from jitcache.emulator.batch import Batch
 from jitcache.emulator.decoder import Decoder, Reader
 from jitcache.emulator.faults import Fault
-from jitcache.emulator.ptx import Register
+from jitcache.emulator.ptx import Instruction, Register
 from jitcache.emulator.values import BITS, INTEGERS, Values
 
 _DEFINED = np.zeros(1, np.int32)
+# These act beyond a lane's own registers. For a value from unwritten memory, to reach one is a use.
+_EFFECTS = frozenset(
+    [
+        "st",
+        "stmatrix",
+        "atom",
+        "red",
+        "ld",
+        "ldu",
+        "ldmatrix",
+        "cp",
+        "wmma",
+        "bar",
+        "barrier",
+        "mbarrier",
+        "vote",
+        "match",
+        "redux",
+        "brx",
+        "call",
+        "ret",
+        "exit",
+        "trap",
+    ]
+)
 
 
 def marks_of(op: Decoder, *operands: str) -> Reader:
@@ -37,23 +63,67 @@ def mark(batch: Batch, register: Register, marks: Values) -> None:
         table.pop(register, None)
 
 
+def rows_of_marks(op: Decoder, batch: Batch, items: Iterable[str]) -> Values:
+    """The marks of these registers, as a row for each active lane."""
+    return np.stack([batch.active.take(marks_of(op, item)(batch)) for item in items], axis=1)
+
+
+def mark_rows(op: Decoder, batch: Batch, rows: Values) -> None:
+    """Set the marks of the registers in the first operand, from a row for each active lane."""
+    for item, column in zip(op.items(op.operands[0]), batch.active.spread(rows).T, strict=True):
+        if isinstance(register := op.lookup(item), Register):
+            mark(batch, register, column)
+
+
+def mark_unwritten(op: Decoder, batch: Batch, is_unwritten: Values) -> None:
+    mark_rows(op, batch, is_unwritten * np.int32(UNWRITTEN + op.source.line))
+
+
+def follow_guard(op: Decoder, body: list[Instruction], index: int) -> Callable[[Batch], None]:
+    """What to check of an instruction's predicate. Unwritten memory may decide only a branch around arithmetic."""
+    if op.opcode == "bra" and _skips_only_arithmetic(body, index):
+        return lambda batch: None
+    marks = marks_of(op, op.source.guard or "")
+    return lambda batch: _refuse(batch, marks(batch), UNWRITTEN, "a branch")
+
+
+def _skips_only_arithmetic(body: list[Instruction], index: int) -> bool:
+    """Whether the paths from a branch go forward, and meet again before any has an effect."""
+    meeting = index + 1
+    while index < meeting:
+        if (each := body[index]).opcode == "bra":
+            target = each.scope.get(each.operands[0])
+            if not isinstance(target, int) or target <= index:
+                return False
+            meeting = max(meeting, target)
+        elif each.opcode in _EFFECTS and not (each.opcode == "ld" and "param" in each.modifiers):
+            return False
+        index += 1
+    return True
+
+
+def _refuse(batch: Batch, marks: Values, least: int, what: str) -> None:
+    if (is_used := (marks >= least) & batch.active.mask).any():
+        lane = int(np.flatnonzero(is_used)[0])
+        raise Fault(Error.LAUNCH_FAILED, f"{what} depends on {undefined_value(batch.everywhere(marks)[lane])}", lane)
+
+
 def follow(op: Decoder) -> Callable[[Batch], None]:
     """What to do before the instruction runs, while any register holds an undefined value."""
-    if op.opcode == "shfl":  # it moves marks between lanes, as it does values
+    if op.opcode in ("shfl", "mma") or "mma" in op.source.modifiers:  # they move marks between lanes, as they do values
         return lambda batch: None
-    if op.opcode in ("st", "atom", "red"):
-        # A store's value is for the memory to judge, since shared memory may hold one that is never read.
-        used = marks_of(op, *{"st": op.operands[:1], "atom": op.operands[1:], "red": op.operands}[op.opcode])
-    else:
-        used = None
+    # A store's value is for the memory to judge, since shared memory may hold one that is never read.
+    operands = {"st": op.operands[:1], "stmatrix": op.operands[:1], "atom": op.operands[1:], "red": op.operands}
+    used = marks_of(op, *operands.get(op.opcode, ()))
+    is_effect = op.opcode in _EFFECTS and op.opcode not in operands
     touched, writes, result = {*op.reads, *op.writes}, list(op.writes), _result_marks(op)
 
     def step(batch: Batch) -> None:
         if batch.frame.undefined.keys().isdisjoint(touched):
             return
-        if used and (marks := used(batch) * batch.active.mask).any():
-            lane = int(np.flatnonzero(marks)[0])
-            raise Fault(Error.LAUNCH_FAILED, f"a memory access depends on {undefined_value(marks[lane])}", lane)
+        _refuse(batch, used(batch), 1, "a memory access")
+        if is_effect:
+            _refuse(batch, _combined(batch, op.reads), UNWRITTEN, "this instruction")
         marks = result(batch)
         for register in writes:
             mark(batch, register, marks)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from jitcache.emulator import undefined
 from jitcache.emulator.access import Access, cells_of
 from jitcache.emulator.batch import Batch
 from jitcache.emulator.decoder import Decoder, Step, instruction
@@ -12,7 +13,7 @@ from jitcache.emulator.faults import UnsupportedError
 from jitcache.emulator.formats import FORMATS
 from jitcache.emulator.fragments import BYTES, Fragment, QuadPairFragment
 from jitcache.emulator.instructions.warp import whole_warp
-from jitcache.emulator.values import WARP, Values, columns
+from jitcache.emulator.values import WARP, Values, columns, dtype
 
 Shape = tuple[int, int, int]  # M, N and K
 
@@ -66,7 +67,22 @@ def multiply_accumulate(op: Decoder, fragments: Sequence[Fragment | QuadPairFrag
         for fragment, operand in zip(sources, op.operands[1:], strict=True)
     ]
 
+    held = [op.items(operand)[: each.register_count] for each, operand in zip(sources, op.operands[1:], strict=True)]
+
+    def follow_undefined(batch: Batch) -> None:
+        """An undefined element spoils its row of A, or its column of B, and no more."""
+        marks = [undefined.rows_of_marks(op, batch, items) for items in held]
+        a, b, c = (
+            each.matrices(-(rows != 0).astype(dtype(each.register_type))) != 0  # all ones is a NaN, or else not zero
+            for each, rows in zip(sources, marks, strict=True)
+        )
+        spoilt = a.any(axis=2)[:, :, None] | b.any(axis=2)[:, None, :] | c
+        blamed = max(rows.max() for rows in marks)
+        undefined.mark_rows(op, batch, (result.registers(spoilt.astype(np.float64)) != 0) * blamed)
+
     def execute(batch: Batch) -> None:
+        if not batch.frame.undefined.keys().isdisjoint(op.reads + op.writes):
+            follow_undefined(batch)
         a, b, c = (fragment.matrices(read(batch)) for fragment, read in zip(sources, readers, strict=True))
         d = a @ b.swapaxes(1, 2) + c
         if saturate:
@@ -114,15 +130,25 @@ def move_matrices(op: Decoder) -> Step:
     if op.opcode == "ldmatrix":
         write = rows_writer(op, op.items(registers))
 
+        def by_lane(rows: Values) -> Values:
+            return oriented(rows).view(np.uint32).reshape(-1, count, WARP).swapaxes(1, 2).reshape(-1, count)
+
         def load(batch: Batch) -> None:
-            words = oriented(batch.load(rows_at(batch, "read"))).view(np.uint32)
-            write(batch, words.reshape(-1, count, WARP).swapaxes(1, 2).reshape(-1, count))
+            cells, unwritten = batch.load_with_gaps(rows_at(batch, "read")._replace(may_be_dropped=True))
+            if unwritten is not None:
+                undefined.mark_unwritten(op, batch, by_lane(unwritten) != 0)
+            write(batch, by_lane(cells))
 
         return whole_warp(load)
     read = rows_reader(op, op.items(registers), "b32")
 
     def store(batch: Batch) -> None:
         words = np.ascontiguousarray(read(batch).reshape(-1, WARP, count).swapaxes(1, 2))
-        batch.touch(rows_at(batch, "write")._replace(data=cells_of(oriented(words), 16).ravel()))
+        access = rows_at(batch, "write")._replace(data=cells_of(oriented(words), 16).ravel())
+        if batch.frame.undefined:
+            marks = undefined.rows_of_marks(op, batch, op.items(registers)).reshape(-1, 8, 4, count)
+            by_row = marks.max(axis=1).repeat(2, axis=1) if transposed else marks.max(axis=2)
+            access = access._replace(undefined=by_row.swapaxes(1, 2).ravel())
+        batch.touch(access)
 
     return whole_warp(store)

@@ -54,7 +54,10 @@ def load(op: Decoder) -> Step:
     access = accessor(op, "read", op.operands[1], element.itemsize * len(writers))
 
     def step(batch: Batch) -> None:
-        rows = batch.load(access(batch)).view(element).reshape(-1, len(writers))
+        cells, unwritten = batch.load_with_gaps(access(batch)._replace(may_be_dropped=True))
+        if unwritten is not None:
+            undefined.mark_unwritten(op, batch, unwritten.view(f"u{element.itemsize}") != 0)
+        rows = cells.view(element).reshape(-1, len(writers))
         for write, column in zip(writers, columns(rows if len(rows) == 1 else batch.active.spread(rows)), strict=True):
             write(batch, column)
 
