@@ -9,11 +9,12 @@ from support.devices import emulate
 from support.numerics import exact, normal
 
 from jitcache import UnsupportedDeviceError, ops
-from jitcache.compat.layers import quantization
+from jitcache.aot.quantization import Fp8, Integer, read_gptq
+from jitcache.compat.layers import delta_rule, dense
 from jitcache.compat.layers.attention import Batch, PagedAttention
-from jitcache.compat.layers.experts import Experts
+from jitcache.compat.layers.experts import Experts, experts_for
 from jitcache.compat.layers.linear import Shard
-from jitcache.compat.layers.quantization import FourBit, Fp8
+from jitcache.compat.layers.loading import ExpertsMethod, expert_layouts, fused_layout
 
 HALF = torch.float16
 
@@ -52,11 +53,10 @@ def load(shard, stored, rank=0):
     """Fill a rank's parameters from whole tensors, cutting those that follow K."""
     loaded = {name: spec.allocate() for name, spec in shard.parameters().items()}
     for name, spec in shard.parameters().items():
-        if name != "weight_shape":
-            tensor, dim = stored[name], spec.dims.find("k")
-            tensor = tensor if dim < 0 else tensor.chunk(shard.full_k // shard.k, dim)[rank]
-            assert (tensor.shape, tensor.dtype) == (spec.shape, spec.dtype)
-            loaded[name].copy_(tensor)
+        tensor, dim = stored[name], spec.dims.find("k")
+        tensor = tensor if dim < 0 else tensor.chunk(shard.full_k // shard.k, dim)[rank]
+        assert (tensor.shape, tensor.dtype) == (spec.shape, spec.dtype)
+        loaded[name].copy_(tensor)
     return loaded
 
 
@@ -68,11 +68,13 @@ def assert_multiplies_by(weight, matrix):
 @pytest.mark.parametrize(
     "layout",
     [
-        FourBit("gptq", 64),
-        FourBit("gptq_v2", 64, act_order=True),
-        FourBit("awq", -1),
-        FourBit("compressed-tensors", 64),
-        FourBit("compressed-tensors", 64, act_order=True),
+        Integer("gptq", 64),
+        Integer("gptq_v2", 64, act_order=True),
+        Integer("awq", -1),
+        Integer("gptq", 64, bits=8),
+        Integer("compressed-tensors", 64, bits=8),
+        Integer("compressed-tensors", 64),
+        Integer("compressed-tensors", 64, act_order=True),
         Fp8("weight_scale", "channel", False),
         Fp8("weight_scale_inv", "block", False),
     ],
@@ -84,14 +86,16 @@ def test_the_second_of_two_ranks_multiplies_by_its_half_of_k(layout):
         stored, matrix = checkpoints.fp8(weights, layout.scaled_by)
     else:
         g_idx = torch.arange(256, dtype=torch.int32) % 4 if layout.act_order else None
-        stored, matrix = checkpoints.four_bit(layout.format, weights, 64 if layout.group_size > 0 else 256, g_idx)
+        size = 64 if layout.group_size > 0 else 256
+        stored, matrix = checkpoints.integer(layout.format, weights, size, g_idx, layout.bits)
     shard = Shard(layout, 128, [32], 256, HALF)
     assert_multiplies_by(shard.weight(load(shard, stored, rank=1)), matrix[128:])
 
 
-def test_a_group_size_that_the_shapes_do_not_tell_is_passed_on():
-    stored, matrix = checkpoints.four_bit("awq", normal(192, 64, dtype=HALF), 96)
-    shard = Shard(FourBit("awq", 96), 192, [64], 192, HALF)
+@pytest.mark.parametrize("size", [96, 128], ids=["equal groups", "a short last group"])
+def test_a_group_size_that_the_shapes_do_not_tell_is_passed_on(size):
+    stored, matrix = checkpoints.integer("awq", normal(192, 64, dtype=HALF), size)
+    shard = Shard(Integer("awq", size), 192, [64], 192, HALF)
     assert_multiplies_by(shard.weight(load(shard, stored)), matrix)
 
 
@@ -132,38 +136,156 @@ def test_a_rank_computes_its_own_experts(layout, sm):
     experts.prepare(loaded)
     x, shares = normal(24, 128, dtype=HALF, seed=7), normal(24, 2, seed=8).softmax(1)
     ids, expert_map = torch.tensor([[0, 2], [1, 2]] * 12).int(), torch.tensor([-1, 1, 0]).int()
-    out = experts.apply(x, loaded["w13_weight"], loaded["w2_weight"], shares, ids, expert_map)
+    out = experts.apply(SimpleNamespace(**loaded), x, shares, ids, expert_map)
     expected = references.experts(x, matrices["w13"], matrices["w2"], shares, ids, expert_map=expert_map)
     assert references.relative_error(out, expected) < (0.08 if sm == 89 else 0.004)
 
 
-def scheme(type, num_bits, **fields):
-    usual = {"strategy": "group", "group_size": 32, "actorder": None, "symmetric": True, "block_structure": None}
-    return SimpleNamespace(type=type, num_bits=num_bits, **usual | fields)
+def integer_experts(first, second, ranks, rank):
+    """Make a rank's layer of two experts of 64 x 96, with a loader that cuts tensors as the servers' do."""
+
+    def cut(param, tensor, weight_name, shard_id, expert_id):
+        dim, target = int((shard_id == "w2") != param.is_transposed), param.data[expert_id]
+        target = target if shard_id == "w2" else target.chunk(2, dim)[shard_id == "w3"]
+        assert tensor.chunk(ranks, dim)[rank].shape == target.shape
+        target.copy_(tensor.chunk(ranks, dim)[rank])
+
+    method, layer = ExpertsMethod(), torch.nn.Module()
+    method.ours = experts_for(first, second, ranks)
+    method.create_weights(layer, 2, 64, 96 // ranks, HALF, weight_loader=cut)
+    return method, layer
 
 
-def test_settings_are_read():
-    gptq = {"bits": 4, "desc_act": True, "group_size": 128}
-    assert quantization.read_gptq(gptq) == FourBit("gptq", 128, act_order=True)
-    assert quantization.read_gptq(gptq | {"group_size": -1, "checkpoint_format": "gptq_v2"}) == FourBit("gptq_v2", -1)
-    assert quantization.read_fp8(None, "static") == Fp8("weight_scale", "tensor", True)
-    assert quantization.read_fp8([128, 128], "dynamic") == Fp8("weight_scale_inv", "block", False)
-    read = quantization.read_compressed_tensors
-    assert read(scheme("int", 4, actorder="group"), None, "") == FourBit("compressed-tensors", 32, True, False)
-    static = SimpleNamespace(dynamic=False)
-    assert read(scheme("float", 8, strategy="channel"), static, "") == Fp8("weight_scale", "channel", True)
+def load_projection(layer, layout, expert, shard_id, order_seed=0):
+    k, n = (96, 64) if shard_id == "w2" else (64, 96)
+    weights = (
+        normal(k, n, dtype=HALF, seed=3 * expert + int(shard_id[1])) * torch.linspace(0.05, 0.3, k)[:, None].half()
+    )
+    size = layout.group_size if layout.group_size > 0 else k
+    g_idx = (normal(k, seed=expert + order_seed).argsort() // size).int()
+    stored, matrix = checkpoints.integer(layout.format, weights, size, g_idx if layout.act_order else None, layout.bits)
+    unused = {"gptq": {"g_idx": g_idx}, "compressed-tensors": {"weight_shape": torch.tensor([n, k])}}
+    for name, tensor in (unused.get(layout.format, {}) | stored).items():
+        param = getattr(layer, f"{'w2' if shard_id == 'w2' else 'w13'}_{name}")
+        param.weight_loader(param, tensor, name, shard_id=shard_id, expert_id=expert)
+    return matrix.T
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "ranks"),
+    [
+        (Integer("awq", 64), None, 1),
+        (Integer("awq", 64), None, 3),  # the last group is short
+        (Integer("gptq", 32), None, 2),  # a group straddles the ranks
+        (Integer("gptq", 32, act_order=True), None, 3),
+        (Integer("compressed-tensors", 32, act_order=True), None, 3),
+        (Integer("compressed-tensors", 32), Integer("compressed-tensors", -1, bits=8), 3),
+    ],
+    ids=str,
+)
+def test_the_ranks_of_integer_experts_add_up_to_the_whole_layer(first, second, ranks):
+    layouts = {"w1": first, "w3": first, "w2": second or first}
+    x, shares, ids = normal(1, 64, dtype=HALF, seed=7), normal(1, 2, seed=8).softmax(1), torch.tensor([[1, 0]]).int()
+    total = 0
+    for rank in range(ranks):
+        method, layer = integer_experts(first, second or first, ranks, rank)
+        stored = [{name: load_projection(layer, each, e, name) for name, each in layouts.items()} for e in (0, 1)]
+        method.process_weights_after_loading(layer)
+        assert not list(layer.parameters())
+        total += method.ours.apply(layer, x, shares, ids).double()
+    w13, w2 = [torch.cat([each["w1"], each["w3"]]) for each in stored], [each["w2"] for each in stored]
+    assert references.relative_error(total, references.experts(x, w13, w2, shares, ids)) < 0.004
+
+
+def test_experts_that_differ_from_their_settings_are_refused_as_they_load():
+    layout = Integer("gptq", 32, act_order=True)
+    method, layer = integer_experts(layout, layout, 1, 0)
+    with pytest.raises(UnsupportedDeviceError, match=r"w13_qzeros is \(1, 12\), where .* make it \(2, 12\)"):
+        load_projection(layer, Integer("gptq", 64), 0, "w1")
+    for seed, name in enumerate(("w1", "w3")):
+        load_projection(layer, layout, 0, name, order_seed=seed)
+    with pytest.raises(UnsupportedDeviceError, match="different act-orders"):
+        method.process_weights_after_loading(layer)
+
+
+def test_overrides_follow_the_checkpoints_own_names_for_fused_layers():
+    config = {
+        "bits": 4,
+        "group_size": 64,
+        "dynamic": {r"+:.*\.(down|q|k|v)_proj": {"bits": 8}, ".*up_proj": {"bits": 8}},
+    }
+    fused = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
+
+    def read(name):
+        return read_gptq(config, name)
+
+    assert [fused_layout(read, f"layers.0.{name}", fused).bits for name in ("qkv_proj", "o_proj")] == [8, 4]
+    with pytest.raises(UnsupportedDeviceError, match=r"mlp\.gate_proj and mlp\.up_proj with different"):
+        fused_layout(read, "mlp.gate_up_proj", fused)
+    del config["dynamic"][".*up_proj"]
+    assert [each.bits for each in expert_layouts(read, "mlp.experts")] == [4, 8]
+
+
+@pytest.mark.parametrize(
+    ("sm", "dtype", "layers", "head_of_many"),
+    [(61, HALF, True, True), (60, HALF, False, False), (70, HALF, False, False), (70, torch.bfloat16, True, True)],
+)
+def test_16_bit_products_are_ours_only_where_cublas_is_slow(sm, dtype, layers, head_of_many):
+    few, many, weight = (torch.empty(rows, 16, dtype=dtype) for rows in (8, 9, 32))
+    assert dense.is_ours(sm, few, weight, is_head=True)
+    assert dense.is_ours(sm, few, weight, is_head=False) == layers
+    assert dense.is_ours(sm, many, weight, is_head=True) == head_of_many
+    assert not dense.is_ours(sm, few.float(), weight.float(), is_head=True)
+
+
+def delta_rule_inputs(tokens):
+    q, k, v = (normal(1, tokens, heads, 32, dtype=HALF, seed=seed) for seed, heads in enumerate((1, 1, 2)))
+    return q, k, v, -normal(1, tokens, 2, seed=3).abs() / 4, normal(1, tokens, 2, seed=4).sigmoid()
+
+
+def transformers_rule(inputs, state):
+    """Return the outputs of one sequence, and its last state. Transformers' state is transposed."""
+    from transformers.models.qwen3_next.modeling_qwen3_next import torch_recurrent_gated_delta_rule
+
+    q, k, *others = (each.float() for each in inputs)
+    keys = (each.repeat_interleave(2, 2) for each in (q, k))
+    options = {"initial_state": state.mT[None], "output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    out, last = torch_recurrent_gated_delta_rule(*keys, *others, **options)
+    return out, last[0].mT
+
+
+def test_a_prefill_keeps_a_snapshot_from_the_middle_of_each_sequence():
+    inputs, before, snapshots = delta_rule_inputs(9), normal(4, 2, 32, 32, seed=5), torch.empty(2, 2, 32, 32)
+    state, (starts, slots, offsets) = before.clone(), map(torch.tensor, ([0, 5, 9], [3, 1], [2, -64]))
+    out = delta_rule.prefill(inputs, state, starts, slots, snapshots, offsets, use_qk_l2norm=True)
+    for start, end, slot in zip(starts, starts[1:], slots, strict=False):
+        expected, last = transformers_rule([each[:, start:end] for each in inputs], before[slot])
+        torch.testing.assert_close(out[:, start:end].float(), expected, atol=2e-3, rtol=2e-3)
+        torch.testing.assert_close(state[slot], last, atol=1e-4, rtol=1e-4)
+    _, midway = transformers_rule([each[:, :2] for each in inputs], before[3])
+    torch.testing.assert_close(snapshots[0], midway, atol=1e-4, rtol=1e-4)
+
+
+def test_a_packed_decode_takes_raw_gates_and_zeroes_its_padding():
+    (q, k, v, a, b), before = delta_rule_inputs(2), normal(3, 2, 32, 32, seed=5)
+    qkv, state, out = torch.cat([each[0].flatten(1) for each in (q, k, v)], 1), before.clone(), v * torch.nan
+    gates = {"A_log": normal(2, seed=6), "dt_bias": normal(2, seed=7)}
+    delta_rule.decode_packed(
+        qkv, a[0], b[0], state, torch.tensor([2, 0]), out, first_slot=1, use_qk_l2norm=True, **gates
+    )
+    g = -gates["A_log"].exp() * torch.nn.functional.softplus(a + gates["dt_bias"])
+    expected, last = transformers_rule([each[:, :1] for each in (q, k, v, g, b.sigmoid())], before[2])
+    torch.testing.assert_close(out.float(), torch.cat([expected, 0 * expected], 1), atol=2e-3, rtol=2e-3)
+    torch.testing.assert_close(state, torch.stack([before[0], before[1], last]), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: quantization.read_gptq({"bits": 8}), "8-bit GPTQ"),
-        (lambda: quantization.read_gptq({"bits": 4, "checkpoint_format": "marlin"}), "format 'marlin'"),
-        (lambda: quantization.read_fp8([64, 64], "dynamic"), "FP8 blocks of"),
-        (lambda: quantization.read_compressed_tensors(scheme("int", 8), None, "q_proj"), "8-bit int scheme of q_proj"),
-        (lambda: Shard(FourBit("awq", 128), 192, [32], 384, HALF).parameters(), "groups of 128 do not divide"),
+        (lambda: Shard(Integer("awq", 128), 192, [32], 384, HALF).parameters(), "groups of 128 do not divide"),
         (lambda: Shard(Fp8("s", "block", False), 128, [64, 64], 128, HALF).parameters(), "do not divide a shard"),
-        (lambda: Experts(FourBit("awq", 128)), "4-bit experts"),
+        (lambda: experts_for(Integer("awq", 128), None, 1), "mix integer, FP8 or 16-bit"),
+        (lambda: integer_experts(Integer("awq", 32), Integer("awq", 32), 4, 0), "a rank's experts of 24"),
         (lambda: Experts(Fp8("s", "block", False)).allocate(2, 128, 64, HALF), "a rank's experts of 64"),
     ],
 )

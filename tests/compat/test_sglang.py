@@ -37,12 +37,12 @@ def site(tmp_path_factory):
 @pytest.mark.parametrize(
     ("sm", "driver", "is_forced", "swapped"),
     [
-        (60, (12, 2), False, "attention norms quantised experts all-reduce, Triton's"),
-        (70, (13, 0), False, "attention norms quantised experts all-reduce,"),
-        (75, (13, 0), False, "quantised experts all-reduce,"),
+        (60, (12, 2), False, "attention norms quantised experts gated some all-reduce, Triton's"),
+        (70, (13, 0), False, "attention norms quantised experts gated some all-reduce,"),
+        (75, (13, 0), False, "quantised experts gated all-reduce,"),
         (80, (13, 0), False, ""),
         (80, (12, 4), False, "quantised experts all-reduce,"),
-        (89, (13, 0), True, "attention norms quantised experts"),
+        (89, (13, 0), True, "attention norms quantised experts gated some"),
         (90, (13, 0), False, ""),
         (120, (13, 0), False, ""),
     ],

@@ -36,6 +36,7 @@ PLATFORM = """
     class Platform:
         is_cuda, get_device_name = lambda self: True, lambda self, ordinal: "a GPU"
         device_count, get_attn_backend_cls = lambda self: 1, None
+        verify_quantization = check_if_supports_dtype = None
         get_device_capability = lambda self, ordinal: types.SimpleNamespace(to_int=lambda: int(os.environ["JITCACHE_EMULATE"]))
     current_platform = Platform()
 """
@@ -70,11 +71,11 @@ def decisions(folder, sm, driver=(13, 0), is_forced=False):
 @pytest.mark.parametrize(
     ("sm", "driver", "is_forced", "swapped"),
     [
-        (61, (12, 6), False, "attention norms quantised expert experts Triton's"),
-        (70, (13, 0), False, "attention norms quantised expert experts"),
-        (75, (13, 0), False, "attention experts"),
+        (61, (12, 6), False, "attention norms quantised expert experts gated some Triton's"),
+        (70, (13, 0), False, "attention norms quantised expert experts gated some"),
+        (75, (13, 0), False, "attention experts gated"),
         (80, (13, 0), False, ""),
-        (89, (13, 0), True, "attention norms quantised expert experts"),
+        (89, (13, 0), True, "attention norms quantised expert experts gated some"),
         (90, (13, 0), False, ""),
         (100, (13, 0), False, ""),
         (120, (13, 0), False, ""),
@@ -174,7 +175,8 @@ def test_every_adapter_installs_in_a_vllm_that_has_every_name(site):
 )
 def test_a_bug_in_an_adapter_is_reported_as_ours_with_its_traceback(site, write, version, adapter, error):
     folder = write("adapters/attention.py", adapter).parent
-    write("adapters/experts.py", "import vllm\ndef install(part, takeover): pass")
+    for name in ("experts", "delta_rule"):
+        write(f"adapters/{name}.py", "import vllm\ndef install(part, takeover): pass")
     write("adapters/dispatcher.py", "def refuse_the_rest(path, takeover): pass")
     code = f"""
         import vllm, jitcache.compat.vllm as ours

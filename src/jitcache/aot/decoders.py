@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 RMS = ("rmsnorm", "fused_add_rmsnorm")
+OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "shieldgemma2", "glm4")  # by their model_type
 
 
 class Decoder(NamedTuple):
@@ -13,9 +14,12 @@ class Decoder(NamedTuple):
     norms: tuple[str, ...] = RMS
     is_neox: tuple[bool, ...] = (True,)
     router: str | None = None  # of its experts: "softmax", or another that the server computes itself
+    global_head_dim: int | None = None  # of the layers without a window, if that differs
+    linear_head_dim: int | None = None  # of the keys and values of its gated delta rule
 
 
 _GEMMA = Decoder(2304, 8, 256, "gelu_pytorch_tanh", ("gemma_rmsnorm", "gemma_fused_add_rmsnorm"))
+_QWEN3_NEXT = Decoder(2048, 16, 256, norms=_GEMMA.norms, router="softmax", linear_head_dim=128)
 _LAYERNORM, _INTERLEAVED = ("layernorm",), (False,)
 
 DECODERS = {
@@ -41,6 +45,8 @@ DECODERS = {
     "seed_oss": Decoder(4096, 80, 128),
     "smollm3": Decoder(2048, 16),
     **dict.fromkeys(("gemma2", "gemma3_text", "vaultgemma"), _GEMMA),
+    "gemma4_text": _GEMMA._replace(norms=RMS, global_head_dim=512),
+    "granite_swa": Decoder(2560, 20),
     "gemma": _GEMMA._replace(hidden_size=3072, num_attention_heads=16),
     **dict.fromkeys(("glm", "glm4"), Decoder(4096, 32, 128, is_neox=_INTERLEAVED)),
     "glm4v_text": Decoder(4096, 32, is_neox=_INTERLEAVED),
@@ -55,6 +61,8 @@ DECODERS = {
     ),
     **dict.fromkeys(("qwen2_moe", "qwen3_vl_moe_text", "olmoe"), Decoder(2048, 16, router="softmax")),
     "qwen3_moe": Decoder(2048, 32, router="softmax"),
+    **dict.fromkeys(("qwen3_next", "qwen3_5_moe_text"), _QWEN3_NEXT),
+    "qwen3_5_text": _QWEN3_NEXT._replace(hidden_size=4096, router=None),
     "mellum": Decoder(2304, 32, 128, router="softmax"),
     **dict.fromkeys(("glm4_moe", "glm4v_moe_text"), Decoder(4096, 96, router="sigmoid")),
     "dots1": Decoder(4608, 32, router="sigmoid"),
@@ -75,6 +83,9 @@ WRAPPED = {
     "paligemma": "gemma",
     **{
         name: f"{name}_text"
-        for name in ("gemma3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "glm4v", "glm4v_moe", "molmo2")
+        for name in (
+            *("gemma3", "gemma4", "glm4v", "glm4v_moe", "molmo2"),
+            *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
+        )
     },
 }

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from jitcache import log, lookup, ops, settings
+from jitcache import log, lookup, settings
 from jitcache.aot import libraries, models, replay, selecting, warmup
 from jitcache.artifacts import misses, stores
 from jitcache.artifacts.artifact import Artifact, entry_of
@@ -24,7 +24,6 @@ from jitcache.log import progress
 from jitcache.runtime import devices
 from jitcache.wording import byte_size, plural
 
-_FIRST_WITH_BFLOAT16 = 80
 _MOST_MISSES = 5  # that are explained in full; an empty cache has hundreds
 
 
@@ -66,16 +65,14 @@ def command(
     given, has_other_source = parse_settings(pairs), bool(manifests or model or library_names or upgrading)
     if pattern is not None and not library_names:
         raise click.UsageError("--match applies to --library.")
-    if has_other_source and not names and set(given) - ({"dtype"} if model else set()):
-        raise click.UsageError("--set applies to NAME, and --set dtype to --model.")
+    if has_other_source and not names and set(given) - ({"dtype", "kv_cache_dtype"} if model else set()):
+        raise click.UsageError("--set applies to NAME, and --set dtype and kv_cache_dtype to --model.")
     with as_usage():
         selections = selecting.selections(names, given) if names or not has_other_source else []
     selections += [selection for path in manifests for selection in replay.selections(path)]
     selections += [libraries.of_name(name, pattern) for name in library_names]
     if model:
-        lacks_bfloat16 = any(each.target.sm < _FIRST_WITH_BFLOAT16 for each in _destinations(arch))
-        needs = models.needs(model, given.get("dtype"), lacks_bfloat16)
-        selections += [selecting.of_operator(getattr(ops, name), own) for name, own in needs.items()]
+        selections.append(models.Model(model, given.get("dtype"), given.get("kv_cache_dtype")).kernels)
     jobs = warmup.plan(selections, _destinations(arch)) if selections else []
     if upgrading:
         sms = {each.target.sm for each in warmup.destinations(arch)} if arch else None

@@ -21,6 +21,8 @@ TORCH_EXTENSION = 'TORCH_CUDA_ARCH_LIST="{dotted}"'
 ACTIVATIONS = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul")
 RMS_NORMS = ("rmsnorm", "gemma_rmsnorm", "fused_add_rmsnorm", "gemma_fused_add_rmsnorm")
 
+SLOW_CUBLAS = 75, "cuBLAS is slow for them here"  # the `below` of a server's 16-bit linear layers
+
 
 class Use(NamedTuple):
     """Whether a package calls a binary on some GPUs. Of several rows, the first that matches holds."""

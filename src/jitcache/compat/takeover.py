@@ -58,6 +58,9 @@ class Takeover:
         cuda = importlib.import_module("torch").cuda
         return int(cuda.current_device()) if self.is_mixed and cuda.is_initialized() else self._oldest
 
+    def sm(self) -> int:
+        return self.gpus[self.ordinal()].sm
+
     def _on(self, ordinal: int | None) -> dict[tuple[str, ...], Decision]:
         return self._decisions[self.gpus[self.ordinal() if ordinal is None else ordinal].sm]
 

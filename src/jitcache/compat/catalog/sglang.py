@@ -1,6 +1,6 @@
 """SGLang, and its library of kernels."""
 
-from jitcache.compat.stack import ACTIVATIONS, PASCAL, RMS_NORMS, Part, Stack, Use
+from jitcache.compat.stack import ACTIVATIONS, PASCAL, RMS_NORMS, SLOW_CUBLAS, Part, Stack, Use
 
 _COMMON_OPS = Use(r"/sgl_kernel/(sm\d+/)?common_ops\.[^/]*$")
 SGL_OPS = Part(
@@ -33,6 +33,8 @@ SGLANG = Stack(
         SGLANG_ELEMENTWISE,
         Part(("quantised linear layers",), "sglang.quantization", (_COMMON_OPS,), below=_FROM_AMPERE),
         Part(("experts",), "sglang.experts", (_COMMON_OPS,), below=_FROM_AMPERE),
+        Part(("gated delta rule",), "sglang.delta_rule", (), below=(80, "SGLang's own has no tensor cores here")),
+        Part(("some 16-bit linear layers",), "sglang.dense", (), below=SLOW_CUBLAS),
         Part(("all-reduce, with NCCL's",), "sglang.transfers", (_COMMON_OPS,), below=_FROM_AMPERE, can_be_forced=False),
         PASCAL,
     ),

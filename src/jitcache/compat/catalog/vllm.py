@@ -5,7 +5,7 @@ import os
 import re
 from types import ModuleType
 
-from jitcache.compat.stack import ACTIVATIONS, PASCAL, TORCH_EXTENSION, Part, Stack, Use
+from jitcache.compat.stack import ACTIVATIONS, PASCAL, SLOW_CUBLAS, TORCH_EXTENSION, Part, Stack, Use
 
 
 def vllm_in(folder: str) -> Stack:
@@ -55,7 +55,7 @@ VLLM_ATTENTION = Part(
     "vllm.attention",
     (Use(_FA2, sms={*range(90), *range(110, 1000)}), _HOPPER_ATTENTION),  # on sm_10x it compiles its own
     ("flash_attn_varlen_func",),
-    left="MLA, or attention over an FP8 KV cache",
+    left="MLA",
     below=_NO_TENSOR_CORES,
 )
 VLLM: Stack = Stack(
@@ -65,9 +65,9 @@ VLLM: Stack = Stack(
         VLLM_ELEMENTWISE,
         Part(("quantised linear layers",), "vllm.quantization", (_OPS,)),
         VLLM_ROUTING,
-        Part(
-            ("experts",), "vllm.experts", (_MOE_OPS,), ("fused_experts",), left="4-bit experts", below=_NO_TENSOR_CORES
-        ),
+        Part(("experts",), "vllm.experts", (_MOE_OPS,), ("fused_experts",), below=_NO_TENSOR_CORES),
+        Part(("gated delta rule",), "vllm.delta_rule", (), below=_NO_TENSOR_CORES),
+        Part(("some 16-bit linear layers",), "vllm.dense", (), below=SLOW_CUBLAS),
         PASCAL,
     ),
     title="vLLM",

@@ -6,6 +6,10 @@ from typing import Any
 import torch
 
 from jitcache import ops
+from jitcache.ops.attention import HEAD_SIZES
+
+Scales = tuple[Any, Any]  # by which the keys and the values in an FP8 cache are multiplied
+NO_SCALES: Scales = None, None
 
 
 @dataclasses.dataclass
@@ -23,7 +27,7 @@ class Batch:
 
 
 def supports_head_size(head_size: int) -> bool:
-    return head_size % 8 == 0 and head_size <= 256
+    return head_size in HEAD_SIZES
 
 
 class PagedAttention:
@@ -34,9 +38,13 @@ class PagedAttention:
         self.alibi_slopes = None if slopes is None else torch.tensor(slopes, dtype=torch.float32)
         self.sliding_window = (-1, -1) if window is None else (window - 1, 0)
 
-    def attend(self, query: Any, keys: Any, values: Any, batch: Batch, out: Any) -> Any:
+    def attend(
+        self, query: Any, keys: Any, values: Any, batch: Batch, out: Any, scales: Scales = NO_SCALES, sinks: Any = None
+    ) -> Any:
         """Attend from (tokens, heads, head_size) to caches of (pages, page_size, kv_heads, head_size)."""
         (left, right), count = self.sliding_window, batch.num_actual_tokens
+        if sinks is not None:  # SGLang keeps them in bfloat16 whatever the model's dtype
+            sinks = sinks.data if sinks.dtype == query.dtype else sinks.data.float()
         is_padded = query.shape[0] > count
         ops.flash_attn_varlen_func(
             query[:count] if is_padded else query,
@@ -53,5 +61,8 @@ class PagedAttention:
             alibi_slopes=self.alibi_slopes,
             block_table=batch.block_table,
             out=out[:count] if is_padded else out,
+            k_descale=scales[0],
+            v_descale=scales[1],
+            sinks=sinks,
         )
         return out

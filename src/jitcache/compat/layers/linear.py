@@ -5,18 +5,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jitcache.compat.layers.quantization import FourBit, Fp8
+from jitcache.aot.quantization import Fp8, Integer, Layout
 from jitcache.errors import UnsupportedDeviceError
 from jitcache.ops.framework.rows import ceil_div
 from jitcache.ops.gemm import SCALE_BLOCK
-from jitcache.ops.weights import PACK_FACTOR, QuantizedWeight, quantized_weight
+from jitcache.ops.weights import QuantizedWeight, pack_factor, quantized_weight
 
 
 class Parameter(NamedTuple):
     dims: str  # for each dimension: k or n if it is cut as that is, p for the fused projections, or - if it is whole
     shape: tuple[int, ...]
     dtype: Any = torch.int32
-    packed: str = ""  # the dimension that has eight values to a word
+    packed: str = ""  # the dimension that has several values to a word
     is_blockwise: bool = False  # it has one value for each block of the weight
 
     def allocate(self) -> Any:
@@ -27,7 +27,7 @@ class Parameter(NamedTuple):
 class Shard(NamedTuple):
     """One rank's part of a layer."""
 
-    layout: FourBit | Fp8
+    layout: Layout
     k: int
     widths: list[int]  # of the projections that are fused along N
     full_k: int
@@ -35,40 +35,46 @@ class Shard(NamedTuple):
 
     def parameters(self) -> dict[str, Parameter]:
         """Describe the tensors to load, by their names in the checkpoint."""
-        return self._fp8(self.layout) if isinstance(self.layout, Fp8) else self._four_bit(self.layout)
+        return self._fp8(self.layout) if isinstance(self.layout, Fp8) else self._integer(self.layout)
+
+    def unused(self) -> list[str]:
+        """Name the other tensors that a checkpoint may hold. Most models insist on a place for each."""
+        if not isinstance(self.layout, Integer) or self.layout.format == "awq":
+            return []
+        if self.layout.format == "compressed-tensors":
+            return ["weight_shape"]
+        return [] if self.layout.act_order else ["g_idx"]
 
     def weight(self, loaded: Mapping[str, Any]) -> QuantizedWeight:
         """Repack the loaded parameters for `quantized_linear`."""
-        # weight_shape is that of whichever whole projection was loaded last.
-        layout, tensors = self.layout, {name: each for name, each in loaded.items() if name != "weight_shape"}
-        if isinstance(layout, FourBit):
-            return quantized_weight(layout.format, layout.group_size or -1, **tensors)
+        layout, tensors = self.layout, dict(loaded)
+        if isinstance(layout, Integer):
+            return quantized_weight(layout.format, layout.group_size, layout.bits, **tensors)
         if layout.scaled_by == "tensor":
             scales = tensors[layout.scale_name]
             scales = scales.where(~scales.isnan(), scales[0])  # a checkpoint that stores them fused has one scale
             tensors[layout.scale_name] = scales.repeat_interleave(torch.tensor(self.widths, device=scales.device))
         return quantized_weight("fp8", **tensors)
 
-    def _four_bit(self, layout: FourBit) -> dict[str, Parameter]:
-        k, n = self.k, sum(self.widths)
-        size = layout.group_size if layout.group_size and layout.group_size > 0 else self.full_k
-        is_replicated = layout.act_order or size == self.full_k  # any rank may need any group
-        if not is_replicated and k % size:
+    def _integer(self, layout: Integer) -> dict[str, Parameter]:
+        k, n, per_word = self.k, sum(self.widths), pack_factor(layout.bits)
+        size = layout.group_size if layout.group_size > 0 else self.full_k
+        is_replicated = layout.act_order or size >= self.full_k  # any rank may need any group
+        if not is_replicated and k % size and k != self.full_k:
             raise UnsupportedDeviceError(f"groups of {size} do not divide a rank's K of {k}. Use fewer ranks.")
-        g, groups = ("-", self.full_k // size) if is_replicated else ("k", k // size)
+        g, groups = ("-", ceil_div(self.full_k, size)) if is_replicated else ("k", ceil_div(k, size))
         if layout.format == "compressed-tensors":
             found = {
-                "weight_packed": Parameter("nk", (n, k // PACK_FACTOR), packed="k"),
+                "weight_packed": Parameter("nk", (n, k // per_word), packed="k"),
                 "weight_scale": Parameter(f"n{g}", (n, groups), self.dtype),
-                "weight_shape": Parameter("-", (2,), torch.int64),
             }
             if layout.has_zeros:
-                found["weight_zero_point"] = Parameter(f"n{g}", (n // PACK_FACTOR, groups), packed="n")
+                found["weight_zero_point"] = Parameter(f"n{g}", (n // per_word, groups), packed="n")
             return found | ({"weight_g_idx": Parameter("k", (k,))} if layout.act_order else {})
-        shape, packed = ((k, n // PACK_FACTOR), "n") if layout.format == "awq" else ((k // PACK_FACTOR, n), "k")
+        shape, packed = ((k, n // per_word), "n") if layout.format == "awq" else ((k // per_word, n), "k")
         found = {
             "qweight": Parameter("kn", shape, packed=packed),
-            "qzeros": Parameter(f"{g}n", (groups, n // PACK_FACTOR), packed="n"),
+            "qzeros": Parameter(f"{g}n", (groups, n // per_word), packed="n"),
             "scales": Parameter(f"{g}n", (groups, n), self.dtype),
         }
         return found | ({"g_idx": Parameter("k", (k,))} if layout.act_order else {})

@@ -10,7 +10,7 @@ from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, MHATokenToKVPool
 
 from jitcache import ops
-from jitcache.compat.layers.attention import Batch, PagedAttention, supports_head_size
+from jitcache.compat.layers.attention import NO_SCALES, Batch, PagedAttention, supports_head_size
 from jitcache.compat.sglang.hooks import Hooks, refuse_options
 from jitcache.compat.signatures import refuse
 from jitcache.compat.stack import Part
@@ -21,7 +21,7 @@ _NAME = "jitcache"
 _BACKENDS = _NAME, "triton", "torch_native"  # the other two are SGLang's, and need no nvcc
 _PAGE_SIZE = 16
 _ALLOWED = {
-    "kv_cache_dtype": ("auto",),
+    "kv_cache_dtype": ("auto", "fp8_e4m3"),
     "speculative_algorithm": (),
     "dllm_algorithm": (),
     "dcp_size": (1,),
@@ -64,10 +64,10 @@ def _unsupported(runner: Any) -> list[str]:
     if type(pool) is not MHATokenToKVPool:
         return [f"a {type(pool).__name__}"]
     needs = {
-        f"a KV cache of {pool.dtype}": pool.dtype != runner.dtype or pool.dtype == torch.float32,
+        f"a KV cache of {pool.dtype}": pool.dtype not in (runner.dtype, torch.float8_e4m3fn),
+        "float32": runner.dtype == torch.float32,
         f"the {pool.kv_cache_layout} layout": pool.kv_cache_layout != "nhd",
         f"pages of {runner.page_size}": runner.page_size % _PAGE_SIZE,
-        "sinks": runner.model_config.has_attention_sinks,
     }
     found = [name for name, is_needed in needs.items() if is_needed]
     for layer in runner.model.modules():
@@ -95,6 +95,7 @@ def _create(runner: Any) -> "Backend":
 class _Layer(NamedTuple):
     attention: PagedAttention
     page_shape: tuple[int, ...]
+    scales: tuple[Any, Any]
 
 
 class Backend(AttentionBackend):
@@ -128,20 +129,30 @@ class Backend(AttentionBackend):
         """SGLang's window leaves the query's own token out."""
         window = layer.sliding_window_size + 1 if layer.sliding_window_size > -1 else None
         attention = PagedAttention(layer.scaling, window, None, layer.logit_cap)
-        self._layers[layer] = _Layer(attention, (-1, self.page_size, layer.tp_k_head_num, layer.qk_head_dim))
+        has_scales = self.token_to_kv_pool.dtype == torch.float8_e4m3fn and layer.k_scale is not None
+        scales = (layer.k_scale.data, layer.v_scale.data) if has_scales else NO_SCALES
+        self._layers[layer] = _Layer(attention, (-1, self.page_size, layer.tp_k_head_num, layer.qk_head_dim), scales)
         return self._layers[layer]
 
     def forward_extend(
-        self, q: Any, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True, **others: Any
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        layer: Any,
+        forward_batch: Any,
+        save_kv_cache: bool = True,
+        sinks: Any = None,
+        **others: Any,
     ) -> Any:
-        """The cache has the model's dtype, so a checkpoint's scales for it are unused."""
         if others:
             refuse("attention", **{name: value is not None for name, value in others.items()})
-        attention, page_shape = self._layers.get(layer) or self._describe(layer)
+        attention, page_shape, scales = self._layers.get(layer) or self._describe(layer)
         keys, values = (each.view(page_shape) for each in self.token_to_kv_pool.get_kv_buffer(layer.layer_id))
         if save_kv_cache and k is not None:  # or else the model has written them, or shares another layer's
-            ops.reshape_and_cache_flash(k, v, keys, values, forward_batch.out_cache_loc)
+            ops.reshape_and_cache_flash(k, v, keys, values, forward_batch.out_cache_loc, *scales)
         query = q.view(-1, layer.tp_q_head_num, layer.qk_head_dim)
-        return attention.attend(query, keys, values, self.forward_metadata, q.new_empty(query.shape)).flatten(1)
+        out = q.new_empty(query.shape)
+        return attention.attend(query, keys, values, self.forward_metadata, out, scales, sinks).flatten(1)
 
     forward_decode = forward_extend

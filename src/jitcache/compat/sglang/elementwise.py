@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from jitcache import ops
+from jitcache.aot.decoders import OVERFLOW_FLOAT16
+from jitcache.aot.shapes import FIRST_WITH_BFLOAT16
 from jitcache.compat.flashinfer import norm
 from jitcache.compat.sglang.hooks import Hooks, refuse_options
 from jitcache.compat.signatures import refuse
@@ -18,7 +20,6 @@ from jitcache.errors import UnsupportedDeviceError
 
 _OPS, _SRT = "sglang.kernels.ops", "sglang.srt"
 _GATE = f"{_SRT}.model_executor.model_runner_components.load_model_utils.maybe_downgrade_dtype_for_legacy_gpu"
-_OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "shieldgemma2", "glm4")
 
 # Each of these asks whether a fused kernel can be used. SGLang falls back to the ones that are replaced, or to torch.
 # No release has them all. A kernel whose question has been renamed is refused, like any other that is left.
@@ -72,16 +73,23 @@ def _choose(options: Any) -> dict[str, object]:
 
 
 def _accept_gpu(takeover: Takeover, theirs: Callable[..., None], *, model_config: Any) -> None:
-    """Let SGLang choose float16 below sm_80, which it has done by the time that it refuses the GPU."""
-    if takeover.replaces(PASCAL):  # among mixed GPUs, a worker did not yet know its own when the plugin started
+    """Let SGLang choose float16 below sm_80, which it has done by the time that it refuses the GPU.
+
+    A model that overflows in float16 stays in bfloat16.
+    """
+    family = model_config.hf_config.model_type
+    keeps_dtype = family in OVERFLOW_FLOAT16 and takeover.sm() < FIRST_WITH_BFLOAT16
+    if keeps_dtype and model_config.dtype == torch.float16:
+        raise UnsupportedDeviceError(f"{family} overflows in float16. Pass --dtype bfloat16.")
+    # Inductor has bfloat16 only from sm_80. Among mixed GPUs, a worker did not yet know its own as the plugin started.
+    if keeps_dtype or takeover.replaces(PASCAL):
         turn_off_torch_compile()
     try:
-        theirs(model_config=model_config)
+        if not keeps_dtype:
+            theirs(model_config=model_config)
     except RuntimeError as error:
         if "sm75" not in str(error):
             raise
-    if model_config.dtype == torch.float16 and (family := model_config.hf_config.model_type) in _OVERFLOW_FLOAT16:
-        raise UnsupportedDeviceError(f"{family} overflows in float16, which is SGLang's only dtype below sm_80.")
 
 
 def _gated(operator: Callable[[Any, Any], Any]) -> Callable[..., Any]:

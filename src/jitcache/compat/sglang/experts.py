@@ -1,4 +1,4 @@
-"""SGLang's expert layers on ours, in 16 bits and in FP8. Its own router still chooses the experts."""
+"""SGLang's expert layers on ours. Its own router still chooses the experts."""
 
 import inspect
 from collections.abc import Callable
@@ -10,9 +10,9 @@ from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 from sglang.srt.layers.moe.utils import get_moe_a2a_backend, get_moe_runner_backend
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 
-from jitcache.compat.layers.experts import Experts
+from jitcache.aot.quantization import Layout
+from jitcache.compat.layers.experts import experts_for
 from jitcache.compat.layers.loading import ExpertsMethod
-from jitcache.compat.layers.quantization import FourBit, Fp8
 from jitcache.compat.sglang.hooks import Hooks
 from jitcache.compat.stack import Part
 from jitcache.compat.takeover import Takeover
@@ -29,7 +29,7 @@ def _initialise(theirs: Callable[..., None], /, *arguments: Any, **keywords: Any
     """Give a layer that is not quantised our method. A quantised one gets it from its configuration."""
     call = inspect.signature(theirs).bind(*arguments, **keywords)
     if call.arguments.get("quant_config") is None and call.arguments.get("quant_method") is None:
-        call.arguments["quant_method"] = JitcacheMoEMethod(None)
+        call.arguments["quant_method"] = JitcacheMoEMethod()
     theirs(*call.args, **call.kwargs)
 
 
@@ -54,8 +54,12 @@ def _unsupported(layer: Any, config: Any) -> str:
 
 
 class JitcacheMoEMethod(ExpertsMethod, FusedMoEMethodBase):
-    def __init__(self, layout: FourBit | Fp8 | None) -> None:
-        self.ours = Experts(layout)
+    def __init__(self, first: Layout | None = None, second: Layout | None = None) -> None:
+        self.layouts = first, second
+
+    def create_weights(self, layer: Any, *arguments: Any, **keywords: Any) -> None:
+        self.ours = experts_for(*self.layouts, layer.moe_tp_size)
+        super().create_weights(layer, *arguments, **keywords)
 
     def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
         if options := _unsupported(layer, moe_runner_config):
@@ -66,5 +70,4 @@ class JitcacheMoEMethod(ExpertsMethod, FusedMoEMethodBase):
         """The dispatcher has given this rank's experts their local ids, and all others -1."""
         chosen, factor = dispatch_output.topk_output, self.moe_runner_config.routed_scaling_factor
         weights = chosen.topk_weights if factor in (None, 1) else chosen.topk_weights * factor
-        x, w13, w2 = dispatch_output.hidden_states, layer.w13_weight.data, layer.w2_weight.data
-        return StandardCombineInput(self.ours.apply(x, w13, w2, weights, chosen.topk_ids))
+        return StandardCombineInput(self.ours.apply(layer, dispatch_output.hidden_states, weights, chosen.topk_ids))

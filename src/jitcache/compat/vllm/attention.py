@@ -1,12 +1,12 @@
 """An attention backend for vLLM, which takes the place of FLASH_ATTN."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 from vllm import _custom_ops
-from vllm.config import get_current_vllm_config
-from vllm.config.model import _is_valid_dtype
+from vllm.model_executor.models.config import Gemma4Config
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import (
     AttentionBackend,
@@ -18,10 +18,12 @@ from vllm.v1.attention.backend import (
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.vllm_flash_attn import flash_attn_interface
 
-from jitcache import log
+from jitcache import log, ops
+from jitcache.aot.quantization import FP8_CACHES
+from jitcache.aot.shapes import FIRST_WITH_BFLOAT16
 from jitcache.compat import switch, vllm
 from jitcache.compat.catalog.vllm import VLLM_ELEMENTWISE
-from jitcache.compat.layers.attention import Batch, PagedAttention, supports_head_size
+from jitcache.compat.layers.attention import NO_SCALES, Batch, PagedAttention, supports_head_size
 from jitcache.compat.signatures import refuse
 from jitcache.compat.stack import PASCAL, Part
 from jitcache.compat.takeover import Takeover
@@ -50,23 +52,42 @@ def install(part: Part, takeover: Takeover) -> None:
 
     type(current_platform).get_attn_backend_cls = classmethod(get_attn_backend_cls)
     register()
+    _keep_for_gemma_4(is_swapped)
+
+
+def _keep_for_gemma_4(is_swapped: Callable[[], bool]) -> None:
+    """vLLM gives that model Triton's attention, because its own FLASH_ATTN has no heads of 512."""
+    theirs = Gemma4Config.verify_and_update_config
+
+    def verify_and_update_config(vllm_config: Any) -> None:
+        if not is_swapped() or vllm_config.model_config.is_mm_prefix_lm:
+            theirs(vllm_config)
+
+    Gemma4Config.verify_and_update_config = staticmethod(verify_and_update_config)
 
 
 def _refuse_what_no_backend_serves(asked: Any, takeover: Takeover) -> None:
     """vLLM's other backends would take these, and fail later with an error that names no cause."""
     if not Backend.supports_dtype(asked.dtype):
-        family = get_current_vllm_config().model_config.hf_config.model_type
-        remedy = "Pass --dtype float16."
-        if not _is_valid_dtype(family, torch.float16):
-            remedy = f"vLLM refuses float16 for {family}, and bfloat16 before sm_80, so it cannot be served here."
-        raise UnsupportedDeviceError(f"jitcache has no {asked.dtype} attention. {remedy}")
+        raise UnsupportedDeviceError(f"jitcache has no {asked.dtype} attention. Leave --dtype out.")
     if not Backend.supports_kv_cache_dtype(asked.kv_cache_dtype):
-        raise UnsupportedDeviceError(f"jitcache has no {asked.kv_cache_dtype} KV cache. Pass --kv-cache-dtype float16.")
+        raise UnsupportedDeviceError(f"jitcache has no {asked.kv_cache_dtype} KV cache. Pass --kv-cache-dtype fp8.")
+    if asked.use_per_head_quant_scales:
+        raise UnsupportedDeviceError("jitcache has no FP8 KV cache with a scale for each head.")
     if asked.use_mla:
         raise UnsupportedDeviceError("jitcache has no multi-head latent attention (MLA), and vLLM's cannot run here.")
-    if asked.head_size > _HEAD_FOR_TRITON_ON_PASCAL and takeover.replaces(PASCAL):
-        problem = f"jitcache has no attention with heads of {asked.head_size}"
-        raise UnsupportedDeviceError(f"{problem}, and vLLM's needs more shared memory than this GPU has.")
+    beyond_triton = {
+        f"heads of {asked.head_size}": asked.head_size > _HEAD_FOR_TRITON_ON_PASCAL and takeover.replaces(PASCAL),
+        "bfloat16": asked.dtype == torch.bfloat16 and takeover.sm() < FIRST_WITH_BFLOAT16,
+        "an FP8 KV cache": asked.kv_cache_dtype in FP8_CACHES and takeover.sm() < FIRST_WITH_BFLOAT16,
+    }
+    if lacking := next((name for name, is_needed in beyond_triton.items() if is_needed), None):
+        theirs = f"and vLLM's cannot run on this GPU with {lacking}."
+        if asked.use_mm_prefix:
+            ours = "jitcache has no attention that is bidirectional within an image's tokens"
+            raise UnsupportedDeviceError(f"{ours}, {theirs} To serve text alone, pass --language-model-only.")
+        if not supports_head_size(asked.head_size):
+            raise UnsupportedDeviceError(f"jitcache has no attention with heads of {asked.head_size}, {theirs}")
 
 
 class Builder(AttentionMetadataBuilder):
@@ -108,18 +129,20 @@ class Impl(PagedAttention, AttentionImpl):
         logits_soft_cap: float | None = None,
         attn_type: str = "decoder",
         kv_sharing_target_layer_name: str | None = None,
-        sinks: None = None,  # vLLM takes another backend for a layer that has some
+        sinks: Any = None,
     ) -> None:
         super().__init__(scale, sliding_window, alibi_slopes, logits_soft_cap)
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.kv_cache_dtype, self.kv_sharing_target_layer_name = kv_cache_dtype, kv_sharing_target_layer_name
+        self.sinks, self.is_fp8 = sinks, kv_cache_dtype in FP8_CACHES
 
     def do_kv_cache_update(self, layer: Any, key: Any, value: Any, kv_cache: Any, slot_mapping: Any) -> None:
-        """Write keys and values to the cache, through vLLM's op."""
-        scales = layer._k_scale, layer._v_scale
-        _custom_ops.reshape_and_cache_flash(
-            key, value, *self._pages(kv_cache), slot_mapping, self.kv_cache_dtype, *scales
-        )
+        """Write keys and values to the cache, through vLLM's op unless the cache is in FP8."""
+        (keys, values), scales = self._pages(kv_cache), (layer._k_scale, layer._v_scale)
+        if self.is_fp8:
+            ops.reshape_and_cache_flash(key, value, keys, values, slot_mapping, *scales)
+        else:
+            _custom_ops.reshape_and_cache_flash(key, value, keys, values, slot_mapping, self.kv_cache_dtype, *scales)
 
     def forward(
         self,
@@ -138,20 +161,23 @@ class Impl(PagedAttention, AttentionImpl):
         if attn_metadata is None:  # a profiling run, before there is a cache
             return output.zero_()
         keys, values = self._pages(kv_cache)
-        return self.attend(query, keys, values, attn_metadata, output)
+        scales = (layer._k_scale, layer._v_scale) if self.is_fp8 else NO_SCALES
+        return self.attend(query, keys, values, attn_metadata, output, scales, self.sinks)
 
     def _pages(self, kv_cache: Any) -> Any:
         """The cache is (blocks, heads, page, 2 * head_size), with each key beside its value."""
         pages = getattr(kv_cache, "jitcache_pages", None)
         if pages is None or pages[0].data_ptr() != kv_cache.data_ptr():
             # Views take longer to make than a launch. Kept on the cache, they are freed with it.
-            pages = kv_cache.jitcache_pages = kv_cache.data.transpose(1, 2).split(self.head_size, -1)
+            typed = kv_cache.data.view(torch.float8_e4m3fn) if self.is_fp8 else kv_cache.data
+            pages = kv_cache.jitcache_pages = typed.transpose(1, 2).split(self.head_size, -1)
         return pages
 
 
 class Backend(AttentionBackend):
-    """Decoders in 16 bits, which is what the base class claims by default."""
+    """Attention for decoders, which is all that the base class claims by default."""
 
+    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "float16", "bfloat16", *FP8_CACHES]
     forward_includes_kv_cache_update = False
 
     @staticmethod
@@ -173,6 +199,10 @@ class Backend(AttentionBackend):
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
         return supports_head_size(head_size)
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
 
     @classmethod
     def supports_sliding_window(cls) -> bool:

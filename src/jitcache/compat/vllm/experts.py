@@ -1,4 +1,4 @@
-"""vLLM's expert layers on ours, in 16 bits and in FP8."""
+"""vLLM's expert layers on ours."""
 
 from typing import Any
 
@@ -8,9 +8,9 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 
 from jitcache import log
-from jitcache.compat.layers.experts import Experts
+from jitcache.aot.quantization import Layout
+from jitcache.compat.layers.experts import experts_for
 from jitcache.compat.layers.loading import ExpertsMethod
-from jitcache.compat.layers.quantization import FourBit, Fp8
 from jitcache.compat.stack import Part
 from jitcache.compat.takeover import Takeover
 from jitcache.errors import UnsupportedDeviceError
@@ -54,9 +54,9 @@ def unsupported(layer: Any) -> str:
 
 
 class JitcacheMoEMethod(ExpertsMethod, FusedMoEMethodBase):
-    def __init__(self, moe: Any, layout: FourBit | Fp8 | None = None) -> None:
+    def __init__(self, moe: Any, first: Layout | None = None, second: Layout | None = None) -> None:
         super().__init__(moe)
-        self.ours = Experts(layout)
+        self.ours = experts_for(first, second, moe.tp_size)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
@@ -65,4 +65,4 @@ class JitcacheMoEMethod(ExpertsMethod, FusedMoEMethodBase):
         self, layer: Any, x: Any, topk_weights: Any, topk_ids: Any, shared_experts: Any, shared_experts_input: Any
     ) -> Any:
         """vLLM's runner computes the shared experts."""
-        return self.ours.apply(x, layer.w13_weight.data, layer.w2_weight.data, topk_weights, topk_ids, layer.expert_map)
+        return self.ours.apply(layer, x, topk_weights, topk_ids, layer.expert_map)
