@@ -37,7 +37,15 @@ def serving(fork_server, cache, tmp_path):
 
     def serving(model, gpu, *options, run=(), frozen=False, **variables):
         if frozen:
-            cli("warmup", "--model", model, "--arch", gpu.partition(",")[0])
+            has_fp8_cache = "--kv-cache-dtype" in options
+            cli(
+                "warmup",
+                "--model",
+                model,
+                "--arch",
+                gpu.partition(",")[0],
+                *["--set=kv_cache_dtype=fp8"] * has_fp8_cache,
+            )
         own = {"JITCACHE_DIR": cache, "JITCACHE_ON_MISS": "error" if frozen else "compile"}
         return fork_server(gpu, run).serving(Server(model, options, tmp_path / "server.log"), own | variables)
 

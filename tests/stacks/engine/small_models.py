@@ -1,6 +1,7 @@
 """Small random models, saved as checkpoints are, each with the float32 model that it stands for."""
 
 import json
+import sys
 
 import torch
 import transformers
@@ -52,21 +53,31 @@ def _compressed(format, **scheme):
 
 def _act_order(weights):
     g_idx = torch.randperm(len(weights), generator=torch.Generator().manual_seed(0)) // _GROUP
-    return checkpoints.four_bit("gptq", weights, _GROUP, g_idx.int())
+    return checkpoints.integer("gptq", weights, _GROUP, g_idx.int())
 
 
-def _symmetric(weights):
-    """Each zero point is 8, which GPTQ stores as 7."""
-    scales = (weights.unflatten(0, (-1, _GROUP)).abs().amax(1) / 7).half()
+def _symmetric(weights, bits=4):
+    """Each zero point is the middle level, which GPTQ stores less one."""
+    most = 2 ** (bits - 1) - 1
+    scales = (weights.unflatten(0, (-1, _GROUP)).abs().amax(1) / most).half()
     spread = scales.double().repeat_interleave(_GROUP, 0)
-    levels, zeros = (weights / spread).round(), torch.full(scales.shape, 7)
-    tensors = {"qweight": checkpoints.pack(levels + 8, 0), "qzeros": checkpoints.pack(zeros, 1), "scales": scales}
+    levels, zeros = (weights / spread).round(), torch.full(scales.shape, most)
+    tensors = {
+        "qweight": checkpoints.pack(levels + most + 1, 0, bits=bits),
+        "qzeros": checkpoints.pack(zeros, 1, bits=bits),
+        "scales": scales,
+        "g_idx": torch.arange(len(weights), dtype=torch.int32) // _GROUP,
+    }
     return tensors, levels * spread
 
 
-def _packed(weights):
-    tensors, matrix = checkpoints.four_bit("compressed-tensors", weights, _GROUP)
+def _packed(weights, group_size=_GROUP, bits=4):
+    tensors, matrix = checkpoints.integer("compressed-tensors", weights, group_size, bits=bits)
     return tensors | {"weight_shape": torch.tensor(weights.T.shape)}, matrix
+
+
+def _rounding(format, group_size=_GROUP, bits=4):
+    return lambda weights: checkpoints.integer(format, weights, group_size, bits=bits)
 
 
 def _static_fp8(weights):
@@ -74,23 +85,20 @@ def _static_fp8(weights):
     return tensors | {"input_scale": _INPUT_SCALE.clone()}, matrix
 
 
+_SYMMETRIC = {"quant_method": "gptq", "bits": 4, "group_size": _GROUP, "desc_act": False, "sym": True}
+_AWQ = {"quant_method": "awq", "bits": 4, "group_size": _GROUP, "zero_point": True, "version": "gemm"}
+
 QUANTISATIONS = {
     "gptq": ({"quant_method": "gptq", "bits": 4, "group_size": _GROUP, "desc_act": True, "sym": False}, _act_order),
-    "symmetric gptq": (
-        {"quant_method": "gptq", "bits": 4, "group_size": _GROUP, "desc_act": False, "sym": True},
-        _symmetric,
-    ),
-    "awq": (
-        {"quant_method": "awq", "bits": 4, "group_size": _GROUP, "zero_point": True, "version": "gemm"},
-        lambda weights: checkpoints.four_bit("awq", weights, _GROUP),
-    ),
+    "symmetric gptq": (_SYMMETRIC, _symmetric),
+    "gptq but for mtp": (_SYMMETRIC | {"dynamic": {"-:.*mtp.*": {}}}, _symmetric),
+    "gptq 8": (_SYMMETRIC | {"bits": 8}, lambda weights: _symmetric(weights, 8)),
+    "awq": (_AWQ, _rounding("awq")),
     "compressed-tensors": (_compressed("pack-quantized", weights=_INT4), _packed),
-    "auto-round": (
-        {"quant_method": "auto-round", "bits": 4, "group_size": _GROUP, "sym": False},
-        lambda weights: checkpoints.four_bit("gptq", weights, _GROUP),
-    ),
+    "auto-round": ({"quant_method": "auto-round", "bits": 4, "group_size": _GROUP, "sym": False}, _rounding("gptq")),
     # These have only their settings, which is enough to be refused.
-    "gptq 8": ({"quant_method": "gptq", "bits": 8, "group_size": _GROUP, "desc_act": False, "sym": True}, None),
+    "gptq 3": (_SYMMETRIC | {"bits": 3}, None),
+    "awq gemv": (_AWQ | {"version": "gemv"}, None),
     "nvfp4": ({"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": ["lm_head"]}, None),
     "mxfp4": ({"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}, None),
     "fp8": ({"quant_method": "fp8", "activation_scheme": "static"}, _static_fp8),
@@ -139,6 +147,39 @@ def save(folder, family, quantisation=None, noise=0.0, **sizes):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings, "dtype": "float16"}))
     return twin
+
+
+def add_mtp(folder):
+    """Give a Qwen3.5 a random head for multi-token prediction, in 16 bits as its quantised checkpoints have it."""
+    config = json.loads((folder / "config.json").read_text())
+    plain = transformers.AutoConfig.for_model(
+        **{name: config[name] for name in config.keys() - {"quantization_config"}}
+    )
+    transformers.AutoModelForCausalLM.from_config(plain, dtype=torch.float16).save_pretrained(folder / "draft")
+    draft, width = load_file(folder / "draft/model.safetensors"), config["hidden_size"]
+    head = {f"layers.0.{name.partition('layers.1.')[2]}": each for name, each in draft.items() if "layers.1." in name}
+    head |= {f"{name}.weight": torch.zeros(width) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    head["fc.weight"] = 0.05 * torch.randn(width, 2 * width)
+    tensors = load_file(folder / "model.safetensors") | {f"mtp.{name}": each.half() for name, each in head.items()}
+    save_file(tensors, folder / "draft/whole")
+    (folder / "draft/whole").rename(folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config | {"mtp_num_hidden_layers": 1}))
+
+
+def round_cache(twin, key_scale=1.0, value_scale=1.0):
+    """Have a model attend to keys and values that are rounded to FP8."""
+    eager = sys.modules[type(twin).__module__].eager_attention_forward
+
+    def attend(module, query, key, value, *rest, **keywords):
+        key, value = (
+            (each / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+            for each, scale in ((key, key_scale), (value, value_scale))
+        )
+        return eager(module, query, key, value, *rest, **keywords)
+
+    transformers.AttentionInterface.register("fp8_cache", attend)
+    transformers.AttentionMaskInterface.register("fp8_cache", transformers.masking_utils.eager_mask)
+    twin.set_attn_implementation("fp8_cache")
 
 
 def save_lora(folder, twin, targets=("q_proj", "down_proj"), rank=8):

@@ -153,8 +153,7 @@ def test_with_cache_triton_a_second_start_compiles_nothing(serving, tmp_path, gp
 @pytest.mark.parametrize(
     ("family", "quantisation", "options", "message"),
     [
-        ("mixtral", "gptq", [], "jitcache cannot serve 4-bit experts"),
-        ("qwen3", None, ["--kv-cache-dtype", "fp8"], "jitcache has no fp8 KV cache"),
+        ("mixtral", "gptq 3", [], "jitcache cannot serve 3-bit GPTQ"),
         ("qwen3", None, ["--dtype", "float32"], "jitcache has no torch.float32 attention"),
         ("nemotron", None, ["--enforce-eager"], "this model needs vLLM's op _C::relu"),  # Inductor builds its own
     ],

@@ -74,19 +74,22 @@ CASES = {
     "mistral with a window": Case("mistral", {"sliding_window": 8}),
     "phi3": Case("phi3"),
     "granite": Case("granite"),
-    "glm4": Case("glm4", refusal="vLLM refuses float16 for glm4"),
+    "glm4": Case("glm4"),
     "qwen2_moe": Case("qwen2_moe", SHARED),
     "qwen3_moe": Case("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
     "qwen3_5": Case("qwen3_5_text", GATED_DELTA),
-    "gemma4": Case("gemma4_text", GEMMA_4),
+    "granite with sinks": Case("granite_swa", WINDOW | {"attention_multiplier": 0.125}),
     "auto-round": Case("qwen3", quantisation="auto-round"),
     "lora on awq": Case("llama", quantisation="awq", lora=("q_proj", "down_proj")),
     "ngram speculation": Case("llama", options=f"--speculative-config {json.dumps(NGRAM, separators=(',', ':'))}"),
     "mla": Case("deepseek_v3", LATENT, refusal="jitcache has no multi-head latent attention"),
     "gpt_oss": Case("gpt_oss", WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2}, refusal="no experts with"),
     "lora on experts": Case("mixtral", lora=("q_proj",), refusal="no experts with LoRA"),
-    "8-bit gptq": Case("llama", quantisation="gptq 8", refusal="cannot serve 8-bit GPTQ"),
-    "nvfp4": Case("llama", quantisation="nvfp4", refusal="modelopt_fp4"),
+    "3-bit gptq": Case("llama", quantisation="gptq 3", refusal="cannot serve 3-bit GPTQ"),
+    "awq for gemv": Case("llama", quantisation="awq gemv", refusal="cannot serve AWQ's gemv layout"),
+    "nvfp4": Case("llama", quantisation="nvfp4", refusal="cannot serve .*NVFP4"),
+    "mxfp4": Case("llama", quantisation="mxfp4", refusal="cannot serve .*MXFP4"),
+    "e5m2 cache": Case("llama", options="--kv-cache-dtype fp8_e5m2", refusal="no fp8_e5m2 KV cache"),
     "online fp8": Case("llama", options="--quantization fp8", refusal="fp8"),
     "gpt_neox": Case("gpt_neox", WITHOUT_GROUPS),
     "bloom": Case("bloom", WITHOUT_GROUPS | {"tie_word_embeddings": True}),
@@ -101,7 +104,6 @@ CASES = {
     "two ranks of gptq": Case("llama", FOR_TWO, "gptq", "--tensor-parallel-size 2", "V100,V100"),
     "two ranks of experts": Case("mixtral", FOR_TWO, None, "--tensor-parallel-size 2", "V100,V100"),
     "two stages": Case("llama", options="--pipeline-parallel-size 2", gpus="V100,V100"),
-    "gemma4 on pascal": Case("gemma4_text", GEMMA_4, gpus="P40", refusal="no attention with heads of 512"),
     "lora on experts on turing": Case("mixtral", gpus="T4", lora=("q_proj",)),
 }
 
@@ -122,11 +124,23 @@ def largest_error(twin, prompt, choice):
     return torch.tensor(errors).max().item()  # which keeps a NaN
 
 
+def save(model, case):
+    """Save a case's checkpoint, and return the model in float32 that it must agree with."""
+    twin = small_models.save(model, case.family, case.quantisation, 0.2, **SIZES | dict(case.sizes))
+    if '"mtp"' in case.options:
+        small_models.add_mtp(model)
+    if "--kv-cache-dtype fp8" in case.options:
+        small_models.round_cache(twin)
+    return twin
+
+
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_it_is_right_or_refused_by_name(serving, tmp_path, case):
-    twin = small_models.save(
-        model := tmp_path / "model", case.family, case.quantisation, 0.2, **SIZES | dict(case.sizes)
-    )
+    check(serving, tmp_path, case)
+
+
+def check(serving, tmp_path, case, frozen=False):
+    twin = save(model := tmp_path / "model", case)
     options, request = ["--skip-tokenizer-init", *case.options.split()], {}
     if case.lora:
         small_models.save_lora(tmp_path / "lora", twin, case.lora)
@@ -137,7 +151,7 @@ def test_it_is_right_or_refused_by_name(serving, tmp_path, case):
             pass
         assert re.search(f"(Error: |error, ).*{case.refusal}", str(raised.value))
         return
-    with serving(model, case.gpus, *options) as server:
+    with serving(model, case.gpus, *options, frozen=frozen) as server:
         choices = server.complete(PROMPTS, max_tokens=4, logprobs=5, return_tokens_as_token_ids=True, **request)
     errors = [largest_error(twin, prompt, choice) for prompt, choice in zip(PROMPTS, choices, strict=True)]
     print(f"largest errors: {errors}")

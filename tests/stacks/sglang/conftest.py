@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from stacks.launching import ForkServer
 from stacks.sglang.server import Server
+from support import cli
 
 
 @pytest.fixture(scope="session")
@@ -35,7 +36,10 @@ def model(tmp_path):
 def serving(forks, variables, model, tmp_path):
     """Start a server in a fork of a process that has imported SGLang, which takes a fraction of the time."""
 
-    def serving(gpus, *options, run=(), **rig):
-        return forks(gpus, run, **rig).serving(Server(model, options, tmp_path / "server.log"), variables)
+    def serving(gpus, *options, run=(), frozen=False, **rig):
+        own = {"JITCACHE_DIR": str(tmp_path / "cache"), "JITCACHE_ON_MISS": "error"} if frozen else variables
+        if frozen:
+            cli("warmup", "--model", model, "--arch", gpus.partition(",")[0], **own)
+        return forks(gpus, run, **rig).serving(Server(model, options, tmp_path / "server.log"), own)
 
     return serving

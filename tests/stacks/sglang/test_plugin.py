@@ -34,7 +34,7 @@ def test_a_t4_keeps_the_kernels_that_can_be_built_for_it():
         assert torch._C._dispatch_has_kernel_for_dispatch_key("sgl_kernel::moe_align_block_size", "BackendSelect")
     """
     swapped = re.findall(r"(?m)^  (.*), because ", run(code, "T4").stderr)
-    assert swapped == ["quantised linear layers; experts; all-reduce, with NCCL's"]
+    assert swapped == ["quantised linear layers; experts; all-reduce, with NCCL's", "gated delta rule"]
 
 
 def test_each_kernel_that_cannot_run_or_be_built_is_replaced_or_refused():

@@ -6,7 +6,8 @@ import re
 import pytest
 import torch
 from stacks.engine import small_models
-from stacks.engine.test_zoo import BOUND, CASES, GATED_DELTA, LATENT, PROMPTS, SIZES, WINDOW, Case
+from stacks.engine.test_models import MODELS
+from stacks.engine.test_zoo import BOUND, CASES, GATED_DELTA, LATENT, PROMPTS, WINDOW, Case, save
 from stacks.launching import StartError
 
 pytestmark = pytest.mark.timeout(1800)
@@ -23,7 +24,9 @@ OWN_CASES = {
     "olmo3 with a window": Case("olmo3", WINDOW | {"rope_parameters": dict.fromkeys(WINDOW["layer_types"], ROPE)}),
     "mla": Case("deepseek_v3", LATENT | {"moe_layer_freq": 1}, refusal="no attention with latent keys"),
     "gpt_oss": CASES["gpt_oss"]._replace(refusal="(no experts with|GptOss.* requires one of)"),
-    "8-bit gptq": CASES["8-bit gptq"],
+    **{name: CASES[name] for name in ("3-bit gptq", "granite with sinks")},
+    **{name: MODELS[name] for name in ("8-bit gptq", "gemma3 in bfloat16")},
+    "fp8 cache": Case("qwen3", options="--kv-cache-dtype fp8_e4m3"),
 }
 
 
@@ -39,7 +42,17 @@ def largest_error(twin, prompt, answer):
 
 @pytest.mark.parametrize("case", OWN_CASES.values(), ids=OWN_CASES)
 def test_it_is_right_or_refused_by_name(serving, model, tmp_path, case):
-    twin = small_models.save(model, case.family, case.quantisation, 0.2, **SIZES | dict(case.sizes))
+    check(serving, model, tmp_path, case)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe in awq", "qwen3_moe in gptq"])
+@pytest.mark.parametrize("gpu", ["V100", "P40"])
+def test_4_bit_experts_are_right_with_only_what_warmup_built(serving, model, tmp_path, gpu, name):
+    check(serving, model, tmp_path, MODELS[name]._replace(gpus=gpu), frozen=True)
+
+
+def check(serving, model, tmp_path, case, frozen=False):
+    twin = save(model, case)
     config = json.loads((model / "config.json").read_text())  # Transformers drops some fields that SGLang reads
     (model / "config.json").write_text(json.dumps({k: v for k, v in case.sizes.items() if v is not ...} | config))
     options, request = case.options.split(), {"top_logprobs_num": 5}
@@ -51,7 +64,8 @@ def test_it_is_right_or_refused_by_name(serving, model, tmp_path, case):
             pass
         assert re.search(f"Error: .*{case.refusal}", str(raised.value))
         return
-    with serving(case.gpus, *options) as server:
+    with serving(case.gpus, *options, frozen=frozen) as server:
         answers = server.generate(PROMPTS, request, max_new_tokens=4)
     errors = [largest_error(twin, prompt, answer) for prompt, answer in zip(PROMPTS, answers, strict=True)]
-    assert all(each < BOUND for each in errors), errors
+    print(f"largest errors: {errors}")
+    assert all(each < BOUND for each in errors)

@@ -1,0 +1,28 @@
+"""The models that owners of Pascal and Volta run today, frozen after `warmup --model`, within the zoo's bound."""
+
+import pytest
+from stacks.engine.test_zoo import EXPERTS, GATED_DELTA, GEMMA_4, SHARED, WINDOW, Case, check
+
+pytestmark = pytest.mark.timeout(3600)
+
+NORMALISED = EXPERTS | {"norm_topk_prob": True}
+HYBRID_FOR_TWO = (
+    GATED_DELTA | SHARED | {"num_key_value_heads": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+)
+MTP = '--speculative-config {"method":"mtp","num_speculative_tokens":2}'
+
+MODELS = {
+    "qwen3_moe in awq": Case("qwen3_moe", NORMALISED, "awq"),
+    "qwen3_moe in gptq": Case("qwen3_moe", NORMALISED, "gptq"),
+    "8-bit gptq": Case("llama", quantisation="gptq 8"),
+    "gemma3 in bfloat16": Case("gemma3_text", WINDOW | {"tie_word_embeddings": True}),
+    "gemma4": Case("gemma4_text", GEMMA_4),
+    "fp8 cache": Case("qwen3", options="--kv-cache-dtype fp8"),
+    "qwen3_5_moe with mtp": Case("qwen3_5_moe_text", HYBRID_FOR_TWO, "gptq but for mtp", f"-tp 2 {MTP}", "V100,V100"),
+}
+
+
+@pytest.mark.parametrize("case", MODELS.values(), ids=MODELS)
+@pytest.mark.parametrize("gpu", ["V100", "P40"])
+def test_it_is_right_with_only_what_warmup_built(serving, tmp_path, gpu, case):
+    check(serving, tmp_path, case._replace(gpus=case.gpus.replace("V100", gpu)), frozen=True)
