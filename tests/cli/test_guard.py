@@ -145,6 +145,23 @@ CASES = {
         void run() { each<<<1, 1>>>([] __device__() {}); }
         ]
     """,
+    "a registry of launchers": """
+        template <int N> struct Traits { static constexpr int kThreads = N; };
+        template <class Config> __global__ void run(int* x) { *x = Config::kThreads; }
+        [
+        using Launcher = std::function<void(int*)>;
+        extern Launcher registered;
+        ]
+        template <int N> struct Registrar {
+        [
+          Registrar(Launcher launcher) { registered = launcher; }
+        ]
+        };
+        #define REGISTER(N) void run_##N(int* x) { run<Traits<N>><<<1, N>>>(x); } static Registrar<N> at_##N(run_##N)
+        [
+        REGISTER(32);
+        ]
+    """,
     "helpers that are written for NVRTC alone": """
         float exit(float x) { return x; }
         float leave(float x) { return exit(x); }
@@ -182,7 +199,7 @@ def test_the_guards_are_just_these_and_a_second_run_adds_none(case, write):
 def test_nvcc_compiles_the_results(write, tmp_path):
     """Each is in a namespace of its own, after the includes of all."""
     texts = [forms(case)[1].replace("int main", "int start") for name, case in CASES.items() if name != "includes"]
-    includes = "".join(f"#include <{name}>\n" for name in ("vector", "string", "sys/time.h"))
+    includes = "".join(f"#include <{name}>\n" for name in ("functional", "vector", "string", "sys/time.h"))
     path = write("all.cu", includes + "".join(f"namespace case{n} {{\n{text}}}\n" for n, text in enumerate(texts)))
     subprocess.run([pinned_nvcc(12), "-arch=sm_80", "-ptx", "--extended-lambda", "-w", path], cwd=tmp_path, check=True)
 

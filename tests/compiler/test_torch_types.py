@@ -292,6 +292,21 @@ def test_a_source_keeps_its_own_stand_ins(device):
     assert per_thread(device, "out[t] = float(c10::Half(3.f));", before, threads=1) == [3]
 
 
+@on(89)
+@pytest.mark.parametrize(
+    ("before", "value"),
+    [
+        ("__device__ __half operator+(const __half& a, const __half& b) { return __hadd(a, b); }", "at::Half(h + h)"),
+        ("", "(h = at::Half(6), __half2float(h))"),
+        ("", "float(h + h)"),
+    ],
+    ids=["its own operators", "no conversions", "CUDA's operators"],
+)
+def test_a_source_may_rely_on_torchs_flags_for_half_or_on_their_absence(device, before, value):
+    body = f"__half h = __float2half(3); out[t] = {value};"
+    assert per_thread(device, body, f"#include <torch/extension.h>\n{before}", threads=1) == [6]
+
+
 def test_a_sources_own_overloads_are_preferred():
     text = """
         #include <torch/extension.h>

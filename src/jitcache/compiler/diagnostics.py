@@ -47,8 +47,8 @@ def users_warnings(log: str, source: Source) -> list[str]:
 
 
 def _is_due_to_us(warning: str, source: Source) -> bool:
-    """Whether it is about a macro that one of our headers also defines, or the overflow that is our INFINITY."""
-    if "#222-D" in warning:
+    """Whether it is about a macro that one of our headers also defines, or the arithmetic that makes our INFINITY."""
+    if re.search("#(222|39)-D", warning):
         return any(re.search("INFINITY|HUGE_VAL", text) for text in source.unit.files.values())
     return any(folder in warning for folder in (includes.standard_dir(), libraries.supplied_dir("")))
 

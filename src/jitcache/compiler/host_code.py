@@ -31,9 +31,11 @@ _HOST_HEADER = re.compile(
 )
 _HOST_SIGN = re.compile(
     r"""<<\ ?<|\b(?:
-        __host__|throw|stderr|stdout|PYBIND11_MODULE|(?:STD_|STABLE_)?TORCH_(?:CHECK|LIBRARY)\w*|AT_(?:DISPATCH|ERROR)\w*
+        __host__|throw|stderr|stdout|PYBIND11_MODULE
+      | (?:STD_|STABLE_)?TORCH_(?:CHECK|LIBRARY)\w*|AT_(?:DISPATCH|ERROR)\w*
       | (?:torch|at)::(?:stable::)?Tensor\w*|(?:pybind11|py)::\w+|thrust::(?:host|device)\w*
-      | std::(?:cout|cerr|endl|[io]?(?:string|f)?stream|string|vector|(?:unordered_)?map|chrono|\w+_ptr|\w+_error|hash)
+      | std::(?:cout|cerr|endl|[io]?(?:string|f)?stream|string|vector|(?:unordered_)?(?:map|set)|list|deque|queue|\w+_ptr
+               |\w+_error|chrono|hash|function|mutex|thread|atomic|variant|mt19937)
       | cuda(?:Stream|Event|Error)_t|cudaDeviceProp|(?:cublas|cudnn|cufft|cusparse|nccl)[A-Z]\w*
       | (?:main|exit|cuda(?!GridDep|TriggerProg)[A-Z]\w*|cu(?!C[a-z]{3,4}f?\b|Complex)[A-Z]\w+)(?=\s*\()
     )\b""",
@@ -172,19 +174,12 @@ class HostCode:
 
     def _may_guard(self, item: _Item, has_sign: bool) -> bool:
         """Whether a declaration that the compiler has refused is the host's."""
-        declaration = item.declaration
         if self._is_host_function(item):
             return has_sign or not self._is_needed(item)
-        if declaration.kind is Kind.MACRO or self._is_marked(item) or self._is_needed(item):
+        if item.declaration.kind is Kind.MACRO or self._is_marked(item) or self._is_needed(item):
             return False
-        # A library's own code may use a specialisation of its template.
-        is_specialization = declaration.is_template and any(
-            re.search(rf"\b{name}\s*<", declaration.head) for name in declaration.names
-        )
-        return has_sign or not is_specialization or all(self._has_primary(name) for name in declaration.names)
-
-    def _has_primary(self, name: str) -> bool:
-        return any(not re.search(rf"\b{name}\s*<", each.declaration.head) for each in self._by_name[name])
+        # A template can also be reached from an entry, as a kernel's traits are, or from a library's own code.
+        return has_sign or not item.declaration.is_template
 
     def _is_host_function(self, item: _Item) -> bool:
         """Whether nvcc would compile it for the host alone. A macro's use counts if it declares only such functions."""
@@ -217,7 +212,6 @@ class HostCode:
     def _needed(self) -> set[str]:
         """Every name that device code can reach, whatever its namespace."""
         pending = [item for item in self._all_items() if self._is_marked(item)]
-        pending += self._templates_of_launchers({name for item in pending for name in item.declaration.names})
         pending += [item for item in self._by_name["operator"] if not self._sign(item)]
         needed, seen = {"operator"}, set(pending)
         while pending:
@@ -229,14 +223,6 @@ class HostCode:
                     seen.add(each)
                     pending.append(each)
         return needed
-
-    def _templates_of_launchers(self, device_names: set[str]) -> Iterator[_Item]:
-        """The class templates that host code names beside a kernel. An entry may name them, as it does traits."""
-        for item in filter(self._is_host_function, self._all_items()):
-            if device_names & (words := set(self._words(item))):
-                for each in (each for word in words for each in self._by_name.get(word, ())):
-                    if each.declaration.kind is Kind.TYPE and each.declaration.is_template and not self._sign(each):
-                        yield each
 
     def _sign(self, item: _Item) -> str | None:
         """What in its code only a host can do. A function that the source itself declares is no sign of that."""

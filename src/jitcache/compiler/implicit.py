@@ -12,6 +12,12 @@ from jitcache.templates.template import Source
 
 INT128_OPTION = "--device-int128"  # the one declaration that is an option
 _TORCH, _TORCH_ATOMICS = "#include <jitcache/torch/core.h>", "#include <jitcache/torch/atomics.h>"
+_INFINITY = "#define INFINITY (1.0f / 0.0f)"  # that of our <math.h> overflows, which is an error in a constant
+# torch.utils.cpp_extension defines these, and extensions that do not need them undefine them.
+_NO_HALF = "\n".join(
+    f"#define __CUDA_NO_{each}__ 1"
+    for each in ("HALF_OPERATORS", "HALF_CONVERSIONS", "HALF2_OPERATORS", "BFLOAT16_CONVERSIONS")
+)
 DECLARATIONS = {
     "uint": "typedef unsigned int uint;",
     "ushort": "typedef unsigned short ushort;",
@@ -23,6 +29,7 @@ DECLARATIONS = {
     r"u?int_(?:fast|least)\d+_t": "#include <jitcache/int_fast.h>",
     r"CHAR_BIT|[SU]CHAR_(?:MAX|MIN)|U?(?:SHRT|INT|L?LONG)_(?:MAX|MIN)": "#include <limits.h>",
     r"(?:FLT|DBL)_(?:MAX|MIN|EPSILON)": "#include <float.h>",
+    "INFINITY|HUGE_VALF?": _INFINITY,
     r"INFINITY|NAN|HUGE_VALF?|M_(?:E|LOG2E|LOG10E|LN2|LN10|PI|PI_[24]|[12]_PI|2_SQRTPI|SQRT2|SQRT1_2)": (
         "#include <math.h>"
     ),
@@ -45,6 +52,7 @@ _UNDECLARED = r'error: (?:identifier "(\w+)" is undefined|"(\w+)" is not a type 
 # The first of these messages does not give the name, but the line of source that follows it does.
 _UNDECLARED_IN_TORCH = r'error: (?:name followed by "::" .*\n.*\b(?:c10|at|torch)\s*::|namespace "(?:c10|at|torch)\b)'
 _NO_ATOMIC_ADD = r'error: no instance of overloaded function "atomicAdd" .*\n.*\(c10::'
+_CLASH_WITH_HALF = r"error: (?:more than one|function .* has already been defined)(?:.*\n)?.*\b__(?:half|nv_bfloat16)"
 _UNDECLARED_IN_STD = r'error: namespace "std" has no member (?:class )?"(\w+)"'
 
 
@@ -67,9 +75,14 @@ def declarations(log: str, source: Source) -> list[str]:
         names |= {name for name in ("__half", "__nv_bfloat16") if name in code and f"struct {name}" not in code}
     if INT128_OPTION in log:
         names.add("__int128")
+    if "error: floating-point operation result is out of range" in log:
+        names.add("INFINITY")
     lines = [line for pattern, line in DECLARATIONS.items() if any(re.fullmatch(pattern, name) for name in names)]
-    if re.search(_UNDECLARED_IN_TORCH, log):
+    includes_torch = bool(libraries.torch_headers(source.unit))
+    if re.search(_UNDECLARED_IN_TORCH, log) and not includes_torch:
         lines.append(_TORCH)
+    if re.search(_CLASH_WITH_HALF, log) and (includes_torch or "c10::" in log):
+        lines.append(_NO_HALF)
     if re.search(_NO_ATOMIC_ADD, log):
         lines.append(_TORCH_ATOMICS)
     homes = filter(None, map(_header_with, set(re.findall(_UNDECLARED_IN_STD, log))))

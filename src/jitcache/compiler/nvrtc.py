@@ -18,6 +18,7 @@ from jitcache.wording import byte_size, indented, printable
 
 _MACRO = re.compile(r"-D(?!_|NDEBUG\b)([^=]+)(?:=(.*))?")  # the two exceptions are meant for NVRTC's header
 _FIRST_WITH_HAS_INCLUDE = (12, 4)
+_FIRST_WITH_SYNTAX_ONLY = (12, 4)
 _MAX_WARNINGS = 10  # for one compile
 _MACRO_INCLUDE = "jc_include"
 
@@ -74,7 +75,9 @@ def compile_program(source: Source, choice: Choice, subject: str, prelude: str, 
 
 
 def log_of_failure(source: Source, choice: Choice, subject: str, declared: list[str]) -> str | None:
-    """Compile as far as PTX, and return the log if that fails. `declared` carries over from one call to the next."""
+    """Check a source, and return the log if it has errors. `declared` carries over from one call to the next."""
+    if choice.toolchain.release >= _FIRST_WITH_SYNTAX_ONLY:
+        source = source._replace(options=(*source.options, "--fdevice-syntax-only"))
     reply, messages = _ask_until_declared(source, choice._replace(ptx_only=True), subject, "", declared, [])
     return messages if "failure" in reply else None
 
@@ -102,7 +105,9 @@ def _ask(
     (filename, main), *included = files.items()
     options = [*_options(source, choice), *(f"--include-path={folder}" for folder in folders)]
     options += [each for each in declared if each == implicit.INT128_OPTION]
-    lines = [each for each in declared if each != implicit.INT128_OPTION]
+    lines = sorted(
+        set(declared) - {implicit.INT128_OPTION}, key=lambda line: ("#include" in line, declared.index(line))
+    )
     # Under another name, so that a warning about the prelude is not taken for one about the source.
     before = "\n".join(['#line 1 "<jitcache>"', prelude, *lines, _macros(source)])
     request = (
