@@ -4,6 +4,7 @@ A writer is given weights that are already on its grid, so what it packs must st
 """
 
 import functools
+import importlib
 
 import pytest
 import torch
@@ -50,10 +51,9 @@ def autoawq(rounded, bits, group_size, g_idx):
 
 
 def auto_round(module, rounded, bits, group_size, g_idx):
-    import importlib
-
     packer = importlib.import_module(f"auto_round_extension.torch.{module}").QuantLinear
     layer = packer(bits, group_size, *rounded.matrix.shape, bias=False)
+    layer.device = "cpu"  # as its exporter sets it
     layer.pack(linear_of(rounded), rounded.scales.T, rounded.zeros.T, device="cpu")
     return tensors_of(layer)
 
