@@ -84,7 +84,8 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kMinBlocks)
   if (rows.count == 0) return;
   const int first_column = rows.column_tile * Config::kBlockN;
   const int scales_per_input = layout.group_reciprocal ? (layout.k + kPromotionK - 1) / kPromotionK : 1;
-  weights += rows.expert * layout.expert_stride, weight_scales += rows.expert * layout.scale_expert_stride;
+  const u32 expert = rows.expert;
+  weights += expert * layout.expert_stride, weight_scales += expert * layout.scale_expert_stride;
 
   const auto input_row = [&](int row) {
     const i64 index = rows.input(row, layout.pairs_per_input);

@@ -102,7 +102,7 @@ def test_every_variant_is_right_at_any_share_of_the_tokens(device):
             check(device, both, x, shares, ids)
 
 
-@on(61, 80)
+@on(61, 70)
 def test_a_few_tokens_among_many_experts_are_not_sorted_and_have_no_padding(device):
     both, inputs = stacks(device, 40, 64, 32), routed(4, 40, 64, top_k=3)
     inputs[2][1] = inputs[2][0]

@@ -1,8 +1,10 @@
 """A mixture-of-experts layer: group the tokens, two grouped GEMMs, and a weighted sum."""
 
+import math
 from typing import Any, NamedTuple
 
 from jitcache import structs
+from jitcache.compiler.gpus import F16_MMA, MMA, DeviceCaps
 from jitcache.errors import ArgumentError
 from jitcache.ops import gemm
 from jitcache.ops.framework import rows
@@ -155,14 +157,26 @@ def _quantise(planner: Planner, candidates: Candidates, product: _Product) -> tu
     return launch, product._replace(input=quantised, input_scale=scales)
 
 
+def _tile_rows(caps: DeviceCaps, bits: int, tokens: int, share: float) -> float:
+    """The rows that a tile should have, for weights of so many bits, if an expert gets `share` tokens on average."""
+    if MMA in caps.features:  # memory sets the pace, so most experts should fit in one tile; as timed on Hopper
+        if tokens <= 4 or share <= 2:
+            return min(tokens, 8)
+        return max(min(tokens, 2 * share), gemm.SMALL.block_m)
+    # Before sm_80 arithmetic sets it. While most experts that are chosen have one token, each pair is multiplied alone.
+    if share <= (0.5 if bits == 16 else 1 if F16_MMA in caps.features else 2):
+        return 1
+    # Each tile pays to load and convert its weights, and an expert's last is half padding. The root balances the two.
+    return min(tokens, max(share, 4) * (2 if bits == 16 else 1), math.sqrt(4 * bits * share))
+
+
 def _choose(planner: Planner, candidates: Candidates, product: _Product, router: _Router) -> Variant:
-    """Choose by the tokens that an expert gets, which are at most the call's and on average `share`."""
+    """Choose by the share of the tokens that an expert can expect, since only the GPU sees the routing."""
     tokens, top_k, experts = router.fields.tokens, router.fields.top_k, router.fields.experts
-    share = router.pairs / max(router.fields.map_size, experts)
-    guesses = gemm.token_traits(
-        1 if tokens == 1 or share <= 0.5 else min(tokens, max(2 * share, 4) if share > 2 else 4)
-    )
-    guesses[Trait.MANY_TOKENS] = share >= gemm.LARGE.block_m * 3 / 4
+    share, caps = router.pairs / max(router.fields.map_size, experts), planner.gpu.caps
+    wanted = _tile_rows(caps, product.kind.bits, tokens, share)
+    guesses = gemm.token_traits(wanted) | gemm.row_traits(product.weights)
+    guesses[Trait.MANY_TOKENS] = (share if MMA in caps.features else wanted) >= gemm.LARGE.block_m * 3 / 4
     sizes = {"experts": experts, "top_k": top_k, "n": product.weights.shape[1], "k": product.input.shape[1]}
     aligned = rows.aligned(product.input, product.weights)
     return planner.choose(candidates, guesses, sizes=sizes, counts={"tokens": tokens}, aligned=aligned)
@@ -305,8 +319,10 @@ def _plan(
         planned.append(_multiply(planner, variant, product, router, sorted, gate_first))
     vectorized = rows.aligned(out)
     arguments = (out, results, topk_weights, *router.arguments, out.strides[0], width)
-    shape = rows.spread(tokens, rows.packs(out, vectorized))
-    return [*planned, planner.select(summing, aligned=vectorized).launch(*shape, arguments)]
+    grid, block = rows.spread(tokens, packs := rows.packs(out, vectorized))
+    if math.prod(grid) < planner.gpu.multiprocessors:  # smaller blocks reach more SMs
+        grid, block = (tokens, ceil_div(packs, WARP)), (WARP, 1)
+    return [*planned, planner.select(summing, aligned=vectorized).launch(grid, block, arguments)]
 
 
 def _check_quantized(hidden_states: Any, w1: Any, w2: Any, options: dict[str, object]) -> None:
