@@ -6,34 +6,10 @@
 // T = ["jitcache::f16", "jitcache::bf16", "float"]
 // PerLane = [4, 16]
 // ///
-#include "include/reduce.cuh"
+#include "include/ranking.cuh"
 #include "include/rows.cuh"
 
 namespace jitcache {
-
-using SortKey = unsigned long long;
-constexpr SortKey kNoExpert = 0;
-
-// A greater logit gives a greater key, and so does a lower id among equal logits. NaN is the greatest, as in torch.
-__device__ inline SortKey sort_key(float logit, u32 expert) {
-  constexpr u32 kSign = 1u << 31;
-  const u32 magnitude = __float_as_uint(logit) & ~kSign;
-  const u32 ordered = logit != logit ? ~0u : logit < 0 ? kSign - magnitude : kSign + magnitude;
-  return SortKey{ordered} << 32 | ~expert;
-}
-
-// The greatest of all the values that a warp holds, in each lane.
-template <typename Value, int N>
-__device__ Value warp_max(const Value (&held)[N]) {
-  Value best = held[0];
-#pragma unroll
-  for (int i = 1; i < N; ++i) best = max(best, held[i]);
-#pragma unroll
-  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    best = max(best, __shfl_xor_sync(kAllLanes, best, distance));
-  }
-  return best;
-}
 
 // A warp takes a token, and each lane PerLane of its experts. They are ranked by their logits, which still differ where
 // their weights have underflowed.
@@ -53,17 +29,8 @@ __global__ void topk_softmax(float* __restrict__ weights, int* __restrict__ ids,
   for (int i = 0; i < PerLane; ++i) {
     score[i] = expert(i) < experts ? to_float(logits[expert(i)]) : -__int_as_float(0x7f800000);
     key[i] = expert(i) < experts ? sort_key(score[i], expert(i)) : kNoExpert;
-    rank[i] = top_k;
   }
-
-#pragma unroll 1
-  for (int k = 0; k < top_k; ++k) {
-    const SortKey best = warp_max(key);
-#pragma unroll
-    for (int i = 0; i < PerLane; ++i) {
-      if (key[i] == best) rank[i] = k, key[i] = kNoExpert;
-    }
-  }
+  rank_greatest(key, top_k, rank);
 
   const float row_max = warp_max(score);
   float total = 0;

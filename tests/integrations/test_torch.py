@@ -209,7 +209,7 @@ def test_custom_op_refuses_what_torch_compile_would_get_wrong(device):
 
 
 @on(89)
-@pytest.mark.parametrize("name", [name for name in jitcache.ops.__all__ if name != "topk_softmax"])  # it takes only one
+@pytest.mark.parametrize("name", [name for name in jitcache.ops.__all__ if "topk" not in name])  # routers take only one
 def test_one_meta_tensor_among_real_ones_is_refused(device, name):
     arguments, keywords = SAMPLES[name](device)
     positions = [position for position, each in enumerate(arguments) if torch.is_tensor(each)]

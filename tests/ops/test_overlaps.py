@@ -6,7 +6,7 @@ from support.samples import SAMPLES
 import jitcache
 
 # Each operator's keyword for its output, or else the positions of the arguments that it writes.
-WRITTEN = dict.fromkeys(set(jitcache.ops.__all__) - {"residual_norm", "topk_softmax"}, ("out",)) | {
+WRITTEN = dict.fromkeys(set(jitcache.ops.__all__) - {"residual_norm", "topk_softmax", "topk_sigmoid"}, ("out",)) | {
     "fused_add_rmsnorm": (0, 1),
     "gemma_fused_add_rmsnorm": (0, 1),
     "rotary_embedding": (1, 2),

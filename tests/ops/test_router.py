@@ -74,3 +74,52 @@ def test_no_tokens_give_empty_results(device):
 def test_what_it_cannot_do_is_refused_by_name(device, shape, topk, message):
     with pytest.raises(ArgumentError, match=f"topk_softmax: {message}"):
         ops.topk_softmax(device.put(torch.ones(shape)), topk)
+
+
+@on(*SMS)
+def test_sigmoid_routing_matches_transformers_glm4_moe(device):
+    from transformers import Glm4MoeConfig
+    from transformers.models.glm4_moe.modeling_glm4_moe import Glm4MoeTopkRouter
+
+    for experts, topk, groups, topk_groups in ((128, 8, 1, 1), (256, 8, 8, 4), (60, 9, 5, 2), (64, 3, 32, 31)):
+        renormalize, dtype = groups != 5, FLOATS[device.sm // 10 % 3]
+        config = Glm4MoeConfig(hidden_size=experts, n_routed_experts=experts, num_experts_per_tok=topk)
+        config.update({"n_group": groups, "topk_group": topk_groups})
+        config.update({"norm_topk_prob": renormalize, "routed_scaling_factor": 2.5})
+        router, logits = Glm4MoeTopkRouter(config).requires_grad_(False), normal(11, experts + 1, dtype=dtype)
+        router.weight.copy_(torch.eye(experts))
+        bias = router.e_score_correction_bias.copy_(normal(experts, dtype=dtype, seed=1) / 8 - 1)
+        *_, their_weights, their_ids = router(logits[:, 1:].float())
+        options = {"bias": device.put(bias if renormalize else bias.to(dtype)), "scale": 2.5}
+        weights, ids = ops.topk_sigmoid(
+            device.put(logits)[:, 1:], topk, renormalize, groups=groups, topk_groups=topk_groups, **options
+        )
+        spread = torch.zeros(11, experts).scatter
+        torch.testing.assert_close(spread(1, ids.cpu().long(), weights.cpu()), spread(1, their_ids, their_weights))
+
+
+@on(61)
+def test_sigmoid_routing_gives_distinct_experts_for_any_row_and_groups_of_one(device):
+    logits = torch.tensor([[0, 2, 1, 2], [torch.nan] * 4, [-torch.inf] * 4, [torch.inf, -1e30, 0, -1]])
+    weights, ids = ops.topk_sigmoid(device.put(logits), 2, True, groups=4, topk_groups=3)
+    assert ids.tolist() == [[1, 3], [0, 1], [0, 1], [0, 2]]
+    expected = torch.tensor([[0.5, 0.5], [torch.nan] * 2, [0, 0], [2 / 3, 1 / 3]])
+    torch.testing.assert_close(weights.cpu(), expected, equal_nan=True)
+
+
+@on(61)
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"groups": 5}, "groups is 5, but must divide the 64 experts"),
+        ({"groups": 64}, "be at most 32"),
+        ({"groups": 0}, "groups must be at least 1"),
+        ({"groups": 2, "topk_groups": 3}, "topk_groups is 3, but groups is only 2"),
+        ({"groups": 32}, "topk is 3, but the chosen groups have only 2 experts"),
+        ({"bias": torch.ones(63)}, r"bias must have the shape \(64\)"),
+        ({"scale": "big"}, "scale must be a number"),
+    ],
+)
+def test_sigmoid_routing_refuses_by_name(device, keywords, message):
+    with pytest.raises(ArgumentError, match=message):
+        ops.topk_sigmoid(device.put(normal(2, 64)), 3, **keywords)

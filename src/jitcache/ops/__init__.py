@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from jitcache.ops.norm import residual_norm as residual_norm
     from jitcache.ops.norm import rmsnorm as rmsnorm
     from jitcache.ops.rotary import rotary_embedding as rotary_embedding
+    from jitcache.ops.router import topk_sigmoid as topk_sigmoid
     from jitcache.ops.router import topk_softmax as topk_softmax
 
 __all__ = list(BUILTINS)

@@ -188,6 +188,17 @@ def _topk_softmax(make: Factory, tokens: int, experts: int, topk: int) -> Sample
     return Sample((logits, topk), reference, {"renormalize": True})
 
 
+def _topk_sigmoid(make: Factory, tokens: int, experts: int, topk: int) -> Sample:
+    logits, bias = make.normal(tokens, experts), make.normal(experts, dtype="float32")
+
+    def reference() -> Sequence[Any]:
+        scores = 1 / (1 + make.xp.exp(-make.exact(logits)))
+        best = (-scores - make.exact(bias)).argsort(-1)[:, :topk]
+        return scores[make.exact(make.array(range(tokens), "int64"))[:, None], best], best
+
+    return Sample((logits, topk), reference, {"bias": bias})
+
+
 _BITS = {"4-bit": 4, "act-order": 4, "8-bit": 8}
 
 
@@ -322,6 +333,7 @@ BUILTINS = {  # in the order that commands list them
         "delta_rule", _gated_delta_rule, [(3, 1, 2, 32), (2, 1, 1, 160)], [(16, 32, 128)]
     ),
     "topk_softmax": Builtin("router", _topk_softmax, [(3, 8, 2), (5, 160, 3)], [(8, 8), (384, 8)]),
+    "topk_sigmoid": Builtin("router", _topk_sigmoid, [(3, 8, 2), (5, 160, 3)], [(128, 8), (256, 8)]),
     "fused_experts": Builtin(  # Mixtral-8x7B at 4-way tensor parallel
         "experts",
         _fused_experts,
