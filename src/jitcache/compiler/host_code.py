@@ -34,8 +34,8 @@ _HOST_SIGN = re.compile(
         __host__|throw|stderr|stdout|PYBIND11_MODULE
       | (?:STD_|STABLE_)?TORCH_(?:CHECK|LIBRARY)\w*|AT_(?:DISPATCH|ERROR)\w*
       | (?:torch|at)::(?:stable::)?Tensor\w*|(?:pybind11|py)::\w+|thrust::(?:host|device)\w*
-      | std::(?:cout|cerr|endl|[io]?(?:string|f)?stream|string|vector|(?:unordered_)?(?:map|set)|list|deque|queue|\w+_ptr
-               |\w+_error|chrono|hash|function|mutex|thread|atomic|variant|mt19937)
+      | std::(?:cout|cerr|endl|[io]?(?:string|f)?stream|string|vector|(?:unordered_)?(?:map|set)|list|deque|queue
+               |(?:unique|shared|weak)_ptr|\w+_error|chrono|hash|function|mutex|thread|atomic|variant|mt19937)
       | cuda(?:Stream|Event|Error)_t|cudaDeviceProp|(?:cublas|cudnn|cufft|cusparse|nccl)[A-Z]\w*
       | (?:main|exit|cuda(?!GridDep|TriggerProg)[A-Z]\w*|cu(?!C[a-z]{3,4}f?\b|Complex)[A-Z]\w+)(?=\s*\()
     )\b""",
