@@ -1,26 +1,17 @@
-"""What the benchmarks share: interleaved rounds, tables, targets and saved results."""
+"""What the benchmarks share: the product's interleaved rounds, tables, targets and saved results."""
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+
+from jitcache.tuning.timer import interleaved as interleaved
 
 ROOT = Path(__file__).parents[1]
 REPORTS = ROOT / "reports"
-
-
-def interleaved(contestants: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """The median of each contestant's measurements. They take turns, so that drift hits all alike."""
-    names = list(contestants)
-    samples: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(rounds):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            samples[name].append(contestants[name]())
-    return {name: statistics.median(values) for name, values in samples.items()}
 
 
 def rerun_over_standins() -> int:

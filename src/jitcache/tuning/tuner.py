@@ -5,9 +5,7 @@ holds if it launched what it did when it was timed.
 """
 
 import contextlib
-import ctypes
 import functools
-import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -21,19 +19,14 @@ from jitcache.compiler.target import Target
 from jitcache.errors import CompileError, JitCacheError, LaunchError, NotWarmedError, UnsupportedDeviceError
 from jitcache.log import progress
 from jitcache.runtime import arrays, launcher, streams
-from jitcache.runtime.buffers import Buffer
 from jitcache.runtime.devices import Device
-from jitcache.runtime.driver import DriverError
 from jitcache.runtime.kernel import Kernel
 from jitcache.runtime.launch_errors import is_fault
 from jitcache.tuning.snapshot import Snapshot
+from jitcache.tuning.timer import Timer
 from jitcache.wording import indented, plural
 
 _ANY_TARGET = Target(0)
-_BUDGET_MILLISECONDS = 25
-_MIN_RUNS, _MAX_RUNS = 3, 50
-_MAX_FLUSHES = 32
-_FLUSH_BYTES_PER_SM = 512 << 10  # copying this much reads and writes more than any GPU's L2 holds
 
 
 class Outcome(NamedTuple):
@@ -139,7 +132,7 @@ class Tuner:
         times: list[float | None] = []
         try:
             with (
-                contextlib.closing(_Timer(self._device)) as timer,
+                contextlib.closing(Timer(self._device)) as timer,
                 progress(f"tuning {self._problem.name}", len(candidates)) as advance,
             ):
                 for index in range(len(candidates)):
@@ -167,7 +160,7 @@ class Tuner:
         )
         return winner, True
 
-    def _time(self, index: int, trial: _Trial, timer: "_Timer") -> float | None:
+    def _time(self, index: int, trial: _Trial, timer: Timer) -> float | None:
         if not trial.kernels or (trial.launches and not trial.has_launched):  # empty grids would always win
             return None
         stream = trial.launches[-1].stream if trial.launches else self._stream
@@ -175,7 +168,7 @@ class Tuner:
         with launcher.hooked(None):
             work()  # so that the C launcher knows it
             self._snapshot.restore()
-            return timer.measure(work, self._snapshot.restore, stream)
+            return timer.shortest(work, self._snapshot.restore, stream)
 
     def _try(self, index: int, may_count: bool = True) -> _Trial:
         """A candidate's first run. An enclosing tuned function hears only of a run whose effects may remain."""
@@ -245,55 +238,3 @@ def is_zero(argument: Any) -> bool:
 def kernel_digest(kernel: Kernel) -> str:
     """A digest of its source, entry and options."""
     return digest([("request", keys.request(kernel.source, _ANY_TARGET)), ("member", kernel.member or "")])
-
-
-class _Timer:
-    """Times work on a device with events."""
-
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self._flush: Buffer | None = None
-        self._flushes = 1  # before each run
-        with contextlib.suppress(DriverError):  # the framework may have taken all the memory
-            self._flush = Buffer(device, (2, device.multiprocessors * _FLUSH_BYTES_PER_SM), "uint8")
-
-    def close(self) -> None:
-        if self._flush:
-            self._flush.close()
-
-    def measure(self, work: Callable[[], object], reset: Callable[[], None], stream: int) -> float:
-        """The shortest time of `work` on the stream, in milliseconds. `reset` follows each run, and is not timed."""
-        times: list[float] = []
-        while len(times) < _MIN_RUNS or (len(times) < _MAX_RUNS and sum(times) < _BUDGET_MILLISECONDS):
-            times.append(self._once(work, stream))
-            reset()
-            if len(times) == _MIN_RUNS and len(set(times)) == 1:  # more runs would say the same
-                break
-        return min(times)  # a slow host, and other processes on the GPU, only ever add time
-
-    def _once(self, work: Callable[[], object], stream: int) -> float:
-        driver = self._device.driver
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self._device.entered())
-            before, start, end = events = [driver.query("cuEventCreate", 0) for _ in range(3)]
-            for event in events:
-                stack.callback(driver.functions["cuEventDestroy_v2"], event)
-            began = time.perf_counter()
-            driver.call("cuEventRecord", before, stream)
-            if self._flush:
-                half = self._flush.nbytes // 2
-                for _ in range(self._flushes):
-                    driver.call("cuMemcpyDtoDAsync_v2", self._flush.address, self._flush.address + half, half, stream)
-            driver.call("cuEventRecord", start, stream)
-            work()
-            driver.call("cuEventRecord", end, stream)
-            on_host = 1000 * (time.perf_counter() - began)
-            driver.call("cuEventSynchronize", end)
-            # The flushes must keep the GPU busy until the host has enqueued the work, or the host is what is timed.
-            if 0 < (busy := self._between(before, start)) < on_host:
-                self._flushes = min(math.ceil(2 * self._flushes * on_host / busy), _MAX_FLUSHES)
-            return self._between(start, end)
-
-    def _between(self, first: int, second: int) -> float:
-        self._device.driver.call("cuEventElapsedTime", ctypes.byref(elapsed := ctypes.c_float()), first, second)
-        return elapsed.value
