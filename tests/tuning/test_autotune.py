@@ -134,6 +134,17 @@ def test_another_gpu_model_of_the_same_sm_tunes_again(path):
     assert tunings == [1, 1, 0]
 
 
+def test_arrays_that_are_all_in_a_struct_choose_the_device(path):
+    emulate("sm_89,sm_75")
+
+    @jitcache.autotune({"Choice": [0, 2]})
+    def bump(params, *, Choice):
+        jitcache.get(path, Choice=Choice)[1, 32](params["x"])
+
+    bump({"x": jitcache.emulator.on_device(np.zeros(32, "f4"), 1)})
+    assert [each["target"] for each in cli_json("list")["entries"] if each["kind"] == "tuning"] == ["sm_75"]
+
+
 def test_only_the_key_and_the_space_tell_calls_apart(emulator, tuned):
     for choices, size, tunings in (((0, 2), 32, 1), ((0, 2), 96, 1), ((0, 2), 128, 2), ((0, 3), 128, 3)):
         tuned(choices, key=lambda x: [len(x) > 100])[0](np.zeros(size, "f4"))

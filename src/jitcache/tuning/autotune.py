@@ -109,8 +109,11 @@ class _Tuned:
             raise ArgumentError(f"{self._name} is tuned over {min(fixed)}, so a call must leave that out.")
         found = [each for each in (*arguments, *keywords.values()) if arrays.library_of(each)]
         host = devices.host()
-        device = host.device_for(arrays.describe_all(found[:1], host))
         key = self._key_of(arguments, keywords, found)
+        if not found:  # they may all be in a struct
+            described = arrays.describe_all([*arguments, *keywords.values()], host)
+            found = [each.owner for each in arrays.arrays_in(described)]
+        device = host.device_for(arrays.describe_all(found[:1], host))
         # Another dtype mostly means other kernels, and so another result.
         identity = device, host.settings.on_miss, key, *[getattr(each, "dtype", None) for each in found]
         try:

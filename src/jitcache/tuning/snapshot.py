@@ -1,8 +1,7 @@
 """Keep a copy of the memory that trial runs overwrite, and put it back."""
 
 import ctypes
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 from jitcache.driver_api import Error
 from jitcache.runtime import arrays, streams
@@ -67,7 +66,7 @@ class Snapshot:
         self._others: dict[object, Copy] = {}  # by the kernels and the span, in the order of their first writes
         self._repeated: set[object] = set()
         self._in_this_run: set[object] = set()
-        found = arrays.arrays_in(arrays.describe_all(list(_leaves(arguments, set())), host))
+        found = arrays.arrays_in(arrays.describe_all(list(arguments), host))
         for array in sorted(found, key=lambda each: -len(each.span)):
             if self._needs_copy(array):
                 self._arguments[array.span] = Copy(array, host)
@@ -108,13 +107,3 @@ class Snapshot:
             return False
         span = array.span
         return not any(each.start <= span.start and span.stop <= each.stop for each in self._arguments)
-
-
-def _leaves(values: Iterable[Any], visited: set[int]) -> Iterator[object]:
-    """The values, with each list, tuple and mapping replaced by its items."""
-    for value in values:
-        if type(value) is arrays.Pointer or not isinstance(value, (list, tuple, Mapping)):
-            yield value
-        elif id(value) not in visited:
-            visited.add(id(value))
-            yield from _leaves(value.values() if isinstance(value, Mapping) else value, visited)
