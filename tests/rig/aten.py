@@ -94,6 +94,8 @@ def _run(op: Any, arguments: Any, keywords: Any, device: torch.device) -> Any:
 
     def moved(convert: Callable[[torch.Tensor], torch.Tensor], place: str) -> Any:
         def one(value: Any) -> Any:
+            if isinstance(value, torch.Generator) and value.device.type == "cuda":
+                return None  # the CPU's own takes its place
             if not isinstance(value, torch.Tensor):
                 return torch.device(place) if isinstance(value, torch.device) else value
             originals[id(converted := convert(value))] = value
