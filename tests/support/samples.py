@@ -4,36 +4,8 @@ import functools
 
 import torch
 
+from jitcache.aot.tune.cases import TensorFactory
 from jitcache.ops.registry import BUILTINS
-
-
-class TensorFactory:
-    """`put` takes a tensor that was made on `place` to the device under test."""
-
-    xp = torch
-    multiplies_fp8 = False
-
-    def __init__(self, put=lambda tensor: tensor, place="cpu", dtype=torch.float16):
-        self.put, self.place, self.dtype = put, place, dtype
-        self.random = torch.Generator(place).manual_seed(0)
-
-    def named(self, dtype):
-        return getattr(torch, dtype) if dtype else self.dtype
-
-    def normal(self, *shape, dtype=None, scale=1):
-        return self.put((torch.randn(shape, generator=self.random, device=self.place) * scale).to(self.named(dtype)))
-
-    def words(self, *shape):
-        return self.put(torch.randint(1 << 32, shape, generator=self.random, device=self.place).int())
-
-    def array(self, values, dtype):
-        return self.put(torch.tensor(values, dtype=self.named(dtype), device=self.place))
-
-    def exact(self, array):
-        return array.to(self.place, torch.float64 if array.is_floating_point() else torch.int64, copy=True)
-
-    def rounded(self, values, dtype=None):
-        return values.to(self.named(dtype)).double()
 
 
 class BlankFactory(TensorFactory):

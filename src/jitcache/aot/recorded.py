@@ -1,17 +1,21 @@
 """The entries of a manifest that only a real run can make: tuning results, and Triton's kernels and failures."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jitcache import ops
+from jitcache.aot import selecting
 from jitcache.artifacts import misses, stores
-from jitcache.artifacts.artifact import Artifact
+from jitcache.artifacts.artifact import Artifact, entry_of
 from jitcache.artifacts.fetch import Destination
 from jitcache.artifacts.manifest import Table
-from jitcache.cache.entry import FROM_REAL_RUNS, KEY_PATTERN, Key
+from jitcache.cache.entry import FROM_REAL_RUNS, KEY_PATTERN, TUNING, Key
 from jitcache.cache.store import Query
 from jitcache.compiler.target import Target
 from jitcache.errors import ArgumentError, NotWarmedError
+from jitcache.runtime.kernel import Kernel
 from jitcache.wording import listed
 
 _FIELDS = ("stored", "name", "target", "key")
@@ -56,6 +60,12 @@ class RecordedEntry(NamedTuple):
         return f"the {self.key.kind} entry {self.key.request[:12]} of {self.name}" if self.key else self.name
 
 
-def for_destination(recorded: Sequence[RecordedEntry], destination: Destination) -> list[RecordedEntry]:
+def for_destination(recorded: Sequence[RecordedEntry], destination: Destination) -> list[RecordedEntry | Kernel]:
+    """The entries of one target, and the kernels to which `warmup --tune` has pointed its operators."""
     own = [each for each in recorded if each.target.sm == destination.target.sm]
-    return own or [RecordedEntry("a recorded run", destination.target, None)]
+    winners = []
+    for each in own:
+        if each.key and each.key.kind == TUNING and each.name in ops.__all__:
+            with contextlib.suppress(NotWarmedError):  # which the entry's own job reports
+                winners += selecting.of_winners(entry_of(each.fetch(destination)))
+    return [*own, *winners] or [RecordedEntry("a recorded run", destination.target, None)]

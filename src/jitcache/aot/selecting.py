@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jitcache import log, lookup, ops
+from jitcache.artifacts import tunings
 from jitcache.artifacts.fetch import Destination
+from jitcache.cache.entry import Entry
 from jitcache.compiler.gpus import DeviceCaps
 from jitcache.errors import ArgumentError, UnsupportedDeviceError
 from jitcache.lookup import Name
+from jitcache.ops.framework import winners
 from jitcache.ops.framework.operator import FIRST_SM, AnyOperator, Operator
 from jitcache.ops.framework.variants import Candidates, Variant, reachable
 from jitcache.runtime.kernel import Kernel
@@ -118,6 +121,19 @@ def of_operator(operator: AnyOperator, settings: Mapping[str, object]) -> Select
         )
 
     return kernels
+
+
+def of_winners(entry: Entry) -> list[Kernel]:
+    """The kernels that a result of `warmup --tune` can make plans select. Any other entry has none."""
+    buckets, operator = tunings.buckets_of(entry), lookup.builtins().get(entry.metadata["name"])
+    if not (buckets and operator):
+        return []
+    try:
+        (settings,) = operator.combinations(entry.metadata["settings"])
+    except ValueError:  # it is from a release in which the operator had other axes
+        return []
+    found = (winners.winner_among(each, bucket) for each in operator.candidates(**settings) for bucket in buckets)
+    return list(dict.fromkeys(each.kernel for each in found if each))
 
 
 def _asked_for(operator: AnyOperator, per_kernel: Sequence[Candidates], given: object) -> list[Variant]:

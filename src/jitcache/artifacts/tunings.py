@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 from jitcache.cache.entry import TUNING, DamagedError, Entry, Key, digest
 from jitcache.compiler.target import Target
 
+COPY = "copy"  # among a bucket's baselines
+WRONG = "wrong"  # how the reason starts for which a candidate that ran was rejected
+
 _KEY_VERSION = 1
 _MOST_SPLIT_FACTOR = 64
 
@@ -56,6 +59,7 @@ class Bucket(NamedTuple):
     guess: str  # the label of the variant that an untuned plan selects
     winner: str  # a label too
     split_factor: float
+    splits: int  # what that factor came to
     kernels: str  # a digest of those two variants' sources
     contest: str  # a digest of the sources of all that were eligible
     guess_microseconds: float | None  # of the whole operator; None if the guess was rejected
@@ -69,11 +73,15 @@ class Bucket(NamedTuple):
         times = [self.winner_microseconds, *self.microseconds.values(), *self.baselines.values()]
         texts = [self.guess, self.winner, self.kernels, self.contest, *self.rejected.values()]
         return (
-            all(type(each) is int and each > 0 for each in self.counts.values())
+            all(type(each) is int and each > 0 for each in (self.splits, *self.counts.values()))
             and all(type(each) is str for each in texts)
             and all(type(each) is float and 0 <= each < 1e30 for each in (*times, self.guess_microseconds or 0.0))
-            and 0 < self.split_factor <= _MOST_SPLIT_FACTOR
+            and 0 <= self.split_factor <= _MOST_SPLIT_FACTOR
         )
+
+
+def describe_candidate(label: str, splits: int) -> str:
+    return f"{label}, {splits} splits" if splits > 1 else label
 
 
 def plan_problem(operator: str, shape: str, gpu: str, sm: int, multiprocessors: int) -> Problem:
@@ -114,6 +122,7 @@ def validate(entry: Entry) -> None:
             and tuning.winner >= 0
             and tuning.kernels[tuning.winner]
             and all(each.is_sound for each in buckets_of(entry))
+            and type(entry.metadata.get("settings", {})) is dict
         )
     except (LookupError, TypeError, ValueError, AttributeError):
         whole = False

@@ -11,19 +11,21 @@ import click
 
 from jitcache import log, lookup, settings
 from jitcache.aot import libraries, models, replay, selecting, warmup
+from jitcache.aot.tune.workloads import Limits, Mode
 from jitcache.artifacts import misses, stores
 from jitcache.artifacts.artifact import Artifact, entry_of
 from jitcache.artifacts.fetch import Destination
 from jitcache.cache import location
 from jitcache.cache.directory import Directory
 from jitcache.cache.store import Hit
-from jitcache.cli import entries
+from jitcache.cli import entries, tuning
 from jitcache.cli.output import as_usage, complain, json_option, print_json, say, table
 from jitcache.errors import JitCacheError, NotWarmedError
 from jitcache.log import progress
 from jitcache.runtime import devices
 from jitcache.wording import byte_size, plural
 
+_TOKENS, _CONTEXT = 2048, 8192  # up to which --tune goes by default
 _MOST_MISSES = 5  # that are explained in full; an empty cache has hundreds
 
 
@@ -38,6 +40,11 @@ _MOST_MISSES = 5  # that are explained in full; an empty cache has hundreds
 )
 @click.option("--match", "pattern", metavar="REGEX", help="Only a library's kernels with this in their mangled names.")
 @click.option("--upgrade", "upgrading", is_flag=True, help="Build what replaces an earlier release's built-in kernels.")
+@click.option("--tune", is_flag=True, help="Also time the variants on this machine's GPUs, and store the winners.")
+@click.option("--retune", is_flag=True, help="As --tune, and time again what is already stored.")
+@click.option("--tp", type=click.IntRange(1), metavar="N", help="Tune for N-way tensor parallelism. Default: 1.")
+@click.option("--max-tokens", type=click.IntRange(1), metavar="N", help=f"Tune steps up to N. Default: {_TOKENS}.")
+@click.option("--max-context", type=click.IntRange(1), metavar="N", help=f"Tune up to N keys. Default: {_CONTEXT}.")
 @click.option("--check", is_flag=True, help="Compile nothing, and exit with 1 if anything is missing.")
 @click.option("-j", "--jobs", "workers", type=click.IntRange(1), help="Compiles at once. Default: one for each core.")
 @json_option
@@ -50,6 +57,11 @@ def command(
     library_names: tuple[str, ...],
     pattern: str | None,
     upgrading: bool,
+    tune: bool,
+    retune: bool,
+    tp: int | None,
+    max_tokens: int | None,
+    max_context: int | None,
     check: bool,
     workers: int | None,
     as_json: bool,
@@ -67,22 +79,32 @@ def command(
         raise click.UsageError("--match applies to --library.")
     if has_other_source and not names and set(given) - ({"dtype", "kv_cache_dtype"} if model else set()):
         raise click.UsageError("--set applies to NAME, and --set dtype and kv_cache_dtype to --model.")
+    if not (tune := tune or retune) and (tp or max_tokens or max_context):
+        raise click.UsageError("--tp, --max-tokens and --max-context apply to --tune.")
+    if tune and arch:
+        raise click.UsageError("--tune times this machine's GPUs, so it takes no --arch.")
+    if retune and check:
+        raise click.UsageError("--check times nothing, so it goes with --tune, and not with --retune.")
+    if not model and (tp or (tune and has_other_source)):
+        raise click.UsageError("only --model tells --tune a model's shapes, so add that.")
+    gpus, limits = tuning.gpus() if tune else [], Limits(max_tokens or _TOKENS, max_context or _CONTEXT)
     with as_usage():
         selections = selecting.selections(names, given) if names or not has_other_source else []
     selections += [selection for path in manifests for selection in replay.selections(path)]
     selections += [libraries.of_name(name, pattern) for name in library_names]
-    if model:
-        selections.append(models.Model(model, given.get("dtype"), given.get("kv_cache_dtype")).kernels)
+    described = models.Model(model, given.get("dtype"), given.get("kv_cache_dtype")) if model else None
+    selections += [described.kernels] if described else []
+    to_tune = {gpu: tuning.workloads_for(gpu, described, names, given, tp or 1, limits) for gpu in gpus}
     jobs = warmup.plan(selections, _destinations(arch)) if selections else []
     if upgrading:
         sms = {each.target.sm for each in warmup.destinations(arch)} if arch else None
         upgrades = (job for job in warmup.upgrades() if not sms or job.destination.target.sm in sms)
         jobs = warmup.distinct([*jobs, *upgrades])
-    results = {}
-    with progress("warming", len(jobs)) as advance:
-        for job, result in warmup.run(jobs, work, workers):
-            results[job] = result
-            advance()
+    results = _run(jobs, work, workers)
+    mode: Mode = "none" if check else "all" if retune else "missing"
+    tuned = [tuning.run(own, gpu, mode, workers) for gpu, own in to_tune.items()]
+    jobs = warmup.distinct([*jobs, *(job for each in tuned for job in each.winners)])
+    results |= _run([job for job in jobs if job not in results], work, workers)
     if not check:
         jobs = _without_unbuildable(results, jobs)
     evicted = {} if check else _evicted(each for each in results.values() if isinstance(each, Artifact))
@@ -94,17 +116,37 @@ def command(
     ]
     failed = {job: str(result) for job in jobs if not isinstance(result := results[job], Artifact)}
     compiled = sum(each["origin"] == "compiled" for each in built)
-    if as_json:
+    if as_json and tune:  # a report to send, which the artifacts' and errors' paths must stay out of
+        counted = {"compiled": compiled, "cached": len(built) - compiled, "failed": len(failed)}
+        print_json(tuning.as_json(tuned) | counted)
+        (_explain_misses if check else _explain_failures)(failed)
+    elif as_json:
         errors = [{"kernel": str(job), "error": error} for job, error in failed.items()]
         print_json({"compiled": compiled, "cached": len(built) - compiled, "artifacts": built, "errors": errors})
     else:
         table(entries.rows(built))
+        for each in tuned:
+            tuning.print_text(each)
         (_explain_misses if check else _explain_failures)(failed)
         counts = f"{compiled} compiled, {len(built) - compiled} cached" + (
             f", {len(failed)} {'missing' if check else 'failed'}" if failed else ""
         )
         say(f"{plural(len(jobs), 'kernel')}: {counts} in {time.monotonic() - started:.1f} s")
-    raise SystemExit(1 if failed else 0)
+    problems = [problem for each in tuned for problem in tuning.problems(each)]
+    for problem in problems:
+        complain(problem)
+    raise SystemExit(1 if failed or problems else 0)
+
+
+def _run(
+    jobs: list[warmup.Job], work: Callable[[warmup.Job], Artifact], workers: int | None
+) -> dict[warmup.Job, Artifact | JitCacheError]:
+    results = {}
+    with progress("warming", len(jobs)) as advance:
+        for job, result in warmup.run(jobs, work, workers):
+            results[job] = result
+            advance()
+    return results
 
 
 def _prepare_to_build() -> Callable[[warmup.Job], Artifact]:

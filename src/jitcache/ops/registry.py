@@ -138,12 +138,19 @@ def _reshape_and_cache_flash(make: Factory, tokens: int, heads: int, size: int) 
     return Sample((*new, *caches, slots), reference, written=(2, 3))
 
 
-def _attention(make: Factory, queries: int, keys: int, heads: int, kv_heads: int, size: int, batch: int = 1) -> Sample:
-    arrays = make.normal(batch * queries, heads, size), *(make.normal(batch * keys, kv_heads, size) for _ in "kv")
+def _attention(
+    make: Factory, queries: int, keys: int, heads: int, kv_heads: int, size: int, batch: int = 1, cache: str = ""
+) -> Sample:
+    """`cache` is "16-bit" or "FP8" for keys in pages of 16. Without it they are packed."""
+    pages = -(-keys // 16)
+    leading, dtype = (batch * pages, 16) if cache else (batch * keys,), _FP8 if cache == "FP8" else None
+    arrays = [make.normal(batch * queries, heads, size)]
+    arrays += [make.normal(*leading, kv_heads, size, dtype=dtype) for _ in "kv"]
     ends = [make.array(range(0, batch * length + 1, length), "int32") for length in (queries, keys)]
 
     def reference() -> Sequence[Any]:
-        q, k, v = (make.exact(each).reshape(batch, -1, *each.shape[1:]) for each in arrays)
+        q, k, v = (make.exact(each).reshape(batch, -1, *each.shape[-2:]) for each in arrays)
+        k, v = k[:, :keys], v[:, :keys]
         places = make.exact(make.array(range(keys), "int64"))
         is_seen, outs, sums = places <= places[-queries:, None], [], []
         for head in range(heads):  # all the scores of a long prefill would not fit
@@ -153,8 +160,11 @@ def _attention(make: Factory, queries: int, keys: int, heads: int, kv_heads: int
             outs.append(weights @ v[:, :, shared] / sums[-1][..., None])
         return make.xp.stack(outs, 2).reshape(-1, heads, size), make.xp.log(make.xp.stack(sums)).reshape(heads, -1)
 
-    keywords = {"causal": True, "return_softmax_lse": True}
-    return Sample((*arrays, queries, ends[0], keys, ends[1]), reference, keywords, slack=1e-2)
+    keywords: dict[str, Any] = {"causal": True, "return_softmax_lse": True}
+    if cache:
+        table = [range(each * pages, (each + 1) * pages) for each in range(batch)]
+        keywords |= {"seqused_k": make.array([keys] * batch, "int32"), "block_table": make.array(table, "int32")}
+    return Sample((*arrays, queries, ends[0], keys, None if cache else ends[1]), reference, keywords, slack=1e-2)
 
 
 def _gated_delta_rule(make: Factory, tokens: int, key_heads: int, heads: int, size: int, batch: int = 1) -> Sample:

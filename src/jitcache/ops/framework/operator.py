@@ -58,7 +58,7 @@ class Operator(Generic[P, R]):
         """`function` allocates the results and passes everything to `run`. torch.compile traces it."""
         functools.update_wrapper(self, function)
         self.name = function.__name__
-        self.axes = spec.axes
+        self.axes, self.mutates = spec.axes, spec.mutates
         self.candidates = functools.cache(spec.candidates)
         self._function = function
         self._spec = spec

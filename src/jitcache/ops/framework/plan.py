@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jitcache.compiler.gpus import DeviceCaps
+from jitcache.compiler.gpus import FP8_MMA, DeviceCaps
 from jitcache.dtypes import ITEMSIZE
 from jitcache.errors import ArgumentError
 from jitcache.ops.framework.variants import Candidates, Trait, Variant, select
@@ -44,11 +44,16 @@ class Operand(NamedTuple):
         )
 
 
-class Choice(NamedTuple):
-    """What tuning can set for one kernel of a plan."""
+class Choice:
+    """What tuning can set for one kernel of a plan: its variant, and a factor on the splits that the plan guesses."""
 
-    variant: Variant
-    split_factor: float = 1.0  # multiplies the splits that the plan guesses for that variant
+    def __init__(self, variant: Variant, split_factor: float = 1.0) -> None:
+        self.variant, self.split_factor = variant, split_factor
+
+    def splits(self, guess: int, most: int) -> int:
+        """What the plan would not split stays whole, since merging the parts takes another launch."""
+        guess = min(guess, most)
+        return max(min(round(guess * self.split_factor), most), 1) if guess > 1 else 1
 
 
 class Decision(NamedTuple):
@@ -59,7 +64,11 @@ class Decision(NamedTuple):
     sizes: Mapping[str, int]  # the model's, such as N and K
     counts: Mapping[str, int]  # the call's, such as its tokens
     guess: Variant  # what the plan's heuristics select
-    eligible: Callable[[], list[Variant]]  # gives all that are worth timing
+    candidates: Candidates
+    allows: Callable[[Variant], bool]  # whether a candidate is right for this call, and may stand in for the guess
+
+    def eligible(self) -> list[Variant]:
+        return list(filter(self.allows, self.candidates))
 
     @property
     def shape(self) -> str:
@@ -101,7 +110,7 @@ class Planner:
         self.workspaces: list[int] = []
         self._candidates, self._arity = candidates, arity
         self._settings: Mapping[str, Value] = {}
-        self._split_factor = 1.0
+        self._choice: Choice | None = None  # the latest
 
     def candidates(self, **settings: Value) -> Sequence[Candidates]:
         """The candidates for each kernel, given a value for each of the operator's axes."""
@@ -193,25 +202,25 @@ class Planner:
         """
         guess = self.select(candidates, {**guesses, **facts}, aligned=aligned)
 
-        def eligible() -> list[Variant]:
-            allowed = {*guesses, *filter(facts.get, facts), *[Trait.ALIGNED] * aligned}
-            is_vectorized = Trait.ALIGNED in guess.when  # single elements are never the faster
-            return [
-                each
-                for each in candidates
-                if allowed.issuperset(each.when)
-                and (Trait.ALIGNED in each.when) == is_vectorized
-                and not each.unsupported_reason(self.gpu.caps)
-            ]
+        def allows(variant: Variant) -> bool:
+            holds = (each in guesses or facts.get(each) or (aligned and each is Trait.ALIGNED) for each in variant.when)
+            return all(holds) and _is_alternative(variant, guess) and not variant.unsupported_reason(self.gpu.caps)
 
         decide = self.gpu.decide
-        choice = decide and decide(Decision(self.operator, self._settings, sizes, counts, guess, eligible))
-        variant, self._split_factor = choice or Choice(guess)
-        return variant
+        tuned = decide and decide(Decision(self.operator, self._settings, sizes, counts, guess, candidates, allows))
+        self._choice = tuned or Choice(guess)
+        return self._choice.variant
 
     def splits(self, guess: int, most: int) -> int:
         """Into how many parts, from 1 to `most`, to split the work of the variant that was chosen last."""
-        return max(min(round(max(min(guess, most), 1) * self._split_factor), most), 1)
+        assert self._choice, "`choose` comes first"
+        return self._choice.splits(guess, most)
+
+
+def _is_alternative(variant: Variant, guess: Variant) -> bool:
+    """Single elements are never the faster, and tuning must not change whether inputs are rounded to FP8."""
+    same_accesses = (Trait.ALIGNED in variant.when) == (Trait.ALIGNED in guess.when)
+    return same_accesses and (FP8_MMA in variant.needs) == (FP8_MMA in guess.needs)
 
 
 def shape_of(array: Any, label: str, least_rank: int = 1) -> Any:

@@ -1,5 +1,6 @@
 """Make plans follow what `warmup --tune` has stored. Only planning comes here: C replays a known plan as it is."""
 
+import bisect
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,9 +18,9 @@ from jitcache.runtime.devices import Device
 
 REACH = 4  # a bucket says nothing of a count that differs from its own by more than this factor
 
-_buckets: dict[tuple[Device, str, str], list[Bucket]] = {}  # by operator and shape; empty where nothing is stored
+_tables: dict[tuple[Device, str, str], "_Table"] = {}  # by operator and shape; empty where nothing is stored
 _overrides: list[Decider] = []
-settings.listeners.append(_buckets.clear)
+settings.listeners.append(_tables.clear)
 
 
 def decider(device: Device, stream: int) -> Decider:
@@ -35,7 +36,7 @@ def overridden(decide: Decider) -> Iterator[None]:
         yield
     finally:
         _overrides.pop()
-        _buckets.clear()
+        _tables.clear()
         fastpath.end_session()
 
 
@@ -68,38 +69,57 @@ def winner_among(variants: Sequence[Variant], bucket: Bucket) -> Variant | None:
 
 def _follow(device: Device, stream: int, decision: Decision) -> Choice | None:
     identity = device, decision.operator, decision.shape
-    if (buckets := _buckets.get(identity)) is None:
+    if (table := _tables.get(identity)) is None:
         entry = stored(problem_of(decision, device))
-        buckets = _buckets[identity] = tunings.buckets_of(entry) if entry else []
-    bucket = _bucket_for(buckets, decision.counts)
+        table = _tables[identity] = _Table(tunings.buckets_of(entry) if entry else [])
+    bucket = table.bucket_for(decision.counts)
     # Where the heuristics see a difference between this call and the one that was timed, they are believed.
     if not bucket or bucket.guess != decision.guess.label:
         return None
-    if not (winner := winner_among(decision.eligible(), bucket)):
-        return None
+    if (pair := (bucket.winner, bucket.kernels)) not in table.loaded:
+        table.loaded[pair] = _loaded(bucket, decision, device, stream)
+    winner = table.loaded[pair]
+    return Choice(winner, bucket.split_factor) if winner and decision.allows(winner) else None
+
+
+def _loaded(bucket: Bucket, decision: Decision, device: Device, stream: int) -> Variant | None:
+    """A bucket's winner, unless its kernel cannot be had. A result that only adds speed must not fail a request."""
+    winner = winner_among(decision.candidates, bucket)
+    if not winner or winner == decision.guess:
+        return winner
     try:
         with device.entered() as context:
             winner.kernel.load(context, stream)
     except (NotWarmedError, CompileError, ToolchainError):
-        if winner == decision.guess:
-            raise
-        _buckets[identity] = [each._replace(guess="") if each.winner == winner.label else each for each in buckets]
         log.warn_once(
             ("winner", decision.operator, winner.label),
-            f"{decision.operator} was tuned to {winner.label!r}, which is neither in the cache nor can be compiled, "
+            f"{decision.operator} was tuned to {winner.label!r}, which is not in the cache and cannot be compiled, "
             f"so it runs with {decision.guess.label!r}. `jitcache warmup --tune` builds it again.",
         )
         return None
-    return Choice(winner, bucket.split_factor)
+    return winner
 
 
-def _bucket_for(buckets: Sequence[Bucket], counts: Mapping[str, int]) -> Bucket | None:
-    """Narrow the buckets down by each count in turn: to the least that is no smaller, or else to the greatest."""
-    for name, count in counts.items():
-        if not (bounds := sorted({each.counts[name] for each in buckets if name in each.counts})):
-            return None
-        bound = next((each for each in bounds if each >= count), bounds[-1])
-        if not bound / REACH <= count <= bound * REACH:
-            return None
-        buckets = [each for each in buckets if each.counts.get(name) == bound]
-    return buckets[0] if buckets else None
+class _Table:
+    """One shape's buckets."""
+
+    def __init__(self, buckets: Sequence[Bucket]) -> None:
+        self.loaded: dict[tuple[str, str], Variant | None] = {}
+        self._buckets = {tuple(sorted(each.counts.items())): each for each in buckets}
+        self._bounds = functools.cache(self._find_bounds)
+
+    def bucket_for(self, counts: Mapping[str, int]) -> Bucket | None:
+        """Narrow the buckets down by each count in turn: to the least that is no smaller, or else to the greatest."""
+        fixed: tuple[tuple[str, int], ...] = ()
+        for name, count in counts.items():
+            if not (bounds := self._bounds(fixed, name)):
+                return None
+            bound = bounds[min(bisect.bisect_left(bounds, count), len(bounds) - 1)]
+            if not bound / REACH <= count <= bound * REACH:
+                return None
+            fixed += ((name, bound),)
+        return self._buckets.get(tuple(sorted(fixed)))
+
+    def _find_bounds(self, fixed: tuple[tuple[str, int], ...], name: str) -> list[int]:
+        matching = (each.counts for each in self._buckets.values() if set(fixed) <= each.counts.items())
+        return sorted({counts[name] for counts in matching if name in counts})
