@@ -1,32 +1,17 @@
-"""The problems that operators are timed on: their own samples at real sizes, with torch's ways of doing the same."""
+"""The problems that operators are timed on, and torch's ways of doing those that `warmup --tune` leaves alone."""
 
-import functools
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from support import references
-from support.samples import TensorFactory
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from jitcache import ops
+from jitcache.aot.tune import rivals
+from jitcache.aot.tune.rivals import Rivals
 from jitcache.ops.registry import BUILTINS
 
-DEVICE = "cpu" if os.environ.get("JITCACHE_EMULATE") else "cuda"
-
 Tensor = torch.Tensor
-Rivals = tuple[Mapping[str, Callable[[], object]], int]  # by name; and the bytes that must move, if memory bounds it
-
-
-class Case(NamedTuple):
-    name: str
-    ours: Callable[[], Tensor]
-    expected: Sequence[Tensor]  # of what `ours` returns: any one of them is right
-    peers: Mapping[str, Callable[[], object]]
-    least_bytes: int
-    overwritten: Sequence[Tensor]  # inputs that must be put back before each run
 
 
 def rmsnorm(x: Tensor, weight: Tensor) -> Rivals:
@@ -65,81 +50,66 @@ def topk_softmax(logits: Tensor, topk: int, **_: Any) -> Rivals:
     return {"topk, softmax": lambda: logits.topk(topk).values.softmax(-1, torch.float32)}, 0
 
 
-def flash_attn_varlen_func(q: Tensor, k: Tensor, v: Tensor, queries: int, *rest: Any, **_: Any) -> Rivals:
-    batched = [each.unflatten(0, (len(q) // queries, -1)).transpose(1, 2) for each in (q, k, v)]
+def gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, *_: Any) -> Rivals:
+    """Only a decode has a rival, since torch has no kernel for the recurrence."""
 
-    def sdpa(backend: SDPBackend) -> Tensor:
-        with sdpa_kernel(backend):
-            return functional.scaled_dot_product_attention(*batched, is_causal=queries > 1, enable_gqa=True)
+    def step() -> Tensor:
+        query, key = (each.float().repeat_interleave(v.shape[1] // k.shape[1], 1)[..., None] for each in (q, k))
+        state.mul_(g.exp()[..., None, None])
+        state.addcmul_(beta[..., None, None] * (v[..., None] - state @ key), key.mT)
+        return (state @ query * k.shape[2] ** -0.5).to(v.dtype)
 
-    peers = {"cuDNN": lambda: sdpa(SDPBackend.CUDNN_ATTENTION), "flash": lambda: sdpa(SDPBackend.FLASH_ATTENTION)}
-    return peers, 2 * k.nbytes * (queries == 1)
-
-
-def fused_experts(x: Tensor, w1: Tensor, w2: Tensor, shares: Tensor, ids: Tensor, **scales: Tensor) -> Rivals:
-    """The loop over torch._scaled_mm is handed its tokens already grouped."""
-    groups = {expert: torch.where(ids == expert) for expert in ids.unique().tolist()}
-    fixed, first_scale, second_scale = (scales[name][:1].clone() for name in ("a1_scale", "w1_scale", "w2_scale"))
-
-    def product(values: Tensor, weights: Tensor, scale: Tensor) -> Tensor:
-        return torch._scaled_mm((values / fixed).to(weights.dtype), weights.T, fixed, scale, out_dtype=x.dtype)
-
-    def loop() -> Tensor:
-        out = torch.zeros_like(x)
-        for expert, (own, choices) in groups.items():
-            gate, up = product(x[own], w1[expert], first_scale).chunk(2, -1)
-            result = product(functional.silu(gate) * up, w2[expert], second_scale)
-            out.index_add_(0, own, result * shares[own, choices, None])
-        return out
-
-    return {"_scaled_mm loop": loop}, len(groups) * (w1[0].nbytes + w2[0].nbytes)
+    return {"elementwise ops": step} if len(q) == len(state) else {}, 2 * (state.nbytes + q.nbytes + v.nbytes)
 
 
-def quantized_linear(x: Tensor, weight: Any, bias: Tensor) -> Rivals:
-    """A checkpoint's scales have 16 bits."""
-    plain = torch.randn(len(bias), x.shape[1], device=x.device).half()
-    return {
-        "float16 linear": lambda: functional.linear(x, plain, bias)
-    }, weight.values.nbytes + weight.scales.nbytes // 2
+def _elementwise(small: bool) -> Iterator[tuple[Any, ...]]:
+    for tokens, width in [(4, 128)] if small else [(16, 4096), (16384, 4096), (8192, 8192)]:
+        yield from ((each, tokens, width) for each in (rmsnorm, layernorm, silu_and_mul, fused_add_rmsnorm))
+        yield rotary_embedding, tokens, width // 128, width // 128, 64, True
+        yield reshape_and_cache_flash, tokens, width // 64, 64
+        yield topk_softmax, tokens, max(width // 32, 8), 8  # a router has far fewer outputs than inputs
 
 
-def case(rivals: Callable[..., Rivals], *sizes: Any) -> Case:
-    """`rivals` has the name and the parameters of an operator."""
-    name, make, expected = rivals.__name__, TensorFactory(place=DEVICE), []
-    sample = BUILTINS[name].sample(make, *sizes)
-    for make.multiplies_fp8 in (False, True) if rivals is fused_experts else (False,):  # its variants differ in that
-        expected.append(sample.reference()[0])
-    return Case(
-        f"{name} {' x '.join(map(str, sizes))}",
-        lambda: sample.outputs(getattr(ops, name))[0],
-        expected,
-        *rivals(*sample.arguments, **sample.keywords),
-        [sample.arguments[each] for each in sample.written],
-    )
-
-
-def _problems(part: str, small: bool) -> Iterator[tuple[Any, ...]]:
-    if part == "elementwise":
-        for tokens, width in [(4, 128)] if small else [(16, 4096), (16384, 4096), (8192, 8192)]:
-            yield from ((each, tokens, width) for each in (rmsnorm, layernorm, silu_and_mul, fused_add_rmsnorm))
-            yield rotary_embedding, tokens, width // 128, width // 128, 64, True
-            yield reshape_and_cache_flash, tokens, width // 64, 64
-            yield topk_softmax, tokens, max(width // 32, 8), 8  # a router has far fewer outputs than inputs
-    elif small:
-        rivals = {"attention": flash_attn_varlen_func, "experts": fused_experts, "linear": quantized_linear}[part]
-        sizes = {"attention": [(24, 24, 2, 1, 128), (1, 260, 2, 1, 64)], "experts": [(3, 2, 64, 32, True)]}
-        yield from ((rivals, *each) for each in sizes.get(part, [(1, 128, 16, "4-bit"), (1, 128, 16, "FP8")]))
-    elif part == "experts":
-        yield from ((fused_experts, tokens, *BUILTINS["fused_experts"].real[0]) for tokens in (1, 4, 16, 64, 256, 2048))
-    elif part == "linear":  # Qwen3-4B's gate and up, and its down
-        shapes = [(tokens, *sizes) for sizes in ((2560, 19456), (9728, 2560)) for tokens in (1, 16, 128, 2048)]
-        yield from ((quantized_linear, *shape, kind) for shape in shapes for kind in ("4-bit", "FP8"))
+def _attention(small: bool) -> Iterator[tuple[Any, ...]]:
+    if small:
+        sizes = [(24, 24, 2, 1, 128), (1, 260, 2, 1, 64), (1, 40, 2, 1, 64, 1, "FP8")]
     else:
-        for size in (64, 128):
-            for batch, *lengths in ((8, 1024, 1024), (2, 4096, 4096), (1, 1, 32768), (16, 1, 4096), (128, 1, 1024)):
-                yield flash_attn_varlen_func, *lengths, 32, 8, size, batch
+        batches = (8, 1024, 1024), (2, 4096, 4096), (1, 1, 32768), (16, 1, 4096), (128, 1, 1024)
+        sizes = [(*lengths, 32, 8, size, batch) for size in (64, 128) for batch, *lengths in batches]
+        sizes += [(*lengths, 32, 8, 128, batch, "FP8") for batch, *lengths in batches[1:4]]
+    return ((rivals.flash_attn_varlen_func, *each) for each in sizes)
 
 
-def of(part: str, small: bool) -> Iterator[Callable[[], Case]]:
-    """Each case is made when its turn comes, so that it shares no array with another."""
-    return (functools.partial(case, *each) for each in _problems(part, small))
+def _experts(small: bool) -> Iterator[tuple[Any, ...]]:
+    """A quarter of a layer of Mixtral-8x7B, and a whole one of Qwen3-30B-A3B."""
+    layers = (
+        [(2, 64, 32, "FP8"), (2, 128, 128, "4-bit")]
+        if small
+        else [(8, 4096, 3584, "FP8"), (128, 2048, 768, "4-bit", 8)]
+    )
+    counts = [3] if small else [1, 4, 16, 64, 256, 2048]
+    return ((rivals.fused_experts, tokens, *layer) for layer in layers for tokens in counts)
+
+
+def _linear(small: bool) -> Iterator[tuple[Any, ...]]:
+    """Qwen3-4B's gate and up, and its down."""
+    for sizes in [(128, 16)] if small else [(2560, 19456), (9728, 2560)]:
+        for tokens in [1] if small else [1, 16, 128, 2048]:
+            yield from ((rivals.quantized_linear, tokens, *sizes, kind) for kind in ("4-bit", "8-bit", "FP8"))
+            yield rivals.linear, tokens, *sizes
+
+
+def _delta_rule(small: bool) -> Iterator[tuple[Any, ...]]:
+    heads = (1, 2, 32) if small else BUILTINS["gated_delta_rule"].real[0]
+    batches = [(1, 2), (3, 1)] if small else [(1, 1), (1, 64), (2048, 1)]
+    return ((gated_delta_rule, tokens, *heads, batch) for tokens, batch in batches)
+
+
+# Each gives its problems: the function for an operator's rivals, which has its name, and then its sample's sizes.
+PARTS = {
+    "elementwise": _elementwise,
+    "attention": _attention,
+    "experts": _experts,
+    "linear": _linear,
+    "delta_rule": _delta_rule,
+}

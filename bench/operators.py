@@ -1,22 +1,24 @@
 """The operators on a GPU, in every variant that can run there, against a device copy and torch's fastest kernel.
 
-Each result is checked before it is timed. A time is that of one graph replay between two events, from a cold L2.
+Each result is checked before it is timed, both as `warmup --tune` does it. A time is that of one graph replay
+between two events, from a cold L2.
 """
 
 import argparse
 import contextlib
-import functools
 import sys
 import traceback
 from collections.abc import Callable
 
 import cases
 import harness
-import torch
-from cases import Case
-from support import references, variants
+from support import variants
 
 from jitcache import counters
+from jitcache.aot.tune.cases import Case, Measure, opened
+from jitcache.aot.tune.rivals import Rivals
+from jitcache.artifacts.tunings import COPY
+from jitcache.runtime import devices
 
 ROUNDS = 25
 TARGETS = {
@@ -24,88 +26,41 @@ TARGETS = {
     "attention": "1x in prefill, and over 1x in decode",
     "experts": "over 1x up to 64 tokens, and 80% of a copy at decode sizes",
     "linear": "2.5x at one token, and 0.7x at 2,048",
+    "delta_rule": "none is set",
 }
 
 
-class Bench:
-    def __init__(self, case: Case) -> None:
-        self.case = case
-        self.originals = [each.clone() for each in case.overwritten]
+def our_timers(case: Case, timed: bool) -> dict[str, Measure]:
+    """Check the variants that the operator selects, and then each alternative, and prepare to time them."""
 
-    def restore(self) -> None:
-        for tensor, original in zip(self.case.overwritten, self.originals, strict=True):
-            tensor.copy_(original)
+    def require(label: str, fault: str | None) -> None:
+        assert not fault, f"{case.name} is wrong with {label}: it has {fault}."
 
-    def check(self, label: str, result: torch.Tensor) -> None:
-        error = min(references.relative_error(result, each) for each in self.case.expected)
-        if not error < 0.005:
-            raise AssertionError(f"{self.case.name} is wrong with {label}: its relative error is {error:.3g}.")
-        result.fill_(torch.nan)  # the next variant may be given the same memory
-        self.restore()
-
-    def our_timers(self, timed: bool) -> dict[str, Callable[[], float]]:
-        """Of the variants that the operator selects, and then of each alternative."""
-        ways = {"selected": contextlib.nullcontext()}
-        ways |= {variants.describe(each): variants.forcing(each) for each in variants.alternatives(self.case.ours)}
-        self.restore()
-        timers = {}
-        for label, way in ways.items():
-            with way:
-                self.check(label, self.case.ours())
-                if timed:
-                    slow_launches = counters.value("python_launches")
-                    timers[label], result = self.timer(self.case.ours)
-                    assert counters.value("python_launches") == slow_launches, "the C launcher declined"
-                    timers[label]()
-                    self.check(f"{label}, replayed", result)
-        return timers
-
-    def peer_timers(self) -> dict[str, Callable[[], float]]:
-        timers = {}
-        for name, peer in self.case.peers.items():
-            try:
-                peer()
-            except RuntimeError as error:  # torch has no such kernel for this GPU or this shape
-                print(f"SKIPPED {name} for {self.case.name}: {str(error).splitlines()[0]}", flush=True)
-            else:
-                timers[name], _ = self.timer(peer)
-        return timers
-
-    def timer(self, work: Callable[[], object]) -> tuple[Callable[[], float], object]:
-        """What gives the microseconds of one run, and where that leaves its result."""
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            result = work()
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-
-        def measure(keep_alive: object = (work, result)) -> float:
-            self.restore()
-            # A read leaves no dirty lines to write back, and keeps the GPU busy while the host queues the rest.
-            larger_than_l2().sum()
-            start.record()
-            graph.replay()
-            end.record()
-            end.synchronize()
-            return 1000 * start.elapsed_time(end)
-
-        return measure, result
-
-    def run(self) -> None:
-        ours, peers = self.our_timers(timed=True), self.peer_timers()
-        timers = ours | peers
-        if self.case.least_bytes:
-            arrays = [torch.randn(self.case.least_bytes // 4, device="cuda").half() for _ in range(2)]
-            timers["copy"], _ = self.timer(functools.partial(torch.Tensor.copy_, *arrays))
-        times = harness.interleaved(timers, ROUNDS)
-        fastest = min(peers, key=times.get, default=None)
-        for label in ours:
-            against = f"{times[fastest] / times[label]:.2f}x {fastest}" if fastest else ""
-            share = f"{100 * times['copy'] / times[label]:.0f}%" if "copy" in times else ""
-            harness.row([self.case.name, label, f"{times[label]:.1f}", against, share])
+    ways = {"selected": contextlib.nullcontext()}
+    ways |= {variants.describe(each): variants.forcing(each) for each in variants.alternatives(case.call)}
+    timers = {}
+    for label, way in ways.items():
+        with way:
+            require(label, case.fault_of(case.call))
+            if timed:
+                slow_launches = counters.value("python_launches")
+                timers[label], latest_fault = case.measure(case.call)
+                timers[label]()
+                assert counters.value("python_launches") == slow_launches, "the C launcher declined"
+                require(f"{label}, replayed", latest_fault())
+    return timers
 
 
-@functools.cache
-def larger_than_l2() -> torch.Tensor:
-    return torch.ones(torch.cuda.get_device_properties().L2_cache_size, device="cuda")
+def run(case: Case, rivals: Callable[..., Rivals], rounds: int) -> None:
+    ours, baselines = our_timers(case, timed=True), case.baselines(rivals)
+    for name, why in case.lacking.items():
+        print(f"SKIPPED {name} for {case.name}: {why}", flush=True)
+    times = harness.interleaved(ours | baselines, rounds)
+    fastest = min(baselines.keys() - {COPY}, key=times.get, default=None)
+    for label in ours:
+        against = f"{times[fastest] / times[label]:.2f}x {fastest}" if fastest else ""
+        share = f"{100 * times[COPY] / times[label]:.0f}%" if COPY in times else ""
+        harness.row([case.name, label, f"{times[label]:.1f}", against, share])
 
 
 def main() -> None:
@@ -113,22 +68,27 @@ def main() -> None:
     parser.add_argument("parts", nargs="+", choices=list(TARGETS))
     parser.add_argument("--small", action="store_true", help="tiny sizes, for an emulator or a sanitizer")
     parser.add_argument("--check", action="store_true", help="time nothing; this also works with JITCACHE_EMULATE")
+    parser.add_argument("--without", metavar="SIZE", help="leave out the cases that have this, such as FP8")
     options, failed = parser.parse_args(), False
-    torch.manual_seed(0)
-    for part in options.parts:
-        if not options.check:
-            harness.header([f"Target: {TARGETS[part]}", "Variant", "µs", "Speed against torch", "Of a copy's speed"])
-        for make in cases.of(part, options.small):
-            try:
-                bench = Bench(make())
-                if options.check:
-                    bench.our_timers(timed=False)
-                    print(f"PASSED {bench.case.name}", flush=True)
-                else:
-                    bench.run()
-            except Exception:
-                traceback.print_exc()
-                failed = True
+    with opened(devices.host().device()) as bench:
+        for part in options.parts:
+            if not options.check:
+                harness.header(
+                    [f"Target: {TARGETS[part]}", "Variant", "µs", "Speed against torch", "Of a copy's speed"]
+                )
+            for rivals, *sizes in cases.PARTS[part](options.small):
+                if options.without in map(str, sizes):
+                    continue
+                try:
+                    case = Case(bench, rivals.__name__, "float16", sizes, precise="float64")
+                    if options.check:
+                        our_timers(case, timed=False)
+                        print(f"PASSED {case.name}", flush=True)
+                    else:
+                        run(case, rivals, 1 if options.small else ROUNDS)
+                except Exception:
+                    traceback.print_exc()
+                    failed = True
     sys.exit(failed)
 
 

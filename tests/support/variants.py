@@ -10,7 +10,7 @@ from jitcache.ops.framework import plan
 from jitcache.ops.framework.variants import Trait, Variant, select
 
 # The traits that make a variant faster, as opposed to right.
-PREFERENCES = {Trait.DECODE, Trait.UP_TO_16_TOKENS, Trait.UP_TO_32_TOKENS, Trait.MANY_TOKENS}
+PREFERENCES = set(Trait) - {Trait.ALIGNED, Trait.UP_TO_128_EXPERTS}
 
 
 @contextlib.contextmanager
