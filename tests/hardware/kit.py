@@ -1,14 +1,18 @@
 """Pack dist/jitcache-gpu-kit.tar.gz: this checkout, and what a machine with no network could not fetch or build."""
 
 import argparse
+import io
 import shutil
 import subprocess
 import sys
 import tarfile
+import zlib
 from pathlib import Path
 
 import jitcache
 from hardware.parts import CARRIED, DECOMPRESSORS, ROOT
+from jitcache import ops
+from jitcache.cache.entry import KERNEL, Key, unpack
 from jitcache.compiler import discovery
 from jitcache.compiler.target import Target
 
@@ -32,6 +36,12 @@ def fetch() -> None:
     subprocess.run([sys.executable, "-c", save], cwd=ROOT / "tests", check=True)
 
 
+def every_setting() -> dict[str, list[object]]:
+    """All values of the operators' settings, and not only the usual ones, since the frozen tests try them all."""
+    axes = [axis for name in ops.__all__ for axis in getattr(ops, name).axes.items() if axis[0] != "dtype"]
+    return {name: list(axis.values) for name, axis in axes}
+
+
 def prebuild(sms: list[int]) -> None:
     """A cache for each SM, from NVRTC 12.9: torch's own NVRTC 13 cannot build for Pascal."""
     library = next(each.library for each in discovery.discover().toolchains if each.release == (12, 9))
@@ -40,22 +50,32 @@ def prebuild(sms: list[int]) -> None:
             shutil.rmtree(folder)
     for sm in sms:
         jitcache.configure(nvrtc=library, dir=CARRIED / f"sm_{sm}", local_dir="off")
-        wanted = {
-            each.key for each in jitcache.warmup(arch=sm, float32_weight=[False, True], float32_cache=[False, True])
-        }
+        wanted = {each.key for each in jitcache.warmup(arch=sm, **every_setting())}
         for path in (CARRIED / f"sm_{sm}").rglob("*.entry"):
             if path.stem not in wanted:  # built from an earlier state of the checkout
                 path.unlink()
         print(f"sm_{sm}: {len(wanted)} kernels", flush=True)
 
 
-def pack(archive: Path) -> None:
+def only_ptx(path: Path) -> bytes:
+    """An older SM's entry without its cubin and its sources, which are two thirds of it and of no use on that GPU."""
+    entry = unpack(path.read_bytes(), Key.parse(path.stem, KERNEL))
+    return entry._replace(blobs=(b"", entry.blobs[1], zlib.compress(b"[]"))).pack()
+
+
+def pack(archive: Path, own: int) -> None:
     listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     names = subprocess.run(listing, cwd=ROOT, capture_output=True, text=True, check=True).stdout.split("\0")[:-1]
     archive.parent.mkdir(exist_ok=True)
     with tarfile.open(archive, "w:gz") as tar:
-        for path in filter(Path.exists, [*(ROOT / name for name in names), CARRIED]):
-            tar.add(path, NAME / path.relative_to(ROOT))
+        for path in filter(Path.exists, [*(ROOT / name for name in names), *sorted(CARRIED.rglob("*"))]):
+            name = NAME / path.relative_to(ROOT)
+            if path.suffix == ".entry" and path.is_relative_to(CARRIED) and f"sm_{own}" not in path.parts:
+                member, data = tar.gettarinfo(path, name), only_ptx(path)
+                member.size = len(data)
+                tar.addfile(member, io.BytesIO(data))
+            else:
+                tar.add(path, name, recursive=False)
 
 
 def main() -> None:
@@ -64,7 +84,7 @@ def main() -> None:
     own = Target.parse(parser.parse_args().arch).sm
     fetch()
     prebuild([*(sm for sm in OLDER_SMS if sm < own), own])
-    pack(archive := ROOT / "dist" / f"{NAME}.tar.gz")
+    pack(archive := ROOT / "dist" / f"{NAME}.tar.gz", own)
     size = archive.stat().st_size
     print(f"Wrote {archive.relative_to(ROOT)}, {size / 1e6:.1f} MB")
     if size > MAX_BYTES:

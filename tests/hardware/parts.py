@@ -14,8 +14,9 @@ DECOMPRESSORS = ("zstandard", "lz4")
 REHEARSAL = bool(os.environ.get("REHEARSAL"))
 
 _CORES = len(os.sched_getaffinity(0))
-_KERNEL_PARTS = ("elementwise", "attention", "experts", "linear")
-_KERNEL_TESTS = [f"tests/ops/test_{name}.py" for name in ("norm", "router", *_KERNEL_PARTS)]
+_KERNEL_PARTS = ("elementwise", "attention", "experts", "linear", "delta_rule")
+_TESTED = (*_KERNEL_PARTS, "norm", "router", "kv_cache", "weights", "quantized_experts")
+_KERNEL_TESTS = [f"tests/ops/test_{name}.py" for name in _TESTED]
 _TUNING = "tests/tuning"
 _MAIN_JOB = "tests/gpu/test_main_job.py"
 _PTX = "tests/gpu/test_ptx.py"
@@ -82,4 +83,5 @@ def all_parts(site: Path) -> dict[str, Part]:
         "older": Part([_pytest("--prebuilt=older", *prebuilt)]),
         "launch": Part([_python("bench/launch.py", "--real")], ("install", "main")),
         **{name: Part([_python("bench/operators.py", name, *sizes)], ("install", "main")) for name in _KERNEL_PARTS},
+        "tune": Part([_python("-m", "hardware.tune", *sizes)], ("install", "main")),
     }
