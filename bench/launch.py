@@ -31,14 +31,36 @@ SOURCE = """
 extern "C" __global__ void axpy(float* out, const float* x, const float* y, float a, int n) {
   if (threadIdx.x < n) out[threadIdx.x] = a * x[threadIdx.x] + y[threadIdx.x];
 }"""
+# The same sum, through a struct of 30 fields such as Mamba's kernels take, and through torch's accessors.
+WITH_STRUCT = """
+struct Params {
+  void *out, *x, *y, *z, *weight, *bias, *state, *indices;
+  long long out_batch, out_row, x_batch, x_row, y_batch, y_row, z_batch, z_row, weight_row, state_batch, state_row;
+  int batch, dim, n, width, groups, chunks;
+  float a, epsilon;
+  bool causal, silu, has_bias;
+};
+__global__ void axpy(Params p) {
+  const int i = threadIdx.x;
+  if (i < p.n) ((float*)p.out)[i] = p.a * ((float*)p.x)[i] + ((float*)p.y)[i];
+}"""
+WITH_ACCESSORS = """
+#include <torch/extension.h>
+using Matrix = torch::PackedTensorAccessor32<float, 2, torch::RestrictPtrTraits>;
+__global__ void axpy(Matrix out, const Matrix x, const Matrix y, float a) {
+  if (threadIdx.x < out.size(1)) out[0][threadIdx.x] = a * x[0][threadIdx.x] + y[0][threadIdx.x];
+}"""
 
 TORCH, TRITON = "torch's rms_norm", "Triton JITFunction"
 RMSNORM, NEW_SHAPE = 'get("rmsnorm")(x, w)', "the same, on a new shape"
+STRUCT, ACCESSORS = "kernel, a struct of 30 fields", "kernel, three accessors"
 TARGETS = [
     (RMSNORM, TORCH, 1),
     (NEW_SHAPE, TORCH, 12),
     *((f"kernel, {each}", TORCH, 0.5) for each in ("tensors", "addresses", "NumPy scalars")),
     ("kernel, CuPy arrays", "CuPy RawKernel", 0.75),
+    (STRUCT, TORCH, 1),
+    (ACCESSORS, TORCH, 1),
 ]
 
 
@@ -46,6 +68,17 @@ TARGETS = [
 def axpy(out, x, y, a, n, BLOCK: tl.constexpr):
     i = tl.arange(0, BLOCK)
     tl.store(out + i, a * tl.load(x + i, i < n) + tl.load(y + i, i < n), i < n)
+
+
+def params(out: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> dict[str, object]:
+    """A new dict for each launch, with eight tensors."""
+    return {
+        "out": out, "x": x, "y": y, "z": x, "weight": y, "bias": x, "state": y, "indices": x,
+        "out_batch": 1, "out_row": 2, "x_batch": 3, "x_row": 4, "y_batch": 5, "y_row": 6, "z_batch": 7, "z_row": 8,
+        "weight_row": 9, "state_batch": 10, "state_row": 11,
+        "batch": 1, "dim": 1, "n": SIZE, "width": 4, "groups": 1, "chunks": 1,
+        "a": FACTOR, "epsilon": 1e-6, "causal": True, "silu": False, "has_bias": True,
+    }  # fmt: skip
 
 
 class Paths:
@@ -62,7 +95,8 @@ class Paths:
         factor, size = np.float32(FACTOR), np.int32(SIZE)
         # One row, whose stride has never been seen before, so that every call does the same work on the device.
         novel = iter([x.as_strided((1, SIZE), (SIZE + 4 * step, 1)) for step in range(1, new_shapes + 1)])
-        row = x[None]
+        out_row, row, y_row = (each[None] for each in self.tensors)
+        with_struct, with_accessors = jitcache.from_source(WITH_STRUCT), jitcache.from_source(WITH_ACCESSORS)
         self.launches: dict[str, Callable[[], object]] = {
             TORCH: lambda: functional.rms_norm(row, (SIZE,), y, 1e-6),
             RMSNORM: lambda: jitcache.get("rmsnorm")(row, y),
@@ -71,6 +105,8 @@ class Paths:
             "kernel, addresses": lambda: kernel[1, SIZE](pointer(at_out), pointer(at_x), pointer(at_y), FACTOR, SIZE),
             "kernel, NumPy scalars": lambda: kernel[1, SIZE](out, x, y, factor, size),
             "kernel, CuPy arrays": lambda: kernel[1, SIZE](c_out, c_x, c_y, FACTOR, SIZE),
+            STRUCT: lambda: with_struct[1, SIZE](params(out, x, y)),
+            ACCESSORS: lambda: with_accessors[1, SIZE](out_row, row, y_row, FACTOR),
             "CuPy RawKernel": lambda: raw((1,), (SIZE,), (c_out, c_x, c_y, factor, size)),
             TRITON: lambda: axpy[(1,)](out, x, y, FACTOR, SIZE, BLOCK=SIZE),
         }
@@ -86,13 +122,23 @@ class Paths:
                 torch.testing.assert_close(result[0] if is_norm else out, right)
             elif name != TORCH:  # whose launches go to the runtime, and not to the driver
                 state = standin.state()
-                state.expect(8, 8, 8, *[] if is_norm else [4, 4])
+                state.expect(*map(len, self.expected(name, out)))
                 ctypes.memset(state.arguments, 0, ctypes.sizeof(state.arguments))
                 result = self.launches[name]()
-                expected = [struct.pack("<Q", each.data_ptr()) for each in (result if is_norm else out, x, y)]
-                expected += [] if is_norm else [struct.pack("<f", FACTOR), struct.pack("<i", SIZE)]
+                expected = self.expected(name, result if is_norm else out)
                 assert state.delivered() == expected, f"{name} did not deliver its arguments"
                 state.expect()
+
+    def expected(self, name: str, out: torch.Tensor) -> list[bytes]:
+        """The arguments that the driver must get, or the first of them for an operator."""
+        _, x, y = self.tensors
+        if name == STRUCT:
+            values = [each.data_ptr() if torch.is_tensor(each) else each for each in params(out, x, y).values()]
+            return [struct.pack("@8P11q6i2f3?0P", *values)]
+        addresses, factor = [struct.pack("<Q", each.data_ptr()) for each in (out, x, y)], struct.pack("<f", FACTOR)
+        if name == ACCESSORS:
+            return [*(each + struct.pack("<4i", 1, SIZE, SIZE, 1) for each in addresses), factor]
+        return addresses if name in (RMSNORM, NEW_SHAPE) else [*addresses, factor, struct.pack("<i", SIZE)]
 
     def microseconds(self, name: str, count: int) -> float:
         launch = self.launches[name]

@@ -27,7 +27,7 @@ class State(ctypes.Structure):
         ("waits", ctypes.c_uint),
         ("launches", ctypes.c_long),
         ("stream", ctypes.c_size_t),
-        ("arguments", ctypes.c_ubyte * 128 * 16),
+        ("arguments", ctypes.c_ubyte * 256 * 16),
     )
 
     def expect(self, *sizes: int) -> None:

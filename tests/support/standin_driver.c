@@ -8,7 +8,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { kMaxArguments = 16, kMaxArgumentBytes = 128 };
+enum { kMaxArguments = 16, kMaxArgumentBytes = 256 };
 
 // Mirrored by standin.py.
 struct {

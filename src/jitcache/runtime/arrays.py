@@ -113,10 +113,12 @@ def leaves(values: Iterable[Any]) -> Iterator[Any]:
 def arrays_in(values: Iterable[object]) -> list[Array]:
     """The arrays among described values."""
     found = []
-    for value in leaves(values):
+    for value in values:
         target = value.target if type(value) is Pointer else value
         if type(target) is Array:
             found.append(target)
+        elif type(value) in CONTAINERS:
+            found += arrays_in(leaves([value]))
     return found
 
 
