@@ -11,7 +11,7 @@ from support.devices import on
 import jitcache
 from jitcache.artifacts.artifact import entry_of, structs_of, validate
 from jitcache.cache.entry import DamagedError
-from jitcache.compiler import nvrtc, pool
+from jitcache.compiler import dataflow, nvrtc, pool
 from jitcache.errors import ArgumentError, CompileError
 
 TYPES = """
@@ -97,9 +97,10 @@ def test_asking_for_a_layout_does_not_change_the_code_of_later_compiles():
     assert artifact_of(text + "first").cubin == artifact_of(text + "second").cubin
 
 
-def test_debugging_macros_do_not_change_a_layout():
+@pytest.mark.parametrize("options", ["", "--dopt=on"])
+def test_debugging_macros_and_options_do_not_change_a_layout(options):
     text = "struct P {\n#ifdef __CUDACC_DEBUG__\nint b, a;\n#else\nint a, b;\n#endif\n}; __global__ void k(P p) {}"
-    assert [each.name for each in structs_of(artifact_of(text)).layouts[0].fields] == ["a", "b"]
+    assert [each.name for each in structs_of(artifact_of(text, options=options)).layouts[0].fields] == ["a", "b"]
 
 
 @pytest.mark.parametrize(
@@ -126,6 +127,18 @@ def test_a_pointer_is_read_only_if_no_write_can_reach_it(body, read_only, qualif
         __global__ void k({qualifier} P p) {{ [[maybe_unused]] int i = threadIdx.x; {body} }}"""
     (offsets,) = structs_of(artifact_of(text)).read_only
     assert [name for at, name in enumerate(("a", "b", "out")) if 8 * at in offsets] == read_only.split()
+
+
+def test_a_pointer_is_followed_through_a_register_that_points_into_the_struct():
+    ptx = """.visible .entry k(.param .align 8 .b8 k_param_0[24])
+{
+    mov.b64 %rd1, k_param_0; add.s64 %rd2, %rd1, 16;
+    ld.param.u64 %rd3, [%rd2+-8]; ld.param.u64 %rd4, [%rd2];
+    ld.global.f32 %f1, [%rd4]; st.global.f32 [%rd3], %f1;
+    MORE
+}"""
+    assert dataflow.never_written(ptx.replace("MORE", ""), "k", [[0, 8, 16]]) == [[0, 16]]
+    assert dataflow.never_written(ptx.replace("MORE", "add.s64 %rd2, %rd2, 8;"), "k", [[0, 8, 16]]) == [[]]
 
 
 @pytest.mark.parametrize(("column", "value"), [(8, 12), (8, -4), (4, 64), (1, "float128"), (9, 2), (5, 0), (8, "0")])

@@ -37,6 +37,7 @@ class Program(NamedTuple):
     cubin: bytes
     ptx: bytes
     lowered: list[str]  # the mangled name of each name expression
+    declared: list[str]  # the lines for the names that the source takes for granted
 
 
 class _Debugging(NamedTuple):
@@ -56,9 +57,15 @@ class _Debugging(NamedTuple):
         return str(self.toolchain)
 
 
-def compile_program(source: Source, choice: Choice, subject: str, prelude: str, expressions: Sequence[str]) -> Program:
-    """Compile `prelude` and then the source, instantiating what the name expressions name."""
-    reply, messages = _ask_until_declared(source, choice, subject, prelude, [], expressions)
+def compile_program(
+    source: Source, choice: Choice, subject: str, prelude: str, expressions: Sequence[str], declared: Sequence[str] = ()
+) -> Program:
+    """Compile `prelude` and then the source, instantiating what the name expressions name.
+
+    `declared` is that of an earlier `Program` of this source. It saves the failed compiles that found it out.
+    """
+    declared = list(declared)
+    reply, messages = _ask_until_declared(source, choice, subject, prelude, declared, expressions)
     if found := _unhashed_include(messages, source):
         why = f"{found[0]}: a macro names {found[1]}, which was not hashed. Name the file in the #include itself."
         raise CompileError(printable(f"{choice.toolchain} cannot compile {subject}:\n{indented(why)}"))
@@ -71,7 +78,7 @@ def compile_program(source: Source, choice: Choice, subject: str, prelude: str, 
         log.info(f"{choice.toolchain} on {subject}:\n{indented(messages)}")
         for warning in diagnostics.users_warnings(messages, source)[:_MAX_WARNINGS]:
             log.warn_once(warning, warning)
-    return Program(reply["cubin"], reply["ptx"], reply["lowered"])
+    return Program(reply["cubin"], reply["ptx"], reply["lowered"], declared)
 
 
 def log_of_failure(source: Source, choice: Choice, subject: str, declared: list[str]) -> str | None:

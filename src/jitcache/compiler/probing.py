@@ -28,6 +28,7 @@ class Compiled(NamedTuple):
     kernels: dict[str, CompiledKernel]  # by entry
     variables: dict[str, Variable]
     variable_layouts: dict[str, Layout]
+    declared: list[str]  # as a `Program`'s
 
 
 def compile_source(source: Source, choice: Choice, subject: str) -> Compiled:
@@ -50,7 +51,7 @@ def _with_layouts(compiled: Compiled, source: Source, choice: Choice, subject: s
 
     subjects = [reflection.Subject.of_kernel(name, each.signature) for name, each in kernels.items()]
     subjects += [reflection.Subject.of_variable(name, each.size) for name, each in variables.items()]
-    found = iter(reflection.layouts(source, choice, subject, subjects))
+    found = iter(reflection.layouts(source, choice, subject, subjects, compiled.declared))
     ptx = compiled.ptx.decode(errors="replace")
     for name, kernel in kernels.items():
         layouts = [_as_declared(*each) for each in zip(next(found), kernel.signature, strict=True)]
@@ -84,7 +85,7 @@ def _compile(
     source = source._replace(unit=source.unit._replace(text=source.unit.text + epilogue))
     expressions = [each for function in functions for each in (function, signature.expression(function))]
     expressions += [each for name in variables for each in (f"&{name}", signature.variable_expression(name))]
-    cubin, ptx, lowered = nvrtc.compile_program(source, choice, subject, signature.PRELUDE, expressions)
+    cubin, ptx, lowered, implicit = nvrtc.compile_program(source, choice, subject, signature.PRELUDE, expressions)
     probed = list(zip(lowered[::2], lowered[1::2], strict=True))
     declared = nvrtc.declared_kernels(source)
     kernels = {}
@@ -92,7 +93,7 @@ def _compile(
         names = [each.parameters for each in declared if _function_name(each.name) == _function_name(entry)]
         kernels[entry] = CompiledKernel(symbol, signature.decode(probe, names))
     described = [signature.decode_variable(*each) for each in probed[len(entries) :]]
-    return Compiled(cubin, ptx, kernels, dict(zip(variables, described, strict=True)), {})
+    return Compiled(cubin, ptx, kernels, dict(zip(variables, described, strict=True)), {}, implicit)
 
 
 def _function_name(entry: str) -> str:

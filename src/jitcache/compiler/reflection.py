@@ -36,7 +36,6 @@ _ENCODINGS = {2: "bool", 4: "float{}", 5: "int{}", 6: "int{}", 7: "uint{}", 8: "
 _BASE_PREFIX = "__b_"  # older compilers give a base class as a member
 _SUBOBJECT_PREFIX = "__SO__"  # before the mangled name of a base class without its padding
 _PADDING_PREFIXES = ("__nv_no_debug", "__dummy")
-_LARGEST_NUMBER = 16  # bytes: a class of at most this size may be a scalar or a complex number
 _LONGEST_TYPE = 100
 _VOID = Die(Tag.UNSPECIFIED, {Attribute.NAME: "void"}, [])
 
@@ -57,13 +56,16 @@ class Subject(NamedTuple):
         return cls(f"jc_probe::jc_list<decltype({name})>", [size])
 
 
-def layouts(source: Source, choice: Choice, label: str, subjects: Sequence[Subject]) -> list[list[Layout | None]]:
+def layouts(
+    source: Source, choice: Choice, label: str, subjects: Sequence[Subject], declared: Sequence[str]
+) -> list[list[Layout | None]]:
     """Return a layout for each wanted type of each subject. Raises CompileError, or ValueError for unreadable DWARF."""
 
     def compile_for(expressions: list[str]) -> nvrtc.Program:
-        debugged = source._replace(options=(*source.options, "-G", "-w"))
+        options = [each for each in source.options if not re.match("--?dopt", each)]  # it would drop the types
+        debugged = source._replace(options=(*options, "-G", "-w"))
         prelude = signature.PRELUDE + _PRELUDE
-        return nvrtc.compile_program(debugged, choice._replace(ptx_only=True), label, prelude, expressions)
+        return nvrtc.compile_program(debugged, choice._replace(ptx_only=True), label, prelude, expressions, declared)
 
     program = compile_for([f"&jc_probe::jc_layout<{index}, {each.types}>" for index, each in enumerate(subjects)])
     try:
@@ -124,18 +126,18 @@ class _Reader:
                 layout = Layout(whole, base + suffix, length=length, fields=(layout,) if length else ())
             return layout
         size = 8 if die.tag in _POINTERS else die.attributes.get(Attribute.BYTE_SIZE, 0)
-        fields = tuple(self._fields(die, path)) if die.tag in _CLASSES else ()
+        fields = tuple(self._fields_of(die, path)) if die.tag in _CLASSES else ()
         if die.tag in _CLASSES and not any(each.parameter.size for each in fields):
             return Layout(_opaque(name, 0), self._spelling(die))
         parameter = self._fundamental(die)
-        if not parameter and not is_root and size <= _LARGEST_NUMBER:
+        if not parameter and not is_root and (die.tag not in _CLASSES or _may_be_a_number(size, fields)):
             if path:
                 self.questions.setdefault(id(die), path)
             parameter = self.answers.get(id(die))
         parameter = parameter._replace(name=name) if parameter and parameter.size == size else _opaque(name, size)
         return Layout(parameter, self._spelling(die), fields=fields if parameter.is_struct else ())
 
-    def _fields(self, die: Die, path: str | None) -> Iterator[Layout]:
+    def _fields_of(self, die: Die, path: str | None) -> Iterator[Layout]:
         members = list(self._members(die))
         for member in members:
             namesakes = (each for each in members if each.name == member.name and each is not member)
@@ -192,6 +194,14 @@ class _Reader:
         """The type that a DIE names, and then each type behind its typedefs and qualifiers."""
         named = self._dies[die.attributes[Attribute.TYPE]] if Attribute.TYPE in die.attributes else _VOID
         return [named, *self._chain(named)] if named.tag in _ALIASES else [named]
+
+
+def _may_be_a_number(size: int, fields: Sequence[Layout]) -> bool:
+    """Whether a class could be a narrow float such as `__half`, or a complex number."""
+    parts = fields[0].fields if len(fields) == 1 and fields[0].fields else fields  # it may wrap an array or a vector
+    return size <= 2 or (
+        size <= 16 and all("float" in each.parameter.kind or each.parameter.size == 2 for each in parts)
+    )
 
 
 def _opaque(name: str, size: int) -> Parameter:
