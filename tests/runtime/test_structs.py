@@ -8,7 +8,7 @@ import types
 import numpy as np
 import pytest
 import torch
-from support import spy
+from support import ROOT, spy
 from support.devices import STANDIN, emulate, on
 from support.launchers import twice
 
@@ -293,3 +293,20 @@ def test_an_entry_without_layouts_takes_bytes_and_then_learns_its_fields(tmp_pat
     given = params(types.SimpleNamespace(put=lambda tensor: tensor))
     twice(lambda: kernel[1, 32](given))
     replayed(tmp_path, launch_on_the_cpu, tmp_path / "cache")
+
+
+def test_the_manuals_examples_run(emulator, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/kernels.md").read_text())
+    chosen = [each for each in blocks if re.search(r"import jitcache|from_source\(|source=", each)]
+    exec("\n".join(chosen).replace('"cuda"', '"cpu"'), names := {})
+    assert len(chosen) == 4
+    assert names["out"].tolist() == [1, 2, 4, 6, 8, 9, 9, 9, 0, 1, 2, 3, *range(24, 2000, 2)]
+
+
+@on(STANDIN)
+def test_a_std_array_and_an_empty_struct_take_their_literals(device):
+    kernel = jitcache.from_source("#include <array>\nstruct Tag {}; __global__ void k(std::array<short, 2> a, Tag) {}")
+    with spy.launches(run=False) as seen:
+        twice(lambda: kernel[1, 1]([1, 2], {}))
+    assert {tuple(each.arguments) for each in seen} == {(b"\1\0\2\0", b"\0")}

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from jitcache import dtypes, tracing
 from jitcache.compiler.layout import Layout, element_dtype
+from jitcache.compiler.signature import Parameter
 from jitcache.runtime import arguments, arrays, streams
 from jitcache.runtime.arrays import Array, Pointer
 from jitcache.runtime.config import Launch, LaunchConfig
@@ -171,13 +172,15 @@ def _record_and_names(function: Function, has_layouts: bool) -> tuple[bytes, lis
     layouts, names = function.packer.layouts(), []
     for index, layout in enumerate(layouts):
         names.append(sys.intern(layout.name))
-        records.append(_parameter_record(layout, names[-1], len(layouts) - index))
+        # A layout gives an empty struct no size, but as an argument it has a byte.
+        parameter = function.signature[index] if index < len(function.signature) else layout.parameter
+        records.append(_parameter_record(parameter, layout, names[-1], len(layouts) - index))
         layouts += layout.fields
     return b"".join(records), names
 
 
-def _parameter_record(layout: Layout, name: str, to_fields: int) -> bytes:
-    parameter, form = layout.parameter, layout.form
+def _parameter_record(parameter: Parameter, layout: Layout, name: str, to_fields: int) -> bytes:
+    form = layout.form
     kind, dtype_bits, least, most = arguments.kind_of(parameter), 2**64 - 1, 0, 0
     if kind == "pointer" and (accepted := arguments.accepted_dtypes(parameter)):
         dtype_bits = sum(map(_dtype_bit, accepted))

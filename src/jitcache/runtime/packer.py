@@ -83,7 +83,7 @@ class Packer:
         """Return a layout for each parameter, at its offset in the buffer."""
         known = self.structs.layouts if self.structs else [None] * len(self._signature)
         return [
-            (layout._replace(parameter=parameter) if layout else Layout(parameter, parameter.type))._replace(offset=at)
+            (layout or Layout(parameter, parameter.type))._replace(offset=at)
             for parameter, layout, at in zip(self._signature, known, self.offsets, strict=True)
         ]
 
