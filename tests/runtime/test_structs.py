@@ -8,7 +8,7 @@ import types
 import numpy as np
 import pytest
 import torch
-from support import ROOT, spy
+from support import ROOT, pinned_nvrtc, spy
 from support.devices import STANDIN, emulate, on
 from support.launchers import twice
 
@@ -245,6 +245,20 @@ def test_a_modules_variable_takes_a_dict(device):
         ArgumentError, match=r"the field \[1\] \(Line\) of the variable lines .* lacks the field offset"
     ):
         module.write("lines", [{...: 0}, {"slope": (1, 2)}])
+
+
+def test_a_struct_whose_code_and_sizeof_disagree_takes_no_dict(emulator):
+    jitcache.configure(nvrtc=pinned_nvrtc("12.8"))
+    kernel = jitcache.from_source("""
+        struct Empty {};
+        struct Inner : Empty { int a[3]; size_t b; };
+        struct Built { int c; __device__ Built() {} };
+        struct Base { float d; alignas(16) Inner inner; Built built; unsigned short e : 8; };
+        struct Other {};
+        struct P : Base, Other { unsigned char f; __device__ P() {} };
+        __global__ void k(P p, int* out) { *out = p.f; }""")
+    with pytest.raises(ArgumentError, match="did not describe its fields"):
+        kernel[1, 1]({...: 0}, None)
 
 
 def replayed(tmp_path, work, warm_in):

@@ -55,6 +55,13 @@ def _with_layouts(compiled: Compiled, source: Source, choice: Choice, subject: s
     ptx = compiled.ptx.decode(errors="replace")
     for name, kernel in kernels.items():
         layouts = [_as_declared(*each) for each in zip(next(found), kernel.signature, strict=True)]
+        for index, size in symbols.struct_sizes(ptx, kernel.symbol).items():
+            if (layout := layouts[index]) and size != (declared := kernel.signature[index].size):
+                log.warning(
+                    f"{name} cannot take {layout.type} as a dict: its sizeof is {declared}, but {choice.toolchain} "
+                    f"gives it {size} bytes in the code. #pragma pack or alignas on a member can do that."
+                )
+                layouts[index] = None
         pointers = [[at for at, one in each.pointers() if not one.const] if each else [] for each in layouts]
         kernels[name] = kernel._replace(layouts=layouts, read_only=dataflow.never_written(ptx, kernel.symbol, pointers))
     of_variables = {name: layout for name, (layout,) in zip(variables, found, strict=True) if layout}

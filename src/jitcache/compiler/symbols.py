@@ -49,6 +49,12 @@ def variable_spaces(ptx: str) -> dict[str, str]:
     return {symbol: space for space, symbol in _VARIABLE.findall(ptx) if demangle(symbol)}
 
 
+def struct_sizes(ptx: str, symbol: str) -> dict[int, int]:
+    """The size that a kernel's code gives each parameter which is a struct, by its index."""
+    found = re.findall(rf"\.b8 {re.escape(symbol)}_param_(\d+)\[(\d+)\]", ptx)
+    return {int(index): int(size) for index, size in found}
+
+
 def has_initialiser(ptx: str, symbol: str) -> bool:
     return re.search(rf" {re.escape(symbol)}(?:\[\d+\])? =", ptx) is not None
 
