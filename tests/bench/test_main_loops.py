@@ -37,15 +37,15 @@ def test_an_inner_loop_of_unknown_length_is_refused_and_not_taken_for_the_main_o
 
 def test_each_main_loop_on_an_a100_is_within_its_limits(lasting_cache):
     printed = finish(start(ROOT / "bench/main_loops.py", 80)).stdout
-    many_tokens, one_token = (re.findall(rf"(?m)^\| (.+?) \| {each} \|", printed) for each in ("sm_80", "A100"))
-    assert many_tokens == one_token == ["attention", "float16 experts", "FP8 experts", "4-bit linear", "FP8 linear"]
+    counted = re.findall(r"(?m)^\| (.+?) \| sm_80 \|", printed)
+    assert counted == ["attention", "float16 experts", "FP8 experts", "4-bit linear", "FP8 linear"]
 
 
 def test_attention_is_counted_over_its_whole_tile_and_a_broken_limit_is_named(lasting_cache):
     code = """
         import main_loops
         from support import loop_counts
-        loop = main_loops.main_loop(main_loops.WORKLOADS["attention"], main_loops.MANY_TOKENS, 80)
+        loop = main_loops.product(main_loops.WORKLOADS["attention"], 80)
         main_loops.ATTENTION_LIMITS[80] = 1
         tile = 16 * loop.params["BlockN"] * main_loops.HEAD_SIZE
         print(json.dumps([loop_counts.flop(loop.turn), tile, main_loops.many_tokens("attention", 80).problems]))

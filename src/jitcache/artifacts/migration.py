@@ -33,6 +33,8 @@ _TILED = {
     "quantized_linear": "quantized_linear",
 }
 _SETTINGS = {"T": "dtype", "D": "head_size", "Fp8": "fp8"}  # the operator's setting behind each parameter
+_FIRST_BITS = {"quantized_linear": 4, "fused_experts": 16}  # of weights other than FP8, before there was a choice
+_UNUSUAL_GROUP = 16  # a warmup builds for every other unless it is told which
 
 
 def earlier_keys(source: Source, chosen: Toolchain | None, takes_any: bool) -> Iterator[tuple[Source, str | None]]:
@@ -87,7 +89,15 @@ def _family_of(template: str, params: Mapping[str, object]) -> Family | None:
     settings = {name: value for param, name in _SETTINGS.items() if isinstance(value := params.get(param), str | int)}
     if template not in _TILED or "dtype" not in settings:
         return None
-    return Family(_TILED[template], frozenset(settings.items()))
+    operator = _TILED[template]
+    if operator in _FIRST_BITS and not settings.get("fp8"):
+        bits = params.get("Bits", _FIRST_BITS[operator])
+        if (operator, bits) == ("quantized_linear", 16):  # `linear` shares its template
+            return Family("linear", frozenset({("dtype", settings["dtype"])}))
+        settings["bits"] = bits if isinstance(bits, int) else 0
+        if params.get("Group") == _UNUSUAL_GROUP:
+            settings["group_multiple"] = _UNUSUAL_GROUP
+    return Family(operator, frozenset(settings.items()))
 
 
 def successor(metadata: Metadata, key: Key) -> Source | Family | None:
