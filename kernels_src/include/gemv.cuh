@@ -8,22 +8,27 @@ namespace jitcache {
 
 constexpr int kGemvColumns = 8;  // the most that one thread sums
 
-// Sum each of Count values over Lanes neighbours, and give lane i the sum of value i * Count / Lanes. At each exchange a
-// lane passes on half of its values, which takes far fewer shuffles than to sum every value in every lane.
-template <int Lanes, int Count>
-__device__ float transposed_sum(const float (&values)[Count]) {
-  if constexpr (Count == 1) {
-    return warp_sum(values[0], Lanes);
+// Sum each of Count values over Lanes neighbours, and call take(index, sum) in one of them. At each exchange a lane passes
+// on half of its values, which takes far fewer shuffles than to sum every value in every lane.
+template <int Lanes, int Count, typename Take>
+__device__ void transposed_sum(const float (&values)[Count], Take take, u32 first = 0, bool takes = true) {
+  const bool is_upper = threadIdx.x & Lanes / 2;
+  if constexpr (Lanes == 1) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      if (takes) take(first + i, values[i]);
+    }
+  } else if constexpr (Count == 1) {
+    const float sum[] = {values[0] + __shfl_xor_sync(kAllLanes, values[0], Lanes / 2)};
+    transposed_sum<Lanes / 2>(sum, take, first, takes && !is_upper);
   } else {
-    static_assert(Count <= Lanes);
-    const bool is_upper = threadIdx.x & Lanes / 2;
     float kept[Count / 2];
 #pragma unroll
     for (int i = 0; i < Count / 2; ++i) {
       const float lower = values[i], upper = values[i + Count / 2];
       kept[i] = (is_upper ? upper : lower) + __shfl_xor_sync(kAllLanes, is_upper ? lower : upper, Lanes / 2);
     }
-    return transposed_sum<Lanes / 2>(kept);
+    transposed_sum<Lanes / 2>(kept, take, first + is_upper * (Count / 2));
   }
 }
 
@@ -88,11 +93,12 @@ __device__ void block_gemv(KRange range, InputRow input_row, WeightRow weight_ro
   }
 
   __shared__ __align__(8) float by_warp[Config::kWarps][M * kBlockN];
-  const float sum = transposed_sum<kLanes>(sums);
-  const u32 own = member * (M * N) / kLanes;
-  if (member * (M * N) % kLanes == 0) by_warp[warp][own / N * kBlockN + team * N + own % N] = sum;
+  transposed_sum<kLanes>(sums, [&](u32 i, float sum) { by_warp[warp][i / N * kBlockN + team * N + i % N] = sum; });
   __syncthreads();
-  if (const u32 i = 2 * threadIdx.x; i < M * kBlockN) {
+#pragma unroll
+  for (int pass = 0; pass < M * kBlockN; pass += 2 * kWarp) {
+    const u32 i = pass + 2 * threadIdx.x;
+    if (warp || i >= M * kBlockN) return;
     float left = 0, right = 0;
 #pragma unroll
     for (int each = 0; each < Config::kWarps; ++each) {

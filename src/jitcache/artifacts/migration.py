@@ -32,7 +32,7 @@ _TILED = {
     "grouped_gemm": "fused_experts",
     "quantized_linear": "quantized_linear",
 }
-_SETTINGS = {"T": "dtype", "D": "head_size", "Fp8": "fp8"}  # the operator's setting behind each parameter
+_SETTINGS = {"T": "dtype", "D": "head_size", "Fp8": "fp8", "Bits": "bits"}  # the setting behind each parameter
 _FIRST_BITS = {"quantized_linear": 4, "fused_experts": 16}  # of weights other than FP8, before there was a choice
 _UNUSUAL_GROUP = 16  # a warmup builds for every other unless it is told which
 
@@ -90,11 +90,10 @@ def _family_of(template: str, params: Mapping[str, object]) -> Family | None:
     if template not in _TILED or "dtype" not in settings:
         return None
     operator = _TILED[template]
-    if operator in _FIRST_BITS and not settings.get("fp8"):
-        bits = params.get("Bits", _FIRST_BITS[operator])
+    if operator in _FIRST_BITS:
+        bits = settings.setdefault("bits", 8 if settings.get("fp8") else _FIRST_BITS[operator])
         if (operator, bits) == ("quantized_linear", 16):  # `linear` shares its template
             return Family("linear", frozenset({("dtype", settings["dtype"])}))
-        settings["bits"] = bits if isinstance(bits, int) else 0
         if params.get("Group") == _UNUSUAL_GROUP:
             settings["group_multiple"] = _UNUSUAL_GROUP
     return Family(operator, frozenset(settings.items()))

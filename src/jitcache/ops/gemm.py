@@ -112,8 +112,7 @@ _FLOAT_TILES = *(_tile(rows, 128, 4) for rows in (16, 24, 32, 48)), LARGE, _tile
 _UNALIGNED = Tile(32, 64, 4, 1, ())
 
 _GEMV_1, _GEMV_2 = _tile(1, 8, 4), _tile(2, 8, 4)
-_GEMV_4 = Tile(4, 8, 4, 1, (Trait.ALIGNED, Trait.UP_TO_8_TOKENS))
-_GEMV_SHORT = Tile(1, 32, 4, 1, (*_GEMV_1.when, Trait.SHORT_ROWS))
+_GEMV_4 = Tile(4, 8, 4, 1, (Trait.ALIGNED, Trait.UP_TO_12_TOKENS))
 _GEMV_NARROW = _tile(1, 4, 1)  # a simulator finds it faster on some GPUs and slower on others, so only tuning picks it
 
 
@@ -130,8 +129,7 @@ class Gemm(NamedTuple):
     ) -> list[Variant]:
         """The flags add variants. For those of the last two, the plan must first launch a kernel on the input."""
         tiles, is_mixed = (SMALL, LARGE, MEDIUM), self.weights.fp8 or self.weights.is_integer
-        found = [self._variant("GEMV of 32 columns", _GEMV_SHORT)] if self.weights.is_integer else []
-        found += [self._variant("GEMV", _GEMV_1), self._variant("GEMV of 4 columns and one warp", _GEMV_NARROW)]
+        found = [*self._gemvs(_GEMV_1), self._variant("GEMV of 4 columns and one warp", _GEMV_NARROW)]
         if deep_pipeline:
             deep = _MIXED_DEEP if is_mixed else [_DEEP]
             found += [self._variant("Hopper's deep pipeline", tile, HOPPER) for tile in deep]
@@ -145,9 +143,15 @@ class Gemm(NamedTuple):
             if prescaled and self.weights.group_multiple == PRESCALED_K:
                 found.append(self._variant("dp2a after scaling the input", _PRESCALED, DP2A))
             found += [self._variant("dp2a", tile, DP2A) for tile in _DP2A_TILES]
-        found.append(self._variant("GEMV", _GEMV_4))
+        found += self._gemvs(_GEMV_4)
         found += [self._variant("CUDA cores", tile) for tile in _FLOAT_TILES]
         return [*found, self._variant("single elements", _UNALIGNED)]
+
+    def _gemvs(self, tile: Tile) -> list[Variant]:
+        """The GEMV with this tile, after its form for the short rows that integers often have."""
+        wide = tile._replace(block_n=4 * tile.block_n, when=(*tile.when, Trait.SHORT_ROWS))
+        short = [self._variant(f"GEMV of {wide.block_n} columns", wide)] if self.weights.is_integer else []
+        return [*short, self._variant("GEMV", tile)]
 
     def _variant(self, label: str, tile: Tile, engine: Feature | None = None) -> Variant:
         stages = 1 if engine in (None, DP2A, F16_MMA) else tile.stages
@@ -238,11 +242,13 @@ def splits(gpu: Gpu, variant: Variant, blocks: int, k: int, most: int) -> int:
     if blocks >= _MOST_SPLIT_WAVES * resident:
         return 1
     # A block's start and its partial sums cost as much as this much of K. Tensor cores get through more meanwhile.
-    fixed = SCALE_BLOCK + (SCALE_BLOCK + 2 * block_m) * bool(variant.params["TensorCores"])
-    busy = min(resident // gpu.multiprocessors, ceil_div(_BUSY_WARPS, warps))  # fewer blocks would take as long
+    has_tensor_cores = bool(variant.params["TensorCores"])
+    fixed = SCALE_BLOCK + (SCALE_BLOCK + 2 * block_m) * has_tensor_cores
+    busy = min(resident // gpu.multiprocessors, ceil_div(_BUSY_WARPS, warps))  # a wave of fewer blocks takes as long
 
     def on_the_busiest_sm(parts: int) -> int:
-        return max(ceil_div(blocks * parts, gpu.multiprocessors), busy) * (k_per_split(k, parts) + fixed)
+        waves = 1 if has_tensor_cores else ceil_div(blocks * parts, resident)  # one block can keep those cores busy
+        return max(ceil_div(blocks * parts, gpu.multiprocessors), busy * waves) * (k_per_split(k, parts) + fixed)
 
     return min(range(1, min(most, _MOST_SPLITS) + 1), key=on_the_busiest_sm)
 

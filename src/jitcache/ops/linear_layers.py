@@ -10,7 +10,7 @@ from jitcache.errors import ArgumentError
 from jitcache.ops import gemm
 from jitcache.ops.framework import rows
 from jitcache.ops.framework.operator import HALVES, Axis, Spec, operator
-from jitcache.ops.framework.plan import Operand, Planner, shape_of
+from jitcache.ops.framework.plan import Gpu, Operand, Planner, shape_of
 from jitcache.ops.framework.rows import ceil_div
 from jitcache.ops.framework.variants import TOKEN_BOUNDS, Candidates, Trait, Variant
 from jitcache.ops.weights import REPACK, QuantizedWeight
@@ -20,9 +20,11 @@ from jitcache.structs import i32, i64
 from jitcache.templates.block import Value
 
 _FEW_TOKENS = 8  # as in the setting of that name
-_LEAST_SPLIT_K = 512  # of K, for each block on tensor cores. CUDA cores take longer over half of it
+_LEAST_SPLIT_K = 512  # for a block on tensor cores to pay for its start and its partial sums
 _LARGE_BLOCKS = 96  # the large tile is used if it gives an H100 this many blocks,
 _LARGE_TOKENS = 512  # or for this many tokens
+_LARGE_GAIN = 1.04  # the padding that it is worth before sm_80
+_GEMV_PRODUCTS = 150_000  # for each SM: what a GEMV gets through in the time of a split GEMM's second launch
 
 
 class LinearLayout(NamedTuple):
@@ -82,17 +84,54 @@ def _check(planner: Planner, layer: _Layer, width: int) -> None:
         planner.array("bias", layer.bias, [input.dtype], (n,))
 
 
+def _timed_guesses(gpu: Gpu, tokens: int, n: int) -> dict[Trait, bool]:
+    """The guesses from sm_80, as timed on Hopper."""
+    large_blocks = ceil_div(tokens, gemm.LARGE.block_m) * ceil_div(n, gemm.LARGE.block_n)
+    many = tokens >= _LARGE_TOKENS or (tokens > gemm.MEDIUM.block_m and large_blocks >= gpu.scaled(_LARGE_BLOCKS))
+    return gemm.token_traits(tokens) | {Trait.MANY_TOKENS: many}
+
+
+def _counted_guesses(planner: Planner, candidates: Candidates, tokens: int, k: int, n: int) -> dict[Trait, bool]:
+    """The guesses before sm_80, where arithmetic sets the pace: a tile should have little padding, and fill every SM."""
+
+    def guesses(share: int, many: bool = False) -> dict[Trait, bool]:
+        return gemm.token_traits(share) | {Trait.MANY_TOKENS: many}
+
+    def padded_rows_and_blocks(traits: dict[Trait, bool]) -> tuple[int, float]:
+        """With K split as far as it goes. A GEMV always has enough blocks."""
+        variant = planner.select(candidates, traits, aligned=True)
+        block_m, block_n = gemm.tile_of(variant)
+        blocks = ceil_div(tokens, block_m) * ceil_div(n, block_n) * max(_most_splits(variant, k), 1)
+        return ceil_div(tokens, block_m) * block_m, math.inf if gemm.is_gemv(variant.params) else blocks
+
+    sms = planner.gpu.multiprocessors
+    share = ceil_div(tokens, ceil_div(tokens, gemm.MEDIUM.block_m))  # so 65 tokens take two tiles of 48 rows
+    padded, blocks = padded_rows_and_blocks(guesses(share))
+    if blocks < math.inf and tokens <= _FEW_TOKENS and tokens * k * n <= sms * _GEMV_PRODUCTS:
+        return guesses(2)
+    large_padded, _ = padded_rows_and_blocks(large := guesses(share, many=True))
+    is_large = tokens >= _LARGE_TOKENS or tokens * n >= sms * gemm.LARGE.block_m * gemm.LARGE.block_n
+    if is_large and large_padded <= padded * _LARGE_GAIN:
+        return large
+    for smaller in (bound for bound in reversed(TOKEN_BOUNDS) if gemm.SMALL.block_m <= bound < share):
+        if blocks < sms:
+            share, (_, blocks) = smaller, padded_rows_and_blocks(guesses(smaller))
+    return guesses(share)
+
+
 def _choose(planner: Planner, candidates: Candidates, input: Operand, weight: Operand) -> Variant:
     tokens, k, n = rows.count(input), input.shape[-1], weight.shape[0]
-    medium_tiles, large_tiles = (ceil_div(tokens, tile.block_m) for tile in (gemm.MEDIUM, gemm.LARGE))
-    share = ceil_div(tokens, medium_tiles)  # so that 65 tokens take two tiles of 48 rows, where there are such
-    fills_gpu = medium_tiles > 1 and large_tiles * ceil_div(n, gemm.LARGE.block_n) >= planner.gpu.scaled(_LARGE_BLOCKS)
-    if MMA not in planner.gpu.caps.features:  # and so the large tile gains too little to pay for more padding
-        fills_gpu &= medium_tiles == 2 * large_tiles and share > max(TOKEN_BOUNDS)
-    guesses = gemm.token_traits(share) | gemm.row_traits(weight)
-    guesses[Trait.MANY_TOKENS] = fills_gpu or tokens >= _LARGE_TOKENS
+    if MMA in planner.gpu.caps.features:
+        guesses = _timed_guesses(planner.gpu, tokens, n)
+    else:
+        guesses = _counted_guesses(planner, candidates, tokens, k, n)
+    guesses |= gemm.row_traits(weight)
     sizes, aligned = {"n": n, "k": k}, rows.aligned(input, weight)
     return planner.choose(candidates, guesses, sizes=sizes, counts={"tokens": tokens}, aligned=aligned)
+
+
+def _most_splits(variant: Variant, k: int) -> int:
+    return k // (_LEAST_SPLIT_K if variant.params["TensorCores"] else gemm.SCALE_BLOCK)
 
 
 def _prescale(planner: Planner, candidates: Candidates, input: Operand) -> tuple[Launch, Operand]:
@@ -118,7 +157,7 @@ def _multiply(planner: Planner, kernels: Sequence[Candidates], layer: _Layer) ->
         planned.append(scaling)
     block_m = gemm.tile_of(variant)[0]
     grid, band = gemm.grid(variant, ceil_div(tokens, block_m), n)
-    most = k // (_LEAST_SPLIT_K if variant.params["TensorCores"] else _LEAST_SPLIT_K // 2)
+    most = _most_splits(variant, k)
     k_per_split = gemm.k_per_split(k, planner.splits(gemm.splits(planner.gpu, variant, math.prod(grid), k, most), most))
     splits = ceil_div(k, k_per_split)
     grid = grid[0], splits, grid[2]

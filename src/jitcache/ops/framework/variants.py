@@ -28,6 +28,7 @@ class Trait(enum.StrEnum):
     ONE_TOKEN = "one token"
     UP_TO_2_TOKENS = "up to 2 tokens"
     UP_TO_8_TOKENS = "up to 8 tokens"
+    UP_TO_12_TOKENS = "up to 12 tokens"
     UP_TO_16_TOKENS = "up to 16 tokens"
     UP_TO_24_TOKENS = "up to 24 tokens"
     UP_TO_32_TOKENS = "up to 32 tokens"
@@ -39,6 +40,7 @@ TOKEN_BOUNDS = {
     1: Trait.ONE_TOKEN,
     2: Trait.UP_TO_2_TOKENS,
     8: Trait.UP_TO_8_TOKENS,
+    12: Trait.UP_TO_12_TOKENS,
     16: Trait.UP_TO_16_TOKENS,
     24: Trait.UP_TO_24_TOKENS,
     32: Trait.UP_TO_32_TOKENS,
