@@ -8,9 +8,10 @@ from adapters import HEAD_SIZE, HEADS, HIDDEN, KV_HEADS, MIDDLE, PAGE_SIZE, PAGE
 
 import jitcache
 from jitcache import ops
+from jitcache.aot.quantization import Integer
 from jitcache.compat.catalog.sglang import SGLANG, SGLANG_ELEMENTWISE
 from jitcache.compat.layers.attention import Batch
-from jitcache.compat.layers.quantization import FourBit
+from jitcache.compat.layers.experts import Experts
 from jitcache.compat.takeover import Gpu, Takeover
 
 EXPERTS, TOP_K, EXPERT_WIDTH, GROUP_SIZE = 8, 2, 768, 128
@@ -56,7 +57,9 @@ def attention() -> adapters.Pair:
         RadixAttention(HEADS, HEAD_SIZE, HEAD_SIZE**-0.5, KV_HEADS, 0),
         types.SimpleNamespace(out_cache_loc=slots),
     )
-    backend = Backend(types.SimpleNamespace(get_kv_buffer=lambda index: pool), None, PAGE_SIZE, PAGES * PAGE_SIZE)
+    backend = Backend(
+        types.SimpleNamespace(get_kv_buffer=lambda index: pool, dtype=q.dtype), None, PAGE_SIZE, PAGES * PAGE_SIZE
+    )
     backend.forward_metadata = Batch(TOKENS, 1, starts, PAGES * PAGE_SIZE, lengths, table, None, True)
 
     def bare():
@@ -74,7 +77,7 @@ def linear() -> adapters.Pair:
     groups, x = HIDDEN // GROUP_SIZE, empty(TOKENS, HIDDEN)
     packed, zeros = empty(HIDDEN, HIDDEN // 8, dtype=torch.int32), empty(groups, HIDDEN // 8, dtype=torch.int32)
     weight = jitcache.quantized_weight("awq", qweight=packed, qzeros=zeros, scales=empty(groups, HIDDEN))
-    method, layer = JitcacheLinearMethod(FourBit("awq", GROUP_SIZE)), torch.nn.Module()
+    method, layer = JitcacheLinearMethod(Integer("awq", GROUP_SIZE)), torch.nn.Module()
     layer.jitcache_weight = weight
     return lambda: method.apply(layer, x), lambda: ops.quantized_linear(x, weight)
 
@@ -89,7 +92,8 @@ def experts() -> adapters.Pair:
 
     w13, w2 = empty(EXPERTS, 2 * EXPERT_WIDTH, HIDDEN), empty(EXPERTS, HIDDEN, EXPERT_WIDTH)
     weights, ids = empty(TOKENS, TOP_K, dtype=torch.float32), empty(TOKENS, TOP_K, dtype=torch.int32)
-    method, layer, x = JitcacheMoEMethod(None), torch.nn.Module(), empty(TOKENS, HIDDEN)
+    method, layer, x = JitcacheMoEMethod(), torch.nn.Module(), empty(TOKENS, HIDDEN)
+    method.ours = Experts(None)
     layer.w13_weight, layer.w2_weight = (torch.nn.Parameter(each, requires_grad=False) for each in (w13, w2))
     method.moe_runner_config = MoeRunnerConfig()
     dispatched = StandardDispatchOutput(x, None, StandardTopKOutput(weights, ids, None))

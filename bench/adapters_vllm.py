@@ -8,9 +8,9 @@ from adapters import HEAD_SIZE, HEADS, HIDDEN, KV_HEADS, MIDDLE, PAGE_SIZE, PAGE
 
 import jitcache
 from jitcache import ops
+from jitcache.aot.quantization import Integer
 from jitcache.compat.catalog.vllm import VLLM, VLLM_ELEMENTWISE, VLLM_ROUTING
 from jitcache.compat.layers.attention import Batch
-from jitcache.compat.layers.quantization import FourBit
 from jitcache.compat.takeover import Gpu, Takeover
 
 EXPERTS, TOP_K, EXPERT_WIDTH, GROUP_SIZE = 8, 2, 768, 128
@@ -68,7 +68,7 @@ def linear() -> adapters.Pair:
     groups, x = HIDDEN // GROUP_SIZE, empty(TOKENS, HIDDEN)
     packed, zeros = empty(HIDDEN, HIDDEN // 8, dtype=torch.int32), empty(groups, HIDDEN // 8, dtype=torch.int32)
     weight = jitcache.quantized_weight("awq", qweight=packed, qzeros=zeros, scales=empty(groups, HIDDEN))
-    method, layer = JitcacheLinearMethod(FourBit("awq", GROUP_SIZE)), torch.nn.Module()
+    method, layer = JitcacheLinearMethod(Integer("awq", GROUP_SIZE)), torch.nn.Module()
     layer.jitcache_weight = weight
     return lambda: method.apply(layer, x), lambda: ops.quantized_linear(x, weight)
 
@@ -79,7 +79,7 @@ def experts() -> adapters.Pair:
     x, logits = empty(TOKENS, HIDDEN), empty(TOKENS, EXPERTS)
     w13, w2 = empty(EXPERTS, 2 * EXPERT_WIDTH, HIDDEN), empty(EXPERTS, HIDDEN, EXPERT_WIDTH)
     weights, ids = empty(TOKENS, TOP_K, dtype=torch.float32), empty(TOKENS, TOP_K, dtype=torch.int32)
-    method, layer = JitcacheMoEMethod(None), torch.nn.Module()
+    method, layer = JitcacheMoEMethod(types.SimpleNamespace(tp_size=1)), torch.nn.Module()
     layer.w13_weight, layer.w2_weight = (torch.nn.Parameter(each, requires_grad=False) for each in (w13, w2))
     layer.expert_map = None
 

@@ -105,15 +105,15 @@ def test_pascal_needs_no_driver_for_cuda_13(serving, model):
 @pytest.mark.parametrize(
     ("family", "quantisation", "options", "message"),
     [
-        ("glm4_moe", "gptq", "", "jitcache cannot serve 4-bit experts"),
+        ("glm4_moe", "gptq 3", "", "jitcache cannot serve 3-bit GPTQ"),
         ("llama", None, "--quantization fp8", "jitcache cannot serve --quantization fp8 on a checkpoint that is not"),
         ("llama", None, "--quantization w8a8_int8", "jitcache cannot serve the quantisation w8a8_int8"),
-        ("llama", None, "--kv-cache-dtype fp8_e4m3", "with --kv-cache-dtype fp8_e4m3 on this GPU"),
+        ("llama", None, "--kv-cache-dtype fp8_e5m2", "with --kv-cache-dtype fp8_e5m2 on this GPU"),
         ("llama", None, "--attention-backend flashinfer", "with --attention-backend flashinfer on this GPU"),
         ("llama", None, "--speculative-algorithm NGRAM", "with --speculative-algorithm NGRAM on this GPU"),
         ("llama", None, "--enable-hierarchical-cache", "with --enable-hierarchical-cache on this GPU"),
         ("llama", None, "--page-size 1", "needs a --page-size that is a multiple of 16"),
-        ("gemma2", None, "", "gemma2 overflows in float16"),
+        ("gemma2", None, "--dtype float16", "gemma2 overflows in float16"),
     ],
 )
 def test_what_it_cannot_serve_is_refused_at_start_up(serving, model, family, quantisation, options, message):
