@@ -33,6 +33,12 @@ def outside_main_loop(code: Code) -> int:
     return _path_length(code, 0, loop.start) + _path_length(code, loop.stop, _last_exit(code))
 
 
+def loops_after_main(code: Code) -> list[range]:
+    """The loops of a kernel's epilogue, for a caller that knows how often they turn."""
+    main = _busiest_loop(code)[0]
+    return [each for each in _loops(code) if each.start >= main.stop]
+
+
 def _busiest_loop(code: Code) -> tuple[range, Counts]:
     loops = _loops(code)
     turns = [(loop, _turn(code, loop, loops)) for loop in loops]

@@ -62,11 +62,11 @@ def attention(sm: int, expect: Expect) -> list[list[object]]:
     rows = []
     for head_size in (64, 128):
         for phase, queries in (("decode", 1), ("prefill", 32)):
-            runs = []
-            for keys in (64, 250):  # what the longer run adds is the main loop's
-                q, k, v = ones(queries, 8, head_size), ones(keys, 2, head_size), ones(keys, 2, head_size)
+            runs, q = [], ones(queries, 8, head_size)
+            for keys in (130, 250):  # both runs have one plan, so what the longer adds is the main loop's
+                k, v = ones(keys, 2, head_size), ones(keys, 2, head_size)
                 ends = [torch.tensor([0, each], dtype=torch.int32) for each in (queries, keys)]
-                runs += profiled(ops.flash_attn_varlen_func, q, k, v, queries, ends[0], keys, ends[1])
+                runs += profiled(ops.flash_attn_varlen_func, q, k, v, queries, ends[0], 1, ends[1])
             conflicts, reads = (
                 runs[1].bank_conflicts - runs[0].bank_conflicts,
                 runs[1].moved(k.data_ptr()) + runs[1].moved(v.data_ptr()),

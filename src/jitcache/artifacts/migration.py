@@ -90,6 +90,8 @@ def _family_of(template: str, params: Mapping[str, object]) -> Family | None:
     if template not in _TILED or "dtype" not in settings:
         return None
     operator = _TILED[template]
+    if params.get("Fp8Cache"):  # false is left out, as in the releases that had no such parameter
+        settings["fp8_cache"] = True
     if operator in _FIRST_BITS:
         bits = settings.setdefault("bits", 8 if settings.get("fp8") else _FIRST_BITS[operator])
         if (operator, bits) == ("quantized_linear", 16):  # `linear` shares its template

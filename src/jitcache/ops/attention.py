@@ -1,13 +1,13 @@
 """Flash attention over a batch of sequences of any lengths."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jitcache import structs
 from jitcache.compiler.gpus import F16_MMA, MMA, Feature
 from jitcache.errors import ArgumentError
 from jitcache.ops import kv_cache
-from jitcache.ops.attention_splits import MOST_SPLITS, Block, Division, divide, timed_splits
+from jitcache.ops.attention_splits import MOST_SPLITS, Batch, Block, Division, divide, timed_splits
 from jitcache.ops.framework import rows
 from jitcache.ops.framework.operator import HALVES, Axis, Spec, operator
 from jitcache.ops.framework.plan import Gpu, Operand, Planner, shape_of
@@ -16,6 +16,7 @@ from jitcache.ops.framework.variants import Candidates, Trait, Variant, by_align
 from jitcache.runtime.buffers import empty
 from jitcache.runtime.config import Launch
 from jitcache.structs import f32, i32, i64
+from jitcache.templates.block import Value
 from jitcache.templates.builtin import constant
 
 _NAME = "flash_attn_varlen_func"
@@ -78,7 +79,7 @@ def _parts(head_size: int) -> int:
     return ceil_div(head_size, _WIDEST_PART)
 
 
-def _candidates(dtype: str, head_size: int, fp8_cache: bool) -> list[Candidates]:
+def _candidates(dtype: str, head_size: int, fp8_cache: bool = False) -> list[Candidates]:
     unit = 64 * _parts(head_size)
     size = ceil_div(head_size, unit) * unit
     common: dict[str, Any] = {"T": dtype, "Fp8Cache": fp8_cache, "D": size}
@@ -131,30 +132,34 @@ def _launch(variant: Variant, grid: object, warps: int, arguments: Sequence[obje
     return variant.launch(grid, (warps // parts * WARP, parts), arguments)
 
 
+def keys_in_a_turn(params: Mapping[str, Value], warps: int) -> int:
+    """The keys that a block of so many warps takes in one turn of its loop, from its kernel's parameters."""
+    if "BlockN" in params:
+        return int(params["BlockN"])
+    size, run = int(params["D"]), _DECODE_RUN_BYTES // _CHUNK // (1 if params["Fp8Cache"] else 2)
+    return warps // _parts(size) * max(WARP * _CHUNK // size, 1) * run
+
+
 def _blocks(gpu: Gpu, variant: Variant) -> list[Block]:
     """The sizes of block that the variant can take. This loads its kernel."""
-    size = int(variant.params["D"])
-    parts = _parts(size)
-    if variant.template == "attention_decode":
-        run = _DECODE_RUN_BYTES // _CHUNK // (1 if variant.params["Fp8Cache"] else 2)
-        warp_step = run * max(WARP * _CHUNK // size, 1)
-        counts = (1 << power for power in range(_DECODE_WARPS.bit_length()))
-        steps = {warps: warps // parts * warp_step for warps in counts if warps >= parts}
+    params, parts = variant.params, _parts(int(variant.params["D"]))
+    if "Warps" in params:
+        choices, turn_cost = [parts * int(params["Warps"])], 2.0 if params["TensorCores"] else 5.0
     else:
-        steps = {parts * int(variant.params["Warps"]): int(variant.params["BlockN"])}
-    return [
-        Block(warps, step, gpu.multiprocessors * max(gpu.occupancy(_launch(variant, 1, warps)), 1))
-        for warps, step in steps.items()
-    ]
+        choices = [parts << power for power in range((_DECODE_WARPS // parts).bit_length())]
+        turn_cost = _block_rows(variant) / (2 if params["Fp8Cache"] else 4)
+    resident = {warps: gpu.multiprocessors * max(gpu.occupancy(_launch(variant, 1, warps)), 1) for warps in choices}
+    return [Block(warps, keys_in_a_turn(params, warps), resident[warps], turn_cost) for warps in choices]
 
 
-def _divide_keys(planner: Planner, variant: Variant, blocks: int, keys: int, is_decode: bool) -> Division:
-    """Share out the keys of so many blocks. A prefill, whose results are large, is split only to fill one wave."""
+def _divide_keys(planner: Planner, variant: Variant, batch: Batch, is_decode: bool) -> Division:
+    """Share out the batch's keys. A prefill, whose results are large, is split only to fill one wave."""
     gpu, choices = planner.gpu, _blocks(planner.gpu, variant)
-    most = MOST_SPLITS if is_decode else min(max(choices[0].resident // blocks, 1), MOST_SPLITS)
-    least = min(timed_splits(gpu, blocks, keys), most) if Trait.DECODE in variant.when and variant.needs else 1
-    splits, block = divide(gpu, choices, blocks, keys, least, most)
-    return Division(planner.splits(splits, min(most, max(ceil_div(keys, block.step), splits))), block)
+    most = MOST_SPLITS if is_decode else min(max(choices[0].resident // batch.blocks, 1), MOST_SPLITS)
+    timed = Division(timed_splits(gpu, batch), choices[0])
+    was_timed = is_decode and Trait.DECODE in variant.when and MMA in variant.needs
+    splits, block = timed if was_timed and not timed.is_ragged(batch) else divide(gpu, choices, batch, most)
+    return Division(planner.splits(splits, min(most, max(ceil_div(batch.keys, block.step), splits))), block)
 
 
 def _merge_shape(out: Operand, splits: int, vectorized: bool) -> tuple[tuple[int, int, int], tuple[int, int]]:
@@ -255,7 +260,8 @@ def _plan(
     block_m = _block_rows(variant)
     longest_tiles = ceil_div(longest * group, block_m)
     tiles = min(sequences * longest_tiles, tokens * group // block_m + sequences)  # see first_tile in the scheduler
-    splits, block = division = _divide_keys(planner, variant, tiles * kv_heads, keys, guesses[Trait.UP_TO_32_ROWS])
+    batch = Batch(sequences, tiles * kv_heads, keys)
+    splits, block = division = _divide_keys(planner, variant, batch, guesses[Trait.UP_TO_32_ROWS])
     fields = AttentionLayout(
         q=_strides(q),
         k=_strides(k),
@@ -274,7 +280,7 @@ def _plan(
         tiles=tiles,
         longest_tiles=longest_tiles,
         splits=splits,
-        least_turns=division.least_turns(tiles * kv_heads),
+        least_turns=division.least_turns(batch),
         left=left,
         right=right,
         float_sinks=sinks is not None and sinks.dtype == "float32",
@@ -286,7 +292,7 @@ def _plan(
     partial_stats = planner.workspace((splits, tokens, heads, 2), "float32") if splits > 1 else None
     results = (out, lse, partial_out, partial_stats)
     inputs = (q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_k, block_table, alibi_slopes, k_descale, v_descale, sinks)
-    planned = [_launch(variant, (tiles * kv_heads, splits), block.warps, (*results, *inputs, layout))]
+    planned = [_launch(variant, (batch.blocks, splits), block.warps, (*results, *inputs, layout))]
     if partial_out:
         merge = planner.select(merges, aligned=vectorized)
         planned.append(merge.launch(*_merge_shape(out, splits, vectorized), (*results, cu_seqlens_q, layout)))

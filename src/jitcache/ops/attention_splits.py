@@ -4,6 +4,7 @@ The host knows only an upper bound on the keys, which under a CUDA graph is far 
 warps and splits there are, and the kernel divides each sequence's real keys among them.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,11 +13,11 @@ from jitcache.ops.framework.rows import ceil_div
 
 MOST_SPLITS = 256
 
-# Costs, in turns of a kernel's main loop.
-_OUTSIDE_LOOP, _MERGE, _MERGE_PER_SPLIT = 1.5, 3.0, 0.15
-_SATURATING_WARPS = 8  # with more on an SM, each runs that much more slowly
-_LEAST_WAVE_USE, _RAGGED_WAVE_PENALTY = 0.8, 1.25
-_TOLERANCE = 1.05  # within this of the best, fewer splits and warps win: they waste less if the bound was too high
+# Costs, in units of about 500 instructions of one warp.
+_OUTSIDE_LOOP, _UNUSED_SPLIT, _MERGE, _MERGE_PER_SPLIT = 1.5, 0.6, 3.0, 0.15
+_SATURATING_WARPS = 10  # with more on an SM, each runs that much more slowly
+_LEAST_WAVE_USE, _RAGGED_PENALTY = 0.8, 1.3
+_SHORT_SEQUENCE = 256  # keys
 
 _MOST_WAVES = 5  # that splitting may cause. By then, the last wave costs at most a fifth
 _LEAST_TURNS_IN_WAVES = 4  # with several waves the GPU is full already, so a short sequence leaves some splits unused
@@ -35,41 +36,49 @@ class Block(NamedTuple):
     warps: int
     step: int  # the keys that it takes in one turn
     resident: int  # how many the whole GPU holds at once
+    turn_cost: float = 1.0
+
+
+class Batch(NamedTuple):
+    sequences: int
+    blocks: int  # before any splitting
+    keys: int  # in each sequence, at most
 
 
 class Division(NamedTuple):
     splits: int
     block: Block
 
-    def waves(self, unsplit_blocks: int) -> int:
-        return ceil_div(unsplit_blocks * self.splits, self.block.resident)
+    def waves(self, batch: Batch) -> int:
+        return ceil_div(batch.blocks * self.splits, self.block.resident)
 
-    def least_turns(self, unsplit_blocks: int) -> int:
+    def is_ragged(self, batch: Batch) -> bool:
+        """Whether there are several waves, and the last leaves too many of their slots empty."""
+        slots = self.waves(batch) * self.block.resident
+        return self.block.resident < batch.blocks * self.splits < _LEAST_WAVE_USE * slots
+
+    def least_turns(self, batch: Batch) -> int:
         """The fewest turns for which the kernel should use a split."""
-        return _LEAST_TURNS_IN_WAVES if self.waves(unsplit_blocks) > 1 else 1
+        return _LEAST_TURNS_IN_WAVES if self.waves(batch) > 1 else 1
 
 
-def divide(gpu: Gpu, choices: Sequence[Block], unsplit_blocks: int, keys: int, least: int, most: int) -> Division:
-    """The block, and the splits from `least` to `most`, with which sequences of so many keys should finish soonest."""
-    costs = {
-        (each := Division(splits, block)): _cost(gpu, each, unsplit_blocks, keys)
+def divide(gpu: Gpu, choices: Sequence[Block], batch: Batch, most: int) -> Division:
+    """The block, and the splits up to `most`, that should serve the batch best, whatever its real lengths."""
+    divisions = {
+        Division(_trimmed(min(splits, most), ceil_div(batch.keys, block.step)), block)
         for block in choices
-        for splits in {
-            max(_trimmed(min(splits, most), ceil_div(keys, block.step)), least)
-            for splits in _worth_trying(gpu, block, unsplit_blocks)
-        }
+        for splits in _worth_trying(gpu, block, batch.blocks)
     }
-    good_enough = min(costs.values()) * _TOLERANCE
-    return min(each for each, cost in costs.items() if cost <= good_enough)
+    return min(divisions, key=lambda each: (_overall_cost(gpu, each, batch), each))
 
 
-def timed_splits(gpu: Gpu, unsplit_blocks: int, keys: int) -> int:
+def timed_splits(gpu: Gpu, batch: Batch) -> int:
     """The splits that were best for decode on an H100's tensor cores, in proportion to this GPU's SMs."""
-    if keys <= _MOST_UNSPLIT_KEYS:
+    if batch.keys <= _MOST_UNSPLIT_KEYS:
         return 1
     short, long = (
-        min(ceil_div(gpu.scaled(blocks), unsplit_blocks), ceil_div(keys, each))
-        for blocks, each in ((_SHORT_BLOCKS, _SHORT_KEYS), (_LONG_BLOCKS, _LONG_KEYS))
+        min(ceil_div(gpu.scaled(blocks), batch.blocks), ceil_div(batch.keys, keys))
+        for blocks, keys in ((_SHORT_BLOCKS, _SHORT_KEYS), (_LONG_BLOCKS, _LONG_KEYS))
     )
     return min(max(short, long), _MOST_TIMED_SPLITS)
 
@@ -87,11 +96,20 @@ def _trimmed(splits: int, turns: int) -> int:
     return ceil_div(turns, ceil_div(turns, splits))
 
 
-def _cost(gpu: Gpu, division: Division, unsplit_blocks: int, keys: int) -> float:
-    (splits, block), waves = division, division.waves(unsplit_blocks)
-    blocks = unsplit_blocks * splits
-    crowding = ceil_div(blocks, gpu.multiprocessors) * block.warps / _SATURATING_WARPS
-    turns = max(ceil_div(keys, splits * block.step), division.least_turns(unsplit_blocks) * (splits > 1))
-    cost = max(waves, crowding) * (turns + _OUTSIDE_LOOP) + (splits > 1) * (_MERGE + _MERGE_PER_SPLIT * splits)
-    is_ragged = waves > 1 and blocks < _LEAST_WAVE_USE * waves * block.resident
-    return cost * _RAGGED_WAVE_PENALTY if is_ragged else cost
+def _overall_cost(gpu: Gpu, division: Division, batch: Batch) -> float:
+    """The geometric mean of the costs if all sequences reach the bound, if all are short, and if just one is long."""
+    (splits, block), least_turns, sms = division, division.least_turns(batch), gpu.multiprocessors
+
+    def cost(unsplit_blocks: int, keys: int) -> float:
+        all_turns = ceil_div(keys, block.step)
+        turns = min(max(ceil_div(all_turns, splits), least_turns), all_turns)
+        used = unsplit_blocks * ceil_div(all_turns, turns)
+        rounds = max(ceil_div(used, block.resident), ceil_div(used, sms) * block.warps / _SATURATING_WARPS)
+        unused_rounds = (unsplit_blocks * splits - used) / sms * block.warps / _SATURATING_WARPS
+        return rounds * (turns * block.turn_cost + _OUTSIDE_LOOP) + unused_rounds * _UNUSED_SPLIT
+
+    merge = _MERGE + _MERGE_PER_SPLIT * splits if splits > 1 else 0
+    all_long = cost(batch.blocks, batch.keys) + merge
+    all_short = cost(batch.blocks, min(batch.keys, _SHORT_SEQUENCE)) + merge
+    one_long = all_short + cost(ceil_div(batch.blocks, batch.sequences), batch.keys)
+    return math.cbrt(all_long * all_short * one_long) * (_RAGGED_PENALTY if division.is_ragged(batch) else 1)

@@ -336,8 +336,11 @@ BUILTINS = {  # in the order that commands list them
     "reshape_and_cache_flash": Builtin(
         "kv_cache", _reshape_and_cache_flash, [(3, 2, 8), (3, 2, 6)], [(32, size) for size in _HEAD_SIZES]
     ),
-    "flash_attn_varlen_func": Builtin(  # a decode that is split, and a prefill
-        "attention", _attention, [(2, 300, 4, 2, 64), (40, 70, 4, 1, 64)], [(4096, 32, 8, size) for size in _HEAD_SIZES]
+    "flash_attn_varlen_func": Builtin(  # a decode, one that every GPU splits, and a prefill
+        "attention",
+        _attention,
+        [(2, 300, 4, 2, 64), (1, 1500, 8, 1, 64), (40, 70, 4, 1, 64)],
+        [(4096, 32, 8, size) for size in _HEAD_SIZES],
     ),
     "gated_delta_rule": Builtin(  # Qwen3.5-35B-A3B's heads
         "delta_rule", _gated_delta_rule, [(3, 1, 2, 32), (2, 1, 1, 160)], [(16, 32, 128)]
