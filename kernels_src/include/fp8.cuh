@@ -16,12 +16,20 @@ struct e4m3 {
 // too small by 2^8 in float16, and by 2^120 in bfloat16.
 template <typename T>
 __device__ u32 spread(u32 word, bool upper) {
-  constexpr u32 kShift = kSame<T, f16> ? 1 : 4, kTop = kBothSigns >> kShift, kUnit = 0x100 * kBothHalves >> kShift;
-  u32 extended;  // two bytes, each with its sign extended to 16 bits
-  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(word), "r"(upper ? 0xb3a2 : 0x9180));
-  const u32 pair = extended << (8 - kShift) & (kBothSigns | (kTop - kUnit));
-  // Only NaN's code, all ones, carries. The carry fills the rest of the exponent.
-  return pair | ((pair + kUnit) & kTop) * ((1 << kShift) - 1);
+  constexpr u32 kShift = kSame<T, f16> ? 1 : 4;
+  constexpr u32 kTop = kBothSigns >> kShift,
+                kUnit = 0x100 * kBothHalves >> kShift;  // above the magnitude; its last bit
+  // Only NaN's code, all ones, carries into kTop when a unit is added. The carry fills the rest of the exponent.
+  if constexpr (kSame<T, f16>) {
+    u32 pair;  // adding kTop carries each sign one bit up. In C++ this would be merged with the next sum, at a cost
+    asm("mad.lo.u32 %0, %1, 128, %2;" : "=r"(pair) : "r"(__byte_perm(word, 0, upper ? 0x4342 : 0x4140)), "n"(kTop));
+    return pair ^ ((pair + kUnit) & kTop);
+  } else {
+    u32 extended;  // two bytes, each with its sign extended to 16 bits
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(word), "r"(upper ? 0xb3a2 : 0x9180));
+    const u32 pair = extended << (8 - kShift) & (kBothSigns | (kTop - kUnit));
+    return pair | ((pair + kUnit) & kTop) * ((1 << kShift) - 1);
+  }
 }
 
 // The same two, converted exactly.

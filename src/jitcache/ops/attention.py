@@ -156,7 +156,7 @@ def _divide_keys(planner: Planner, variant: Variant, batch: Batch, is_decode: bo
     """Share out the batch's keys. A prefill, whose results are large, is split only to fill one wave."""
     gpu, choices = planner.gpu, _blocks(planner.gpu, variant)
     most = MOST_SPLITS if is_decode else min(max(choices[0].resident // batch.blocks, 1), MOST_SPLITS)
-    timed = Division(timed_splits(gpu, batch), choices[0])
+    timed = Division(timed_splits(gpu, choices[0], batch), choices[0])
     was_timed = is_decode and Trait.DECODE in variant.when and MMA in variant.needs
     splits, block = timed if was_timed and not timed.is_ragged(batch) else divide(gpu, choices, batch, most)
     return Division(planner.splits(splits, min(most, max(ceil_div(batch.keys, block.step), splits))), block)

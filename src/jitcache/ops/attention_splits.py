@@ -27,7 +27,7 @@ _LEAST_TURNS_IN_WAVES = 4  # with several waves the GPU is full already, so a sh
 _SHORT_BLOCKS, _SHORT_KEYS = 512, 32
 _LONG_BLOCKS, _LONG_KEYS = 1024, 256
 _MOST_TIMED_SPLITS = 64
-_MOST_UNSPLIT_KEYS = 256  # so few were not worth the launch that merges
+_MOST_UNSPLIT_KEYS, _MOST_UNSPLIT_TURNS = 256, 8  # so few were not worth the launch that merges
 
 
 class Block(NamedTuple):
@@ -72,9 +72,9 @@ def divide(gpu: Gpu, choices: Sequence[Block], batch: Batch, most: int) -> Divis
     return min(divisions, key=lambda each: (_overall_cost(gpu, each, batch), each))
 
 
-def timed_splits(gpu: Gpu, batch: Batch) -> int:
+def timed_splits(gpu: Gpu, block: Block, batch: Batch) -> int:
     """The splits that were best for decode on an H100's tensor cores, in proportion to this GPU's SMs."""
-    if batch.keys <= _MOST_UNSPLIT_KEYS:
+    if batch.keys <= min(_MOST_UNSPLIT_KEYS, _MOST_UNSPLIT_TURNS * block.step):
         return 1
     short, long = (
         min(ceil_div(gpu.scaled(blocks), batch.blocks), ceil_div(batch.keys, keys))
@@ -97,7 +97,7 @@ def _trimmed(splits: int, turns: int) -> int:
 
 
 def _overall_cost(gpu: Gpu, division: Division, batch: Batch) -> float:
-    """The geometric mean of the costs if all sequences reach the bound, if all are short, and if just one is long."""
+    """A geometric mean of the costs if all sequences are long, which counts twice, if none is, and if just one is."""
     (splits, block), least_turns, sms = division, division.least_turns(batch), gpu.multiprocessors
 
     def cost(unsplit_blocks: int, keys: int) -> float:
@@ -112,4 +112,4 @@ def _overall_cost(gpu: Gpu, division: Division, batch: Batch) -> float:
     all_long = cost(batch.blocks, batch.keys) + merge
     all_short = cost(batch.blocks, min(batch.keys, _SHORT_SEQUENCE)) + merge
     one_long = all_short + cost(ceil_div(batch.blocks, batch.sequences), batch.keys)
-    return math.cbrt(all_long * all_short * one_long) * (_RAGGED_PENALTY if division.is_ragged(batch) else 1)
+    return math.sqrt(all_long * math.sqrt(all_short * one_long)) * (_RAGGED_PENALTY if division.is_ragged(batch) else 1)
