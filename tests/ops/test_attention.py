@@ -13,6 +13,8 @@ from support.views import Views
 
 import jitcache
 from jitcache import ArgumentError
+from jitcache.ops import attention
+from jitcache.ops.attention_splits import Division
 from jitcache.runtime import devices
 
 attend = jitcache.get("flash_attn_varlen_func")
@@ -209,9 +211,10 @@ def test_a_large_soft_cap_costs_no_precision(device, softcap):
     batch.check(softcap=softcap)
 
 
-@on(61, 80)
+@on(80)
 def test_more_splits_than_the_merge_has_lanes_and_a_head_that_leaves_some_idle(device):
-    batch = Batch(device, [(1, 700), (1, 3)], 2, 1, 40)
+    devices.host().device().multiprocessors = 132
+    batch = Batch(device, [(1, 2300), (1, 3)], 2, 1, 40)
     batch.run()
     batch.check()
 
@@ -289,6 +292,17 @@ def test_decode_on_cuda_cores_takes_any_rows_in_tiles(device, group, size):
     batch.check(causal=True, window_size=(37, 0))
 
 
+@on(61)
+@pytest.mark.parametrize(("group", "size"), [(3, 64), (7, 136), (8, 512)])
+def test_decode_on_cuda_cores_is_right_with_any_warps_and_splits(device, group, size, monkeypatch):
+    batch, sinks = Batch(device, [(1, 110), (1, 5)], group, 1, size, page=16), device.put(normal(group))
+    for index, splits in ((0, 1), (1, 40), (2, 3), (-1, 1)):
+        monkeypatch.setattr(attention, "divide", lambda gpu, blocks, *rest, i=index, n=splits: Division(n, blocks[i]))
+        batch.out.fill_(7)
+        batch.run(1000 * splits + 100 * index, sinks=sinks)  # another bound, so that C has no plan to replay
+        batch.check(sinks=sinks)
+
+
 @on(61, 70, 80)
 @pytest.mark.parametrize("queries", [1, 20])
 def test_a_maximum_that_keeps_rising_is_followed(device, queries):
@@ -354,6 +368,7 @@ def planned_grid(gpu, multiprocessors, queries, keys, heads=(32, 8), size=128):
 def test_the_grid_fills_the_gpu_and_is_in_proportion_to_the_work(gpu, multiprocessors, lasting_cache):
     for queries in (1, 8):  # a decode, and a check of drafted tokens
         assert math.prod(planned_grid(gpu, multiprocessors, [queries], 32768)) >= 3 * multiprocessors
+    assert planned_grid(gpu, multiprocessors, [50, 1, 1, 1, 1], 32768)[1] > 1  # a short prompt joins long decodes
     blocks, splits, _ = planned_grid(gpu, multiprocessors, [2048] + [1] * 127, 2048)
     with_work = 8 * (2048 * 4 // 64 + 127)
     assert with_work <= blocks * splits <= 2 * with_work

@@ -7,7 +7,7 @@ from jitcache import structs
 from jitcache.compiler.gpus import F16_MMA, MMA, Feature
 from jitcache.errors import ArgumentError
 from jitcache.ops import kv_cache
-from jitcache.ops.attention_splits import MOST_SPLITS, Batch, Block, Division, divide, timed_splits
+from jitcache.ops.attention_splits import MOST_SPLITS, MOST_WAVES, Batch, Block, Division, divide, timed_splits
 from jitcache.ops.framework import rows
 from jitcache.ops.framework.operator import HALVES, Axis, Spec, operator
 from jitcache.ops.framework.plan import Gpu, Operand, Planner, shape_of
@@ -27,6 +27,7 @@ _WIDEST_PART = constant("include/attention_scheduler.cuh", "kWidestPart")
 _CHUNK = constant("include/attention_tiles.cuh", "kChunk")
 _DECODE_WARPS = constant("attention_decode.cu", "kMostWarps")
 _DECODE_RUN_BYTES = constant("attention_decode.cu", "kRunBytes")
+_KEYS_PER_QUERY = 8  # with more, a call is split as a decode is
 _UNBOUNDED = 1 << 30
 _ENDLESS_PAGE = (1 << 31) - 1
 _ROW_TRAITS = {Trait.UP_TO_4_ROWS: 4, Trait.UP_TO_8_ROWS: 8, Trait.DECODE: _MMA_M, Trait.UP_TO_32_ROWS: 32}
@@ -152,12 +153,12 @@ def _blocks(gpu: Gpu, variant: Variant) -> list[Block]:
     return [Block(warps, keys_in_a_turn(params, warps), resident[warps], turn_cost) for warps in choices]
 
 
-def _divide_keys(planner: Planner, variant: Variant, batch: Batch, is_decode: bool) -> Division:
-    """Share out the batch's keys. A prefill, whose results are large, is split only to fill one wave."""
+def _divide_keys(planner: Planner, variant: Variant, batch: Batch, most_waves: int) -> Division:
+    """Share out the batch's keys. Splits may cause no more than so many waves, which also bounds their workspace."""
     gpu, choices = planner.gpu, _blocks(planner.gpu, variant)
-    most = MOST_SPLITS if is_decode else min(max(choices[0].resident // batch.blocks, 1), MOST_SPLITS)
-    timed = Division(timed_splits(gpu, choices[0], batch), choices[0])
-    was_timed = is_decode and Trait.DECODE in variant.when and MMA in variant.needs
+    most = min(max(most_waves * max(each.resident for each in choices) // batch.blocks, 1), MOST_SPLITS)
+    timed = Division(min(timed_splits(gpu, choices[0], batch), most), choices[0])
+    was_timed = Trait.DECODE in variant.when and MMA in variant.needs
     splits, block = timed if was_timed and not timed.is_ragged(batch) else divide(gpu, choices, batch, most)
     return Division(planner.splits(splits, min(most, max(ceil_div(batch.keys, block.step), splits))), block)
 
@@ -261,7 +262,9 @@ def _plan(
     longest_tiles = ceil_div(longest * group, block_m)
     tiles = min(sequences * longest_tiles, tokens * group // block_m + sequences)  # see first_tile in the scheduler
     batch = Batch(sequences, tiles * kv_heads, keys)
-    splits, block = division = _divide_keys(planner, variant, batch, guesses[Trait.UP_TO_32_ROWS])
+    # A prompt's results are large, so it is split only to fill the GPU once.
+    most_waves = MOST_WAVES if guesses[Trait.UP_TO_32_ROWS] or keys >= _KEYS_PER_QUERY * longest else 1
+    splits, block = division = _divide_keys(planner, variant, batch, most_waves)
     fields = AttentionLayout(
         q=_strides(q),
         k=_strides(k),

@@ -12,6 +12,7 @@ from jitcache.ops.framework.plan import Gpu
 from jitcache.ops.framework.rows import ceil_div
 
 MOST_SPLITS = 256
+MOST_WAVES = 7  # that splitting may cause, which is enough to even out any fewer
 
 # Costs, in units of about 500 instructions of one warp.
 _OUTSIDE_LOOP, _UNUSED_SPLIT, _MERGE, _MERGE_PER_SPLIT = 1.5, 0.6, 3.0, 0.15
@@ -19,7 +20,6 @@ _SATURATING_WARPS = 10  # with more on an SM, each runs that much more slowly
 _LEAST_WAVE_USE, _RAGGED_PENALTY = 0.8, 1.3
 _SHORT_SEQUENCE = 256  # keys
 
-_MOST_WAVES = 5  # that splitting may cause. By then, the last wave costs at most a fifth
 _LEAST_TURNS_IN_WAVES = 4  # with several waves the GPU is full already, so a short sequence leaves some splits unused
 
 # Decode on tensor cores was timed on an H100. There, short splits, whose results are more traffic, paid until each
@@ -80,14 +80,14 @@ def timed_splits(gpu: Gpu, block: Block, batch: Batch) -> int:
         min(ceil_div(gpu.scaled(blocks), batch.blocks), ceil_div(batch.keys, keys))
         for blocks, keys in ((_SHORT_BLOCKS, _SHORT_KEYS), (_LONG_BLOCKS, _LONG_KEYS))
     )
-    return min(max(short, long), _MOST_TIMED_SPLITS)
+    return _trimmed(min(max(short, long), _MOST_TIMED_SPLITS), ceil_div(batch.keys, block.step))
 
 
 def _worth_trying(gpu: Gpu, block: Block, unsplit_blocks: int) -> Iterator[int]:
     """The splits that leave some SMs idle, that give each SM a whole number of blocks, and that fill whole waves."""
     sms, resident = gpu.multiprocessors, block.resident
     yield from (1 << power for power in range(max(sms // unsplit_blocks, 1).bit_length()))
-    for blocks in (*range(sms, resident, sms), *range(resident, _MOST_WAVES * resident + 1, resident)):
+    for blocks in (*range(sms, resident, sms), *range(resident, MOST_WAVES * resident + 1, resident)):
         yield max(blocks // unsplit_blocks, 1)
 
 
