@@ -298,7 +298,9 @@ def _plan(
     planned = [_launch(variant, (batch.blocks, splits), block.warps, (*results, *inputs, layout))]
     if partial_out:
         merge = planner.select(merges, aligned=vectorized)
-        planned.append(merge.launch(*_merge_shape(out, splits, vectorized), (*results, cu_seqlens_q, layout)))
+        planned.append(
+            merge.launch(*_merge_shape(out, splits, bool(merge.params["Vectorized"])), (*results, cu_seqlens_q, layout))
+        )
     return planned
 
 
