@@ -225,7 +225,8 @@ def test_the_ops_left_in_a_binary_that_cannot_run_are_refused_whatever_they_look
 
 
 @pytest.mark.parametrize(("groups", "chosen_groups", "renormalize"), [(1, 1, True), (8, 3, True), (4, 2, False)])
-def test_the_grouped_router_agrees_with_glm_4_5s(groups, chosen_groups, renormalize):
+@pytest.mark.parametrize("scoring", [0, 1], ids=["given scores", "sigmoid"])
+def test_the_grouped_router_agrees_with_glm_4_5s(emulator, lasting_cache, groups, chosen_groups, renormalize, scoring):
     from transformers.models.glm4_moe import Glm4MoeConfig, modeling_glm4_moe
 
     sizes = {"n_group": groups, "topk_group": chosen_groups, "norm_topk_prob": renormalize}
@@ -236,7 +237,8 @@ def test_the_grouped_router_agrees_with_glm_4_5s(groups, chosen_groups, renormal
     router.weight.data, router.e_score_correction_bias = torch.eye(32), bias
     _, weights, ids = router(logits)
     is_padding = torch.arange(50) == 49
-    our_weights, our_ids = grouped_topk(logits, groups, chosen_groups, 4, renormalize, 2.5, bias, 1, is_padding)
+    given = logits if scoring else logits.sigmoid()
+    our_weights, our_ids = grouped_topk(given, groups, chosen_groups, 4, renormalize, 2.5, bias, scoring, is_padding)
     assert (our_ids.dtype, our_ids[49].tolist(), our_weights[49].tolist()) == (torch.int32, [-1] * 4, [0] * 4)
     ours = torch.zeros(49, 32).scatter(1, our_ids[:49].long(), our_weights[:49])
     torch.testing.assert_close(ours, torch.zeros(49, 32).scatter(1, ids[:49], weights[:49]))
@@ -281,7 +283,7 @@ def test_a_rank_embeds_its_own_tokens_and_gives_zeros_for_the_rest():
     assert torch.equal(out, torch.stack([weight[0], weight[3], zeros, zeros, weight[6], weight[7], zeros]))
 
 
-def test_the_sigmoid_routers_bias_chooses_the_experts_but_does_not_weigh_them():
+def test_the_sigmoid_routers_bias_chooses_the_experts_but_does_not_weigh_them(emulator, lasting_cache):
     logits, bias = torch.tensor([[2.0, 1.0, 0.0, -1.0]]), torch.tensor([0.0, -9.0, 0.0, 9.0])
     weights, ids = torch.empty(1, 2), torch.empty(1, 2, dtype=torch.int32)
     topk_sigmoid(weights, ids, None, logits, True, bias, 2.5, None)

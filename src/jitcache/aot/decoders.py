@@ -13,7 +13,7 @@ class Decoder(NamedTuple):
     activation: str | None = "silu"
     norms: tuple[str, ...] = RMS
     is_neox: tuple[bool, ...] = (True,)
-    router: str | None = None  # of its experts: "softmax", or another that the server computes itself
+    router: str | None = None  # of its experts: "softmax", "sigmoid", or another that the server computes itself
     global_head_dim: int | None = None  # of the layers without a window, if that differs
     linear_head_dim: int | None = None  # of the keys and values of its gated delta rule
 

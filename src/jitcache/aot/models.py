@@ -147,6 +147,8 @@ class Model:
         found += [("quantized_linear", common | _weight_settings(each)) for each in self._layers]
         if self._decoder.router == "softmax":
             found.append(("topk_softmax", {}))
+        if self._decoder.router == "sigmoid" or (self._decoder.router and self._config.family not in DECODERS):
+            found.append(("topk_sigmoid", {}))
         parts = [
             middle // ranks for ranks in _RANKS if (middle := self._middle()) and middle % (ranks * GROUP_MULTIPLE) == 0
         ]

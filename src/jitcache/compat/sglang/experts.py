@@ -1,4 +1,4 @@
-"""SGLang's expert layers on ours. Its own router still chooses the experts."""
+"""SGLang's expert layers on ours. Its own router still chooses the experts, unless that is a grouped one."""
 
 import inspect
 from collections.abc import Callable
@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from sglang.srt.layers.moe import topk
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
+from sglang.srt.layers.moe.topk import biased_grouped_topk_impl
 from sglang.srt.layers.moe.utils import get_moe_a2a_backend, get_moe_runner_backend
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 
+from jitcache import ops
 from jitcache.aot.quantization import Layout
 from jitcache.compat.layers.experts import experts_for
 from jitcache.compat.layers.loading import ExpertsMethod
@@ -21,8 +23,31 @@ from jitcache.errors import UnsupportedDeviceError
 
 def install(part: Part, takeover: Takeover) -> None:
     hooks = Hooks(part, takeover)
-    hooks.replace(f"{topk.__name__}.biased_grouped_topk", topk.biased_grouped_topk_impl)  # torch's, for FlashInfer's
+    hooks.replace(f"{topk.__name__}.biased_grouped_topk", biased_grouped_topk)
     hooks.around("sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE.__init__", _initialise)
+
+
+def biased_grouped_topk(
+    hidden_states: Any,
+    gating_output: Any,
+    correction_bias: Any,
+    topk: int,
+    renormalize: bool,
+    num_expert_group: int | None = None,
+    topk_group: int | None = None,
+    num_fused_shared_experts: int = 0,
+    routed_scaling_factor: float | None = None,
+    apply_routed_scaling_factor_on_output: bool | None = False,
+) -> Any:
+    """DeepSeek-V3's and GLM-4.5's router. Only SGLang's own, in torch, can add a slot for a shared expert."""
+    if num_fused_shared_experts:
+        first = hidden_states, gating_output, correction_bias, topk, renormalize, num_expert_group, topk_group
+        scaling = routed_scaling_factor, apply_routed_scaling_factor_on_output
+        return biased_grouped_topk_impl(*first, num_fused_shared_experts, *scaling)
+    scale = routed_scaling_factor if apply_routed_scaling_factor_on_output else None
+    bias = correction_bias if correction_bias.dtype == gating_output.dtype else correction_bias.float()
+    groups = {"groups": num_expert_group or 1, "topk_groups": topk_group or 1}
+    return ops.topk_sigmoid(gating_output, topk, renormalize, bias=bias, scale=scale or 1.0, **groups)
 
 
 def _initialise(theirs: Callable[..., None], /, *arguments: Any, **keywords: Any) -> None:

@@ -173,7 +173,7 @@ def topk_sigmoid(
     is_padding: Any,
 ) -> None:
     """MiniMax's router, which is the grouped one with a single group."""
-    count, bias = topk_weights.shape[1], 0 if bias is None else bias
+    count = topk_weights.shape[1]
     weights, ids = grouped_topk(
         gating_output, 1, 1, count, renormalize, routed_scaling_factor, bias, _SIGMOID, is_padding
     )
@@ -192,19 +192,26 @@ def grouped_topk(
     scoring_func: int,
     is_padding: Any = None,
 ) -> tuple[Any, Any]:
-    """DeepSeek-V3's and GLM-4.5's router, in torch. The bias takes part in the choice, but not in the weights."""
+    """DeepSeek-V3's and GLM-4.5's router. The bias takes part in the choice, but not in the weights."""
     refuse("grouped_topk", scoring_func=scoring_func not in (_NO_ACTIVATION, _SIGMOID))
-    scores = scores.float().sigmoid() if scoring_func == _SIGMOID else scores.float()
-    groups = (scores + bias).unflatten(1, (n_group, -1))
-    group_scores = groups.topk(min(2, groups.shape[2])).values.sum(2)
-    mask = scores.new_full(group_scores.shape, -math.inf).scatter(1, group_scores.topk(topk_group).indices, 0)
-    ids = (groups + mask[..., None]).flatten(1).topk(topk).indices
-    weights = scores.gather(1, ids)
-    if renormalize:
-        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)  # every chosen sigmoid may have underflowed
+    if scoring_func == _SIGMOID:
+        bias = bias if bias is None or bias.dtype == scores.dtype else bias.float()
+        weights, ids = ops.topk_sigmoid(
+            scores, topk, renormalize, bias=bias, groups=n_group, topk_groups=topk_group, scale=routed_scaling_factor
+        )
+    else:  # scores that a softmax has already made, which few models give
+        groups = (scores.float() + bias).unflatten(1, (n_group, -1))
+        group_scores = groups.topk(min(2, groups.shape[2])).values.sum(2)
+        mask = groups.new_full(group_scores.shape, -math.inf).scatter(1, group_scores.topk(topk_group).indices, 0)
+        ids = (groups + mask[..., None]).flatten(1).topk(topk).indices
+        weights = scores.gather(1, ids).float()
+        if renormalize:
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)  # every chosen score may have underflowed
+        weights, ids = weights * routed_scaling_factor, ids.int()
     if is_padding is not None:
-        weights, ids = weights.masked_fill(is_padding[:, None], 0), ids.masked_fill(is_padding[:, None], -1)
-    return weights * routed_scaling_factor, ids.int()
+        weights.masked_fill_(is_padding[:, None], 0)
+        ids.masked_fill_(is_padding[:, None], -1)
+    return weights, ids
 
 
 def reshape_and_cache_flash(
