@@ -33,7 +33,7 @@ LAYERS = (
 TOKENS = 1, 4, 16, 64, 256, 2048
 
 MOST_ISSUE_OVER_DRAM = 1.0  # for Qwen3-30B-A3B at 1 and 4 tokens, on a P40 and a V100
-MOST_PADDING = 2.0  # the rows that CUDA cores multiply, over the pairs
+MOST_PADDING = 2.0  # the rows that CUDA cores multiply over the pairs, where that takes longer than the DRAM
 
 
 class Experts(NamedTuple):
@@ -105,10 +105,10 @@ def report(gpus: Sequence[Gpu]) -> Iterator[str]:
                     [gpu.name, layer.name, tokens, ", ".join(map("{BlockM}x{BlockN}".format_map, tiles)), *counts]
                 )
                 is_limited = gpu in (P40, V100) and layer == QWEN3_30B and tokens <= 4
+                is_arithmetic = ratio > 1 and not tiles[0]["TensorCores"]
                 failures = {
                     f"issue for {ratio:.2f} of their DRAM time": is_limited and ratio > MOST_ISSUE_OVER_DRAM,
-                    f"multiply {found.padding:.2f} rows for each pair": found.padding > MOST_PADDING
-                    and not tiles[0]["TensorCores"],
+                    f"multiply {found.padding:.2f} rows for each pair": is_arithmetic and found.padding > MOST_PADDING,
                 }
                 yield from broken(f"{layer.name}'s experts at {tokens} tokens on the {gpu.name}", failures)
     counts = "Launches", "Rows for each pair", "Issue over DRAM time", "Modelled µs"

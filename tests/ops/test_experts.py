@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import ROOT, references
 from support.devices import on
+from support.launchers import only_in_c
 from support.numerics import HALVES, normal
 
 import jitcache
@@ -139,6 +140,14 @@ def test_an_id_that_names_no_expert_adds_nothing(device):
     assert not check(device, arguments, keywords)[2].any()
     arguments[4][2] = torch.tensor([2**32, 1 - 2**32])  # their low words do name experts
     assert not check(device, arguments, keywords)[2].any()
+
+
+@on(89)
+def test_the_plan_with_the_most_workspaces_is_still_replayed_from_c(device):
+    there, options = placed(device, *layer(3, 2, 32, 16))
+    expected = fused_experts(*there, **options)
+    with only_in_c():
+        assert torch.equal(fused_experts(*there, **options), expected)
 
 
 @on(61, 90)

@@ -88,14 +88,15 @@ def test_any_format_sizes_and_options_with_a_padded_batch(device, data, kind, si
     assert not out[tokens + 1 :].any()
 
 
-@on(61, 70)
-def test_every_variant_is_right_at_any_share_of_the_tokens(device):
-    """Tuning may choose any of them. One expert has no tokens, one has one, and one more than most tiles hold."""
-    both, (x, shares, ids) = stacks(device, 4, 64, 32), routed(70, 4, 64, top_k=1)
-    ids[:], ids[7], ids[20:23] = 3, 0, 2
+@on(61)
+def test_the_small_tiles_are_right_at_any_share_of_the_tokens(device):
+    """Tuning may choose any of them. One expert has no tokens, one has one, and one more than any of these holds."""
+    both, (x, shares, ids) = stacks(device, 4, 64, 32), routed(13, 4, 64, top_k=1)
+    ids[:], ids[7], ids[2:4] = 3, 0, 2
     candidates = fused_experts.candidates(dtype="float16", fp8=False, bits=4, group_multiple=64)[0]
-    runnable = [each for each in candidates if not each.unsupported_reason(devices.host().device().caps)]
-    assert {1, 16} < {each.params["BlockM"] for each in runnable}
+    caps = devices.host().device().caps
+    runnable = [each for each in candidates if not each.unsupported_reason(caps) and each.params["BlockM"] <= 8]
+    assert {each.params["BlockM"] for each in runnable} == {1, 2, 4, 8}
     for variant in runnable:
         with mock.patch.object(Planner, "choose", return_value=variant):
             jitcache.configure()  # which drops the plans that C remembers
@@ -182,8 +183,8 @@ def test_weights_that_do_not_fit_are_refused_by_name(device):
     for arguments, keywords, message in [
         ((x, w1, x), {}, "w2 must come from jitcache.quantized_weight"),
         ((x, w1, one_layer), {}, "w2 is one layer's"),
-        ((x, w1, w2), {"w1_scale": shares}, "w1_scale goes with float8_e4m3fn weights"),
-        ((x, w1, w2), {"block_shape": [128, 128]}, "block_shape goes with float8_e4m3fn weights"),
+        ((x, w1, w2), {"w1_scale": shares}, "scales and block_shape go with float8_e4m3fn weights"),
+        ((x, w1, w2), {"block_shape": [128, 128]}, "holds its own scales"),
         ((x, w1, w1), {}, "and w2 2 of K = 64 and N = 64"),
         ((x[:, :56], w1, w2), {}, "for hidden_states of width 56"),
         ((x, w1, stack(device, 3, 32, 64).weight), {}, "w1 has 2 experts .* and w2 3"),

@@ -54,9 +54,6 @@ def integer(
     return tensors, matrix
 
 
-four_bit = integer
-
-
 def stacked(layers: Sequence[Layer]) -> Layer:
     """Stack layers as experts."""
     tensors, matrices = zip(*layers, strict=True)

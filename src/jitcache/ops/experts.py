@@ -1,10 +1,11 @@
 """A mixture-of-experts layer: group the tokens, two grouped GEMMs, and a weighted sum."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jitcache import structs
-from jitcache.compiler.gpus import F16_MMA, MMA, DeviceCaps
+from jitcache.compiler.gpus import DP2A, F16_MMA, MMA, DeviceCaps
 from jitcache.errors import ArgumentError
 from jitcache.ops import gemm
 from jitcache.ops.framework import rows
@@ -19,6 +20,7 @@ from jitcache.runtime.config import Launch
 from jitcache.structs import i32, i64
 
 _NAME = "fused_experts"
+_INPUT_LABEL = f"{_NAME}: hidden_states"
 
 _GROUP = Variant("the only one", "experts_group", {})
 _GATHER = Variant("the only one", "experts_gather", {})
@@ -157,13 +159,16 @@ def _quantise(planner: Planner, candidates: Candidates, product: _Product) -> tu
     return launch, product._replace(input=quantised, input_scale=scales)
 
 
-def _tile_rows(caps: DeviceCaps, bits: int, tokens: int, share: float) -> float:
-    """The rows that a tile should have, for weights of so many bits, if an expert gets `share` tokens on average."""
+def _tile_rows(caps: DeviceCaps, product: _Product, tokens: int, share: float) -> float:
+    """The rows that a tile should have, if an expert gets `share` tokens on average."""
     if MMA in caps.features:  # memory sets the pace, so most experts should fit in one tile; as timed on Hopper
         if tokens <= 4 or share <= 2:
             return min(tokens, 8)
         return max(min(tokens, 2 * share), gemm.SMALL.block_m)
     # Before sm_80 arithmetic sets it. While most experts that are chosen have one token, each pair is multiplied alone.
+    bits, has_short_rows = product.kind.bits, gemm.row_traits(product.weights)[Trait.SHORT_ROWS]
+    if product.kind.is_integer and has_short_rows and DP2A not in caps.features and share < gemm.SMALL.block_m:
+        return 1 if share <= 6 else gemm.SMALL.block_m  # a GEMV of more rows would leave lanes idle
     if share <= (0.5 if bits == 16 else 1 if F16_MMA in caps.features else 2):
         return 1
     # Each tile pays to load and convert its weights, and an expert's last is half padding. The root balances the two.
@@ -174,7 +179,7 @@ def _choose(planner: Planner, candidates: Candidates, product: _Product, router:
     """Choose by the share of the tokens that an expert can expect, since only the GPU sees the routing."""
     tokens, top_k, experts = router.fields.tokens, router.fields.top_k, router.fields.experts
     share, caps = router.pairs / max(router.fields.map_size, experts), planner.gpu.caps
-    wanted = _tile_rows(caps, product.kind.bits, tokens, share)
+    wanted = _tile_rows(caps, product, tokens, share)
     guesses = gemm.token_traits(wanted) | gemm.row_traits(product.weights)
     guesses[Trait.MANY_TOKENS] = (share if MMA in caps.features else wanted) >= gemm.LARGE.block_m * 3 / 4
     sizes = {"experts": experts, "top_k": top_k, "n": product.weights.shape[1], "k": product.input.shape[1]}
@@ -325,20 +330,24 @@ def _plan(
     return [*planned, planner.select(summing, aligned=vectorized).launch(grid, block, arguments)]
 
 
-def _check_quantized(hidden_states: Any, w1: Any, w2: Any, options: dict[str, object]) -> None:
+def _expert_shape(name: str, weight: Any) -> Any:
+    """The experts, N and groups of a `QuantizedWeight`."""
+    if not isinstance(weight, QuantizedWeight):
+        raise ArgumentError(f"{_NAME}: {name} must come from jitcache.quantized_weight, since the other does.")
+    if len(shape := weight.scales.shape) != 3:
+        raise ArgumentError(f"{_NAME}: {name} is one layer's. Give quantized_weight a leading dimension of experts.")
+    return shape
+
+
+def _check_quantized(hidden_states: Any, w1: Any, w2: Any, fp8_options: Sequence[object]) -> None:
     """Check what the plan cannot see: it gets the arrays of a `QuantizedWeight`, whose rows are padded."""
-    for name, weight in (("w1", w1), ("w2", w2)):
-        if not isinstance(weight, QuantizedWeight):
-            raise ArgumentError(f"{_NAME}: {name} must come from jitcache.quantized_weight, since the other does.")
-        if len(weight.scales.shape) != 3:
-            raise ArgumentError(
-                f"{_NAME}: {name} is one layer's. Give quantized_weight a leading dimension of experts."
-            )
-    for name, value in options.items():
+    (experts, twice, _), (others, n, _) = _expert_shape("w1", w1), _expert_shape("w2", w2)
+    for value in fp8_options:
         if value is not None:
-            raise ArgumentError(f"{_NAME}: {name} goes with {FP8} weights. A quantized_weight holds its own scales.")
-    width = shape_of(hidden_states, f"{_NAME}: hidden_states")[-1]
-    (experts, twice, _), (others, n, _) = w1.scales.shape, w2.scales.shape
+            raise ArgumentError(
+                f"{_NAME}: the scales and block_shape go with {FP8} weights. A quantized_weight holds its own scales."
+            )
+    width = shape_of(hidden_states, _INPUT_LABEL)[-1]
     if (w1.width, others, 2 * w2.width, n) != (width, experts, twice, width):
         raise ArgumentError(
             f"{_NAME}: for hidden_states of width {width}, w1 must take K = {width} to N = 2M, and w2 K = M to "
@@ -387,14 +396,13 @@ def fused_experts(
         out: where to write the result instead of a new array. It may be `hidden_states`.
     """
     if isinstance(w1, QuantizedWeight) or isinstance(w2, QuantizedWeight):
-        scales = {"w1_scale": w1_scale, "w2_scale": w2_scale, "a1_scale": a1_scale, "a2_scale": a2_scale}
-        _check_quantized(hidden_states, w1, w2, scales | {"block_shape": block_shape})
+        _check_quantized(hidden_states, w1, w2, (w1_scale, w2_scale, a1_scale, a2_scale, block_shape))
         stored = (w1.scales, w2.scales, None, None, w1.order, w2.order, w1.group_size, w2.group_size)
         w1, w2 = w1.values, w2.values
     elif block_shape is None or block_shape in ([SCALE_BLOCK, SCALE_BLOCK], (SCALE_BLOCK, SCALE_BLOCK)):
         stored = (w1_scale, w2_scale, a1_scale, a2_scale, None, None, _BLOCK_SCALES if block_shape else 0, 0)
     else:
         raise ArgumentError(f"{_NAME}: block_shape must be [{SCALE_BLOCK}, {SCALE_BLOCK}], not {block_shape!r}.")
-    out = empty(hidden_states, f"{_NAME}: hidden_states") if out is None else out
+    out = empty(hidden_states, _INPUT_LABEL) if out is None else out
     fused_experts.run(hidden_states, w1, w2, topk_weights, topk_ids, *stored, expert_map, gate_first, out)
     return out

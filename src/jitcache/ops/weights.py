@@ -21,7 +21,6 @@ from jitcache.structs import i32, i64
 from jitcache.wording import plural, suggest
 
 REPACK = Variant("the only one", "repack_weight", {})
-PACK_FACTOR = 8  # nibbles in a word
 
 _NAME = "quantized_weight"
 _STORED_AS = {4: "int32", 8: "uint8"}  # the dtype of the repacked values, which is all that tells their bits

@@ -56,7 +56,7 @@ def test_smollm2_in_four_bits_gives_the_logits_of_its_dequantised_twin(sm):
     prompt, layers = tokenizer(text, return_tensors="pt").input_ids, {}
     for name, module in model.model.named_modules():
         if isinstance(module, torch.nn.Linear):
-            tensors, matrix = checkpoints.four_bit("gptq", module.weight.T, 64)
+            tensors, matrix = checkpoints.integer("gptq", module.weight.T, 64)
             layers[name], module.weight.data = Quantised(tensors), matrix.T.float().contiguous()
     exact = model.float()(prompt).logits
     model.half()

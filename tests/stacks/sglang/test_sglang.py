@@ -73,7 +73,7 @@ def test_each_weight_format_and_experts(serving, model, family, quantisation, si
 
 def test_gptq_without_act_order_still_stores_g_idx(serving, model, monkeypatch):
     def quantise(weights):
-        return checkpoints.four_bit("gptq", weights, 64, torch.arange(len(weights), dtype=torch.int32) // 64)
+        return checkpoints.integer("gptq", weights, 64, torch.arange(len(weights), dtype=torch.int32) // 64)
 
     settings = small_models.QUANTISATIONS["gptq"][0] | {"desc_act": False}
     monkeypatch.setitem(small_models.QUANTISATIONS, "gptq", (settings, quantise))
