@@ -89,6 +89,7 @@ def main() -> None:
                 except Exception:
                     traceback.print_exc()
                     failed = True
+                bench.release()
     sys.exit(failed)
 
 

@@ -23,6 +23,7 @@ Measure = Callable[[], float]  # runs something once, and gives its microseconds
 _MEAN_ERRORS = {torch.bfloat16: 0.01}  # of mean |error| / mean |value|
 _MEAN_ERROR = 0.005  # for every other dtype
 _WORST_OVER_MEAN = 16  # how much larger one element's error may be, for its size and its row's
+_POISON = 0xFF  # in each byte, it makes a NaN of any width
 _FLUSH_BYTES = 64 << 20  # at least; a smaller read would be over before the host had enqueued the next thing
 
 
@@ -70,6 +71,7 @@ class Bench:
     def __init__(self, device: Device, place: str, stream: int, flush: Callable[[], object]) -> None:
         self.device, self.place, self.stream = device, place, stream
         self._timer = Timer(device, flush)
+        self._graphs: list[Any] = []  # they share one pool, so that all of a call's candidates fit in memory
 
     def put(self, tensor: Tensor) -> Tensor:
         if tensor.is_cuda:
@@ -82,12 +84,13 @@ class Bench:
         """Prepare to time `work`, which has run before. On a GPU a graph of it is timed, as servers replay one."""
         replay = work
         if self.place != "cpu":
-            graph = torch.cuda.CUDAGraph()
-            graph.capture_begin()  # `torch.cuda.graph` would collect garbage for each of thousands of captures
+            graph = torch.cuda.CUDAGraph()  # `torch.cuda.graph` would collect garbage for each of thousands
+            graph.capture_begin(self._graphs[0].pool() if self._graphs else None)
             try:
                 work()
             finally:
                 graph.capture_end()
+            self._graphs.append(graph)
             replay = graph.replay
 
         def microseconds(keep_alive: object = work) -> float:
@@ -97,7 +100,8 @@ class Bench:
         return microseconds
 
     def release(self) -> None:
-        """Give back the memory of graphs that are gone, each of which had a pool of its own."""
+        """Give back the graphs' memory, once a case is done with."""
+        self._graphs.clear()
         if self.place != "cpu":
             torch.cuda.empty_cache()
 
@@ -151,13 +155,19 @@ class Case:
         return self._compare(outputs, references)
 
     def measure(self, call: Callable[[], Sequence[Tensor]]) -> tuple[Measure, Callable[[], str | None]]:
-        """Prepare to time `call`. The second function says what is wrong with the results of the latest timed run."""
+        """Prepare to time `call`. The second function, for after the first timed runs, says what they got wrong."""
         outputs: list[Tensor] = []
 
         def work() -> None:
             outputs[:] = call()
 
-        return self._bench.measure(work, self.restore), lambda: self._compare(outputs, self._references)
+        def find_fault() -> str | None:
+            fault = self._compare(outputs, self._references)
+            while outputs:  # the next graph may be given the same memory
+                outputs.pop().view(torch.uint8).fill_(_POISON)
+            return fault
+
+        return self._bench.measure(work, self.restore), find_fault
 
     def baselines(self, find_rivals: Callable[..., rivals.Rivals] | None = None) -> dict[str, Measure]:
         """Prepare to time a copy that moves as many bytes as the operator must, and each of torch's ways that works."""
