@@ -171,7 +171,11 @@ def _reads_no_weights(launch):
 
 @pytest.mark.parametrize(
     ("spoil", "reason", "status"),
-    [(_skips_its_last_block, "wrong", 1), (_has_too_many_threads, "does not fit", 0), (_reads_no_weights, "fails", 0)],
+    [
+        (_skips_its_last_block, "wrong", 1),
+        (_has_too_many_threads, "does not fit", 0),
+        (_reads_no_weights, "failing", 1),
+    ],
 )
 def test_a_faster_variant_that_is_wrong_or_fails_never_wins(layer, monkeypatch, spoil, reason, status):
     spoil_the_fast_variant(layer, monkeypatch, spoil)
@@ -180,6 +184,14 @@ def test_a_faster_variant_that_is_wrong_or_fails_never_wins(layer, monkeypatch, 
     assert bucket["rejected"][layer.fast.label].startswith(reason)
     assert ("cannot win" in errors) == bool(status)
     assert layer.call() == layer.slow
+
+
+def test_a_variant_that_is_wrong_in_a_later_bucket_loses_the_earlier_one_too(layer, monkeypatch):
+    spoil_the_fast_variant(
+        layer, monkeypatch, lambda launch: _skips_its_last_block(launch) if launch.arguments[0].shape[0] > 1 else launch
+    )
+    buckets, _ = layer.tune("--max-tokens=2", status=1)
+    assert [each["winner"] for each in buckets] == [layer.slow.label] * 2
 
 
 def test_a_fault_that_ends_the_context_names_the_variant_and_stores_nothing(layer, monkeypatch, cache):

@@ -1,13 +1,15 @@
 """A tuning result, and how it is laid out in a cache entry."""
 
 import json
+import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jitcache.cache.entry import TUNING, DamagedError, Entry, Key, digest
 from jitcache.compiler.target import Target
 
 COPY = "copy"  # among a bucket's baselines
-WRONG = "wrong"  # how the reason starts for which a candidate that ran was rejected
+WRONG, FAILING = "wrong", "failing to run"  # how the reasons for a rejection start that mean a bug
 
 _KEY_VERSION = 1
 _MOST_SPLIT_FACTOR = 64
@@ -82,6 +84,12 @@ class Bucket(NamedTuple):
 
 def describe_candidate(label: str, splits: int) -> str:
     return f"{label}, {splits} splits" if splits > 1 else label
+
+
+def faulty(rejected: Mapping[str, str]) -> dict[str, str]:
+    """Those of a bucket's rejections that mean a bug, by the label of the variant."""
+    found = {name: why for name, why in rejected.items() if why.startswith((WRONG, FAILING))}
+    return {re.sub(r", \d+ splits$", "", name): why for name, why in found.items()}
 
 
 def plan_problem(operator: str, shape: str, gpu: str, sm: int, multiprocessors: int) -> Problem:

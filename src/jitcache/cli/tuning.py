@@ -9,7 +9,7 @@ from jitcache.aot import selecting, warmup
 from jitcache.aot.models import Model
 from jitcache.aot.tune import workloads
 from jitcache.aot.tune.workloads import Limits, Mode, Workload
-from jitcache.artifacts.tunings import COPY, WRONG, Bucket, describe_candidate
+from jitcache.artifacts.tunings import COPY, Bucket, describe_candidate, faulty
 from jitcache.cli.output import say, table
 from jitcache.errors import ArgumentError, JitCacheError, NoDeviceError
 from jitcache.ops.framework.operator import HALVES
@@ -77,7 +77,7 @@ def run(own: Sequence[Workload], device: Device, mode: Mode, workers: int | None
 
 
 def problems(tuned: Tuned) -> Iterator[str]:
-    """Each bucket that has no result, and each variant that was wrong, which is a bug even though it never wins."""
+    """Each bucket that has no result, and each variant that has a bug, even though it never wins."""
     for result in tuned.results:
         subject = f"{result.decision.operator} at {result.decision.shape} on {tuned.device.name}"
         if missing := [counts for counts, rejected in result.gaps if not rejected]:
@@ -87,10 +87,9 @@ def problems(tuned: Tuned) -> Iterator[str]:
             if rejected:
                 reasons = "; ".join(f"{label}: {why}" for label, why in rejected.items())
                 yield f"no variant of {subject} is right for {_named(counts)}. Please report this.\n  {reasons}"
-        rejections = ((label, why, each) for each in result.buckets for label, why in each.rejected.items())
-        wrong = {label: (why, each.counts) for label, why, each in rejections if why.startswith(WRONG)}
-        for label, (why, counts) in wrong.items():
-            yield f"{subject}, {_named(counts)}: {label!r} is {why}, and so cannot win. Please report this."
+        found = {label: why for each in result.buckets for label, why in faulty(each.rejected).items()}
+        for label, why in found.items():
+            yield f"for {subject}, {label!r} is {why}, and so cannot win. Please report this."
 
 
 def print_text(tuned: Tuned) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jitcache import log
 from jitcache.aot import warmup
 from jitcache.aot.tune.cases import Case, Measure, Tensor
-from jitcache.artifacts.tunings import WRONG, Bucket, describe_candidate
+from jitcache.artifacts.tunings import FAILING, WRONG, Bucket, describe_candidate
 from jitcache.errors import CompileError, JitCacheError, LaunchError, NotWarmedError, UnsupportedDeviceError
 from jitcache.ops.framework import winners
 from jitcache.ops.framework.plan import Choice, Decision
@@ -94,12 +94,17 @@ class Search:
         self.decisions = list(found.values())
         self._most_launches = len(launched) or math.inf  # so that a tuned call never takes more of the host's time
 
-    def settle(self, decision: Decision) -> tuple[Bucket | None, dict[str, str]]:
-        """The result, unless no candidate was right, and why each that was rejected was."""
+    def settle(self, decision: Decision, barred: Mapping[str, str]) -> tuple[Bucket | None, dict[str, str]]:
+        """The result, unless no candidate was right, and the reason for each rejection.
+
+        `barred` has such a reason for each variant that must not be tried.
+        """
         eligible = decision.eligible()
         entrants: dict[_Candidate, _Entrant] = {}
         distinct = list({each.kernel: each for each in (*eligible, decision.guess)}.values())  # labels may share one
-        rejected = self._compile(distinct)
+        rejected = self._compile(distinct) | {
+            each.label: barred[each.label] for each in distinct if each.label in barred
+        }
 
         def enter(candidate: _Candidate) -> None:
             if isinstance(outcome := self._try(decision, candidate), str):
@@ -192,7 +197,7 @@ class Search:
             if not isinstance(error, _REFUSALS):
                 raise
             log.info(f"passed over {self._case.name} with {candidate}: {error.args[0]}")
-            return "fails to run" if is_fault(error) else "does not fit this GPU"
+            return FAILING if is_fault(error) else "does not fit this GPU"
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import torch
 
 from jitcache import counters, log, settings
 from jitcache.aot.tune import cases
-from jitcache.aot.tune.cases import Case
+from jitcache.aot.tune.cases import Bench, Case
 from jitcache.aot.tune.search import Search
 from jitcache.aot.tune.workloads import Mode, Workload
 from jitcache.artifacts import stores, tunings
@@ -34,27 +34,39 @@ class Result(NamedTuple):
 class _Table:
     """One shape's buckets, from those that are stored to those that will be."""
 
-    def __init__(self, decision: Decision, device: Device) -> None:
-        self._decision, self._problem = decision, winners.problem_of(decision, device)
+    def __init__(self, decision: Decision, device: Device, is_stale: bool) -> None:
+        self.faulty: dict[str, str] = {}  # why each variant that has shown a bug in any bucket was rejected
+        self._decision, self._problem, self._is_stale = decision, winners.problem_of(decision, device), is_stale
         self._entry = winners.stored(self._problem)
         self._buckets = {_identity(each): each for each in (tunings.buckets_of(self._entry) if self._entry else ())}
         self._asked: dict[object, tuple[dict[str, int], dict[str, str]]] = {}
         self._timed: set[object] = set()
 
-    def ask(self, decision: Decision, is_stale: bool) -> Bucket | None:
+    def ask(self, decision: Decision) -> Bucket | None:
         """Note a bucket as wanted, and return it if it was timed among the same candidates, with the same guess."""
         identity, contest = _identity(decision), (decision.guess.label, winners.sources_digest(decision.eligible()))
         self._asked.setdefault(identity, (dict(decision.counts), {}))
-        bucket = self._buckets.get(identity)
-        if bucket and identity not in self._timed and (is_stale or (bucket.guess, bucket.contest) != contest):
+        if not (bucket := self._buckets.get(identity)):
+            return None
+        if identity not in self._timed and (self._is_stale or (bucket.guess, bucket.contest) != contest):
             del self._buckets[identity]
-        return self._buckets.get(identity)
+            return None
+        self.faulty |= tunings.faulty(bucket.rejected)
+        return bucket
 
     def add(self, decision: Decision, bucket: Bucket | None, rejected: dict[str, str]) -> None:
         self._timed.add(identity := _identity(decision))
         self._asked[identity] = dict(decision.counts), rejected
+        self.faulty |= tunings.faulty(rejected)
         if bucket:
             self._buckets[identity] = bucket
+
+    def drop_faulty_winners(self) -> int:
+        """A bucket stands for counts that were never checked, so a variant that is wrong at any may win at none."""
+        dropped = [identity for identity, bucket in self._buckets.items() if bucket.winner in self.faulty]
+        for identity in dropped:
+            del self._buckets[identity]
+        return len(dropped)
 
     def finish(self) -> Result:
         if self._timed and (self._buckets or self._entry):
@@ -78,37 +90,46 @@ def run(workloads: Sequence[Workload], device: Device, mode: Mode, workers: int 
         cases.opened(device) as bench,
         torch.inference_mode(),
     ):
-        results = []
-        for workload in workloads:
-            tables: dict[str, _Table] = {}
-            for sizes in workload.calls:
-                try:
-                    _settle(
-                        Case(bench, workload.operator, workload.dtype, sizes), tables, mode, workers, report_progress
-                    )
-                except torch.cuda.OutOfMemoryError:
-                    log.warning(f"{device} has too little free memory to tune {workload.operator} at {sizes}.")
-                bench.release()
-                report_progress()
-                advance()
-            results += [table.finish() for table in tables.values()]
+        session = _Session(bench, mode, workers, report_progress)
+        results = [result for workload in workloads for result in session.tune(workload, advance)]
         for result in results:  # before the next rank looks, which may be on another node
             if result.entry and result.timed and (problem := store.persist(result.entry, "compiled")):
                 raise JitCacheError(problem)
     return results
 
 
-def _settle(
-    case: Case, tables: dict[str, _Table], mode: Mode, workers: int | None, on_step: Callable[[], None]
-) -> None:
-    search = Search(case, workers, on_step)
-    for decision in search.decisions:
-        if decision.shape not in tables:
-            tables[decision.shape] = _Table(decision, case.device)
-        if bucket := tables[decision.shape].ask(decision, is_stale=mode == "all"):
-            search.keep(decision, bucket)
-        elif mode != "none":
-            tables[decision.shape].add(decision, *search.settle(decision))
+class _Session(NamedTuple):
+    bench: Bench
+    mode: Mode
+    workers: int | None
+    on_step: Callable[[], None]
+
+    def tune(self, workload: Workload, on_bucket: Callable[[], None]) -> list[Result]:
+        tables: dict[str, _Table] = {}
+        for sizes in workload.calls:
+            self._visit(workload, sizes, tables)
+            on_bucket()
+        while sum(table.drop_faulty_winners() for table in tables.values()):
+            for sizes in workload.calls:
+                self._visit(workload, sizes, tables)
+        return [table.finish() for table in tables.values()]
+
+    def _visit(self, workload: Workload, sizes: Sequence[object], tables: dict[str, _Table]) -> None:
+        """Settle those of one call's decisions that have no bucket yet."""
+        device = self.bench.device
+        try:
+            search = Search(Case(self.bench, workload.operator, workload.dtype, sizes), self.workers, self.on_step)
+            for decision in search.decisions:
+                if not (table := tables.get(decision.shape)):
+                    table = tables[decision.shape] = _Table(decision, device, is_stale=self.mode == "all")
+                if bucket := table.ask(decision):
+                    search.keep(decision, bucket)
+                elif self.mode != "none":
+                    table.add(decision, *search.settle(decision, table.faulty))
+        except torch.cuda.OutOfMemoryError:
+            log.warning(f"{device} has too little free memory to tune {workload.operator} at {sizes}.")
+        self.bench.release()
+        self.on_step()
 
 
 def _identity(bucket: Bucket | Decision) -> object:
