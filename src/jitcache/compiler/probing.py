@@ -1,25 +1,25 @@
 """Compile a source with the probes that make the compiler describe its kernels and variables."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from jitcache import log
 from jitcache.compiler import constants, nvrtc, signature, symbols
 from jitcache.compiler.choice import Choice
-from jitcache.compiler.layout import Layout
 from jitcache.compiler.signature import Parameter, Signature, Variable
 from jitcache.errors import CompileError
 from jitcache.templates import builtin
 from jitcache.templates.template import EVERY_KERNEL, Source
 
+if TYPE_CHECKING:
+    from jitcache.compiler.layout import Layout
+
 
 class CompiledKernel(NamedTuple):
     symbol: str
     signature: Signature
-    layouts: Sequence[Layout | None] = ()  # for each parameter, if any is a struct and its fields are known
-    read_only: Sequence[
-        list[int]
-    ] = ()  # likewise, the offsets of the pointers in it that the kernel never writes through
+    layouts: Sequence["Layout | None"] = ()  # for each parameter, if any is a struct and its fields are known
+    read_only: Sequence[list[int]] = ()  # likewise, the offsets of the pointers in it that are never written through
 
 
 class Compiled(NamedTuple):
@@ -27,7 +27,7 @@ class Compiled(NamedTuple):
     ptx: bytes
     kernels: dict[str, CompiledKernel]  # by entry
     variables: dict[str, Variable]
-    variable_layouts: dict[str, Layout]
+    variable_layouts: dict[str, "Layout"]
     declared: list[str]  # as a `Program`'s
 
 
@@ -68,7 +68,7 @@ def _with_layouts(compiled: Compiled, source: Source, choice: Choice, subject: s
     return compiled._replace(kernels=compiled.kernels | kernels, variable_layouts=of_variables)
 
 
-def _as_declared(layout: Layout | None, parameter: Parameter) -> Layout | None:
+def _as_declared(layout: "Layout | None", parameter: Parameter) -> "Layout | None":
     """Give a parameter's layout what only the signature knows, such as that it is a complex number."""
     return layout and layout._replace(parameter=parameter._replace(size=layout.parameter.size))
 
