@@ -1,8 +1,11 @@
 """Structs by field name, and tuples for vectors."""
 
 import collections
+import contextlib
 import ctypes
+import gc
 import re
+import sys
 import types
 
 import numpy as np
@@ -122,6 +125,18 @@ def test_only_a_field_that_the_kernel_writes_has_its_version_bumped(device):
     for launches in (1, 2):
         kernel[1, 32](given)
         assert [given[name]._version - version for name, version in before.items()] == [0, 0, launches]
+
+
+@on(STANDIN)
+def test_a_launch_keeps_no_reference_whether_it_is_made_or_refused(device):
+    kernel, given = axpy(), params(device)
+    kernel[1, 32](given)
+    before = [sys.getrefcount(given[name]) for name in ("x", "out", "affine")]
+    kernel[1, 32](given)
+    with contextlib.suppress(ArgumentError):
+        kernel[1, 32](given | {"mode": 256})  # the last field, so C has taken all the tensors
+    gc.collect()
+    assert [sys.getrefcount(given[name]) for name in ("x", "out", "affine")] == before
 
 
 def test_a_launch_runs_where_its_fields_are_and_only_within_them():
