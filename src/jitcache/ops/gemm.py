@@ -102,13 +102,14 @@ SMALL, MEDIUM = _tile(16, 64, 4, 4), _tile(64, 64, 4, 2)
 LARGE = Tile(128, 128, 8, 2, (Trait.ALIGNED, Trait.MANY_TOKENS))
 _DEEP = SMALL._replace(stages=9)  # two blocks fill an H100's shared memory; one would not fit in an L4's
 _MIXED = _tile(8, 64, 4, 3), _tile(16, 64, 4, 3), _tile(32, 128, 4, 3), _tile(64, 128, 4, 2)
+_MIXED_BYTES = *_MIXED[:-1], _MIXED[-1]._replace(warps=8)  # with four warps, 8-bit integers would spill
 _MIXED_DEEP = _tile(16, 128, 8, 4), _tile(32, 256, 8, 4)
 
 # Before sm_80, by counts of their machine code. Arithmetic sets the pace there, so a tile should have little padding.
 _F16_MMA_TILES = SMALL, _tile(32, 128, 4), _tile(48, 128, 4), LARGE, _tile(64, 128, 4)
-_DP2A_TILES = *(_tile(rows, 256, 4) for rows in (8, 16, 24, 32)), _tile(48, 256, 8), _tile(64, 256, 8)
+_DP2A_TILES = *(_tile(rows, 256, 4) for rows in (8, 16, 24, 32)), *(_tile(rows, 256, 8) for rows in (40, 48, 64))
 _PRESCALED = LARGE._replace(block_m=64, warps=4)
-_FLOAT_TILES = *(_tile(rows, 128, 4) for rows in (16, 24, 32, 48)), LARGE, _tile(64, 128, 4)
+_FLOAT_TILES = *(_tile(rows, 128, 4) for rows in (16, 24, 32, 40, 48)), LARGE, _tile(64, 128, 4)
 _UNALIGNED = Tile(32, 64, 4, 1, ())
 
 _GEMV_1, _GEMV_2 = _tile(1, 8, 4), _tile(2, 8, 4)
@@ -129,13 +130,14 @@ class Gemm(NamedTuple):
     ) -> list[Variant]:
         """The flags add variants. For those of the last two, the plan must first launch a kernel on the input."""
         tiles, is_mixed = (SMALL, LARGE, MEDIUM), self.weights.fp8 or self.weights.is_integer
+        mixed = _MIXED_BYTES if self.weights.is_integer and self.weights.bits == 8 else _MIXED
         found = [*self._gemvs(_GEMV_1), self._variant("GEMV of 4 columns and one warp", _GEMV_NARROW)]
         if deep_pipeline:
             deep = _MIXED_DEEP if is_mixed else [_DEEP]
             found += [self._variant("Hopper's deep pipeline", tile, HOPPER) for tile in deep]
         if native_fp8:
             found += [self._variant("FP8 tensor cores", tile, FP8_MMA) for tile in tiles]
-        found += [self._variant("16-bit tensor cores", tile, MMA) for tile in (_MIXED if is_mixed else tiles)]
+        found += [self._variant("16-bit tensor cores", tile, MMA) for tile in (mixed if is_mixed else tiles)]
         found.append(self._variant("GEMV", _GEMV_2))
         if self.input_dtype == "float16":
             found += [self._variant("tensor cores without cp.async", tile, F16_MMA) for tile in _F16_MMA_TILES]

@@ -92,7 +92,7 @@ def _timed_guesses(gpu: Gpu, tokens: int, n: int) -> dict[Trait, bool]:
 
 
 def _counted_guesses(planner: Planner, candidates: Candidates, tokens: int, k: int, n: int) -> dict[Trait, bool]:
-    """The guesses before sm_80, where arithmetic sets the pace: a tile should have little padding, and fill every SM."""
+    """The guesses before sm_80, where arithmetic sets the pace: tiles should have little padding, and fill each SM."""
 
     def guesses(share: int, many: bool = False) -> dict[Trait, bool]:
         return gemm.token_traits(share) | {Trait.MANY_TOKENS: many}
@@ -105,7 +105,9 @@ def _counted_guesses(planner: Planner, candidates: Candidates, tokens: int, k: i
         return ceil_div(tokens, block_m) * block_m, math.inf if gemm.is_gemv(variant.params) else blocks
 
     sms = planner.gpu.multiprocessors
-    share = ceil_div(tokens, ceil_div(tokens, gemm.MEDIUM.block_m))  # so 65 tokens take two tiles of 48 rows
+    share = ceil_div(
+        tokens, ceil_div(tokens, gemm.MEDIUM.block_m)
+    )  # so 65 tokens take two small tiles, and not two of 64 rows
     padded, blocks = padded_rows_and_blocks(guesses(share))
     if blocks < math.inf and tokens <= _FEW_TOKENS and tokens * k * n <= sms * _GEMV_PRODUCTS:
         return guesses(2)

@@ -32,6 +32,7 @@ class Trait(enum.StrEnum):
     UP_TO_16_TOKENS = "up to 16 tokens"
     UP_TO_24_TOKENS = "up to 24 tokens"
     UP_TO_32_TOKENS = "up to 32 tokens"
+    UP_TO_40_TOKENS = "up to 40 tokens"
     UP_TO_48_TOKENS = "up to 48 tokens"
     MANY_TOKENS = "many tokens"  # enough to fill the largest tile
 
@@ -44,6 +45,7 @@ TOKEN_BOUNDS = {
     16: Trait.UP_TO_16_TOKENS,
     24: Trait.UP_TO_24_TOKENS,
     32: Trait.UP_TO_32_TOKENS,
+    40: Trait.UP_TO_40_TOKENS,
     48: Trait.UP_TO_48_TOKENS,
 }
 
