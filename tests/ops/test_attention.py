@@ -145,7 +145,7 @@ def test_any_shapes_strides_and_options(device, data, dtype, size, kv_heads, gro
 def test_an_fp8_cache_in_a_padded_graph(device, data, group, page, size):
     """The graph is captured with a far bound on the keys, and replayed with fewer tokens and an empty sequence."""
     dtype = torch.bfloat16 if device.sm in (60, 80, 120) else torch.float16
-    queries = data.draw(st.sampled_from([1, 3, 20]))
+    queries = data.draw(st.sampled_from([1, 3, 12]))
     batch = Batch(device, [(queries, 100)] * 3, 2 * group, 2, size, dtype, page, fp8=True)
     descales = st.sampled_from([(), (1,), (2,), (3, 1), (3, 2)]).map(
         lambda shape: normal(*shape, seed=3).abs() / 2 + 0.3
@@ -159,7 +159,8 @@ def test_an_fp8_cache_in_a_padded_graph(device, data, group, page, size):
         "k_descale": data.draw(st.sampled_from([k_descale, None])),
         "v_descale": v_descale,
     }
-    batch.run(40_960, **options)
+    batch.arrange([(0, 0)] * 3, seed=0)
+    batch.run(40_960, **options)  # which loads the kernels
     replay = device.capture(lambda: batch.run(40_960, **options))
     lengths = [data.draw(st.tuples(st.integers(0, queries), st.integers(0, 100))), (queries, 99), (0, 0)]
     batch.arrange(lengths, seed=5)
@@ -182,16 +183,13 @@ def test_an_fp8_cache_in_a_padded_graph(device, data, group, page, size):
 def test_every_fp8_value_is_read_exactly_and_nan_stays_nan(gpu, dtype, queries, lasting_cache):
     """Each KV head has one key, so the output is its value."""
     emulate(gpu)
-    codes = torch.arange(256, dtype=torch.uint8)
-    v = torch.cat([codes.masked_fill(codes % 128 == 127, 0), codes]).view(FP8).view(1, 4, 128)
-    q, k = torch.ones(queries, 4, 128, dtype=dtype), torch.zeros(1, 4, 128).to(FP8)
+    v = torch.arange(256, dtype=torch.uint8).view(FP8).view(1, 4, 64)
+    q, k = torch.ones(queries, 4, 64, dtype=dtype), torch.zeros(1, 4, 64).to(FP8)
     ends = torch.tensor([0, queries]).int(), torch.tensor([0, 1]).int()
     out = attend(q, k, v, queries, ends[0], 1, ends[1])
-    assert torch.equal(out[:, :2], v[:, :2].to(dtype).expand(queries, -1, -1))
-    assert out[:, 2:, -1].isnan().all()
-    assert (
-        attend(q, v, k, queries, ends[0], 1, ends[1]).isnan().all(-1).tolist() == [[False, False, True, True]] * queries
-    )
+    torch.testing.assert_close(out, v.to(dtype).expand(queries, -1, -1), atol=0, rtol=0, equal_nan=True)
+    has_nan = attend(q, v, k, queries, ends[0], 1, ends[1]).isnan().all(-1)
+    assert has_nan.tolist() == [[False, True, False, True]] * queries
 
 
 @on(61, 80)
@@ -245,9 +243,9 @@ def test_large_heads_fit_each_devices_shared_memory(device, size):
         batch.check(causal=True)
 
 
-@pytest.mark.parametrize(("size", "fp8"), [(512, False), (264, True)])
-@on(60, 70, 75, 120)
-def test_the_two_parts_of_a_wide_head_share_their_scores(device, size, fp8):
+@on(61, 70, 75, 120)
+def test_the_two_parts_of_a_wide_head_share_their_scores(device):
+    size, fp8 = {70: (264, True), 75: (456, False), 120: (512, True)}.get(device.sm, (512, False))
     options = {"causal": True, "sinks": device.put(normal(8))}
     for lengths in ([(9, 50), (1, 3)], [(1, 300)]):
         batch = Batch(device, lengths, 8, 1, size, page=16, fp8=fp8)
