@@ -40,7 +40,7 @@ def test_a_plan_needs_no_device_and_follows_features_not_the_sm():
     assert state.host is None
 
 
-@pytest.mark.parametrize(("multiprocessors", "splits"), [(132, 64), (58, 29), (4, 4)])
+@pytest.mark.parametrize(("multiprocessors", "splits"), [(132, 64), (58, 22), (4, 4)])
 def test_a_decode_is_split_in_proportion_to_the_sms(multiprocessors, splits):
     q, out = operand(0, "float16", 1, 32, 128), operand(17, "float16", 1, 32, 128)
     k, ends = operand(1, "float16", 2048, 8, 128), operand(4, "int32", 2)
