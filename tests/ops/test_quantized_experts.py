@@ -96,7 +96,7 @@ def test_the_small_tiles_are_right_at_any_share_of_the_tokens(device):
     candidates = fused_experts.candidates(dtype="float16", fp8=False, bits=4, group_multiple=64)[0]
     caps = devices.host().device().caps
     runnable = [each for each in candidates if not each.unsupported_reason(caps) and each.params["BlockM"] <= 8]
-    assert {each.params["BlockM"] for each in runnable} == {1, 2, 4, 8}
+    assert {each.params["BlockM"] for each in runnable} == {1, 4, 8}
     for variant in runnable:
         with mock.patch.object(Planner, "choose", return_value=variant):
             jitcache.configure()  # which drops the plans that C remembers

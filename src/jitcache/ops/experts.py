@@ -63,7 +63,10 @@ class Routing(NamedTuple):
 def _candidates(dtype: str, fp8: bool, bits: int, group_multiple: int) -> list[Candidates]:
     kind = Weights(fp8, bits, group_multiple)
     product = gemm.Gemm("grouped_gemm", {"T": dtype, "Native": False}, dtype, kind)
-    found = [product.candidates(not kind.is_integer, native_fp8=fp8), by_alignment("experts_sum", T=dtype), [_GROUP]]
+    tiles = product.candidates(deep_pipeline=not kind.is_integer, native_fp8=fp8)
+    # Where two rows would do, so would a GEMV for each pair, which needs no sort.
+    multiplying = [each for each in tiles if Trait.UP_TO_2_TOKENS not in each.when]
+    found: list[Candidates] = [multiplying, by_alignment("experts_sum", T=dtype), [_GROUP]]
     if kind.is_integer:
         return [*found, [_GATHER], [REPACK]]  # so that to warm this operator is to warm `quantized_weight`
     return [*found, by_alignment("quantize", T=dtype)] if fp8 else found
@@ -165,7 +168,7 @@ def _tile_rows(caps: DeviceCaps, product: _Product, tokens: int, share: float) -
         if tokens <= 4 or share <= 2:
             return min(tokens, 8)
         return max(min(tokens, 2 * share), gemm.SMALL.block_m)
-    # Before sm_80 arithmetic sets it. While most experts that are chosen have one token, each pair is multiplied alone.
+    # Before sm_80 arithmetic sets it. While most of the chosen experts have one token, each pair is multiplied alone.
     bits, has_short_rows = product.kind.bits, gemm.row_traits(product.weights)[Trait.SHORT_ROWS]
     if product.kind.is_integer and has_short_rows and DP2A not in caps.features and share < gemm.SMALL.block_m:
         return 1 if share <= 6 else gemm.SMALL.block_m  # a GEMV of more rows would leave lanes idle
