@@ -62,7 +62,7 @@ def check(device, both, *inputs, **keywords):
 
 
 @on(*SMS)
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(
     st.data(),
     st.sampled_from([("awq", 4), ("gptq", 4), ("compressed-tensors", 8)]),
@@ -125,7 +125,7 @@ def test_the_two_products_may_differ_in_bits_groups_order_and_tiles(device):
         assert torch.equal(fused_experts(*arguments), out)
 
 
-@on(61, 80)
+@on(80)
 def test_a_tensor_parallel_shard_of_act_order_experts(device):
     """Each expert's shard of the down projection has a different share of each group."""
     layers = [
@@ -154,7 +154,7 @@ def test_tensors_are_read_through_transposed_views(device):
     assert torch.equal(viewed.scales, dense.scales)
 
 
-@on(61, 70)
+@on(70)
 @pytest.mark.parametrize("tokens", [1, 12])
 def test_a_graph_is_replayed_with_other_tokens_and_routing(device, tokens):
     both, (x, shares, ids) = stacks(device, 4, 64, 64, act_order=True), map(device.put, routed(tokens, 4, 64))

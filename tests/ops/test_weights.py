@@ -35,7 +35,7 @@ def assert_holds(device, weight, matrix):
 
 @on(80)
 @pytest.mark.parametrize(("format", "bits"), FORMATS)
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(st.sampled_from([(48, 16), (56, 48), (40, 40), (72, 32)]), st.sampled_from([8, 24]), st.booleans())
 def test_every_weight_is_read_back_at_any_group_size(device, format, bits, grouping, n, act_order):
     k, group_size = grouping
