@@ -8,13 +8,13 @@ OVERLAYS := vllm-0.9.2 flashinfer
 LIBRARIES := $(filter-out $(SERVERS),$(ENVIRONMENTS)) $(OVERLAYS)
 FLASHINFERS := flashinfer-0.6.4 flashinfer-0.7.8.post1
 # What `make stacks` checks. The doctor comes first, since the others install from the wheels that it downloads.
-STACK ?= doctor $(SERVERS) flashinfer-h20 without-cuda-13 ptx $(LIBRARIES)
+STACK ?= doctor $(SERVERS) flashinfer-h20 without-cuda-13 ptx writers $(LIBRARIES)
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 CUDA_SOURCES := $(shell find kernels_src src bench examples tests/rig tests/ptx -name '*.cu' -o -name '*.cuh' -o -name '*.[ch]' 2>/dev/null)
 
 .PHONY: demo nvcc test lint format bench bench-adapters bench-ptx static gpu gpu-kit rehearsal stacks versions
-.PHONY: $(addprefix stack-,doctor $(SERVERS) tgi flashinfer-h20 without-cuda-13 ptx $(LIBRARIES))
+.PHONY: $(addprefix stack-,doctor $(SERVERS) tgi flashinfer-h20 without-cuda-13 ptx writers $(LIBRARIES))
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/cold_then_warm.py
@@ -46,6 +46,7 @@ bench: $(VENV)/.dev .peers/.installed .downloads/newest/.installed
 	.peers/bin/python bench/scaling.py
 	.peers/bin/python bench/triton_cache.py
 	$(BIN)/python bench/headers.py
+	$(BIN)/python bench/tuned_calls.py
 	PYTHONPATH=src .downloads/newest/bin/python bench/launch.py
 	.peers/bin/python bench/chart.py
 
@@ -134,6 +135,14 @@ stack-doctor: $(VENV)/.dev .downloads/wheels/.doctor $(foreach each,oldest newes
 
 stack-ptx: $(VENV)/.dev .downloads/vllm/.installed .downloads/vllm-0.9.0/.installed
 	$(BIN)/pytest -q -s tests/stacks/test_cutter.py $(ARGS)
+
+# GPTQModel and AutoAWQ come as sources, which build against the development environment's torch.
+stack-writers: $(VENV)/.dev .downloads/writers
+	PYTHONPATH=.downloads/writers $(BIN)/pytest -q tests/stacks/writers $(ARGS)
+
+.downloads/writers: tests/stacks/writers/requirements.txt | $(VENV)/.dev
+	$(BIN)/uv pip install --quiet --python $(VENV) --no-deps --no-build-isolation --target $@ --requirement $<
+	touch $@
 
 $(LIBRARIES:%=stack-%): stack-%: $(VENV)/.dev .downloads/%/.installed .downloads/nvrtc-12.8
 	$(BIN)/pytest -q tests/stacks/test_stacks.py -k $* $(ARGS)

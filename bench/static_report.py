@@ -22,6 +22,10 @@ from jitcache.process import default_workers
 
 SMS = (60, 61, 70, 75, 80, 89, 90, 120)
 MOST_COMPILE_SECONDS = 5
+SETTINGS = {  # those for which a plain warmup builds only the usual values
+    **dict.fromkeys(("float32_weight", "float32_cache", "fp8_cache"), (False, True)),
+    "head_size": (64, 128, 192, 256, 384, 512),
+}
 problems: list[str] = []
 
 
@@ -58,7 +62,7 @@ def variant(job: warmup.Job) -> list[object]:
 
 
 def variants(sms: Sequence[int]) -> list[list[object]]:
-    selections = warmup.selections([], {"float32_weight": [False, True], "float32_cache": [False, True]})
+    selections = warmup.selections([], SETTINGS)
     with ThreadPoolExecutor(default_workers()) as pool:
         return list(pool.map(variant, warmup.plan(selections, warmup.destinations(list(sms)))))
 

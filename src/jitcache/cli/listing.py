@@ -84,7 +84,7 @@ def _choices(gpu: str) -> list[dict[str, Any]]:
 
 def _print_choices(choices: list[dict[str, Any]]) -> None:
     """Print each operator's variants. Settings that choose alike are shown once."""
-    by_operator: dict[tuple[str, str], dict[str, list[tuple[str, ...]]]] = {}
+    by_operator: dict[tuple[str, str], dict[tuple[Any, ...], list[tuple[str, ...]]]] = {}
     for each in choices:
         chosen = f"for calls that are {' and '.join(each['when'])}" if each["when"] else "for any other call"
         line = (
@@ -93,11 +93,16 @@ def _print_choices(choices: list[dict[str, Any]]) -> None:
             each["variant"],
             each["passed_over"] or chosen,
         )
-        settings = " ".join(f"{name}={value}" for name, value in each["settings"].items() if name != "dtype")
+        settings = tuple((name, str(value)) for name, value in each["settings"].items() if name != "dtype")
         where = f"{each['target']} ({each['gpu']})" if each["gpu"] else each["target"]
         by_operator.setdefault((each["operator"], where), {}).setdefault(settings, []).append(line)
     for (name, where), by_settings in by_operator.items():
-        alike = len({tuple(lines) for lines in by_settings.values()}) == 1
-        for settings, lines in list(by_settings.items())[: 1 if alike else None]:
-            say(f"{name} on {where}" + ("" if alike else f", {settings}"))
+        alike: dict[tuple[Any, ...], dict[str, dict[str, None]]] = {}  # each setting's values, by the lines they give
+        for settings, listed in by_settings.items():
+            values = alike.setdefault(tuple(listed), {})
+            for setting, value in settings:
+                values.setdefault(setting, {})[value] = None
+        for lines, values in alike.items():
+            shown = " ".join(f"{setting}={','.join(each)}" for setting, each in values.items())
+            say(f"{name} on {where}" + (f", {shown}" if len(alike) > 1 else ""))
             table(list(dict.fromkeys(lines)))
