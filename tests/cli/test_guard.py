@@ -86,6 +86,12 @@ CASES = {
         using namespace std::literals;
         ]
         struct Plain { int x; };
+        [
+        class Pool {
+          std::mutex lock;
+          Pool& operator=(const Pool&) = delete;
+        };
+        ]
     """,
     "macros": """
         #define HD __host__ __device__
@@ -138,6 +144,27 @@ CASES = {
         }
         ]
         __device__ int after;
+    """,
+    "branches that each close the namespace, or the function": """
+        namespace lib {
+        #ifdef OLD
+        }
+        #else
+        __global__ void fast() {}
+        }
+        [
+        void launch(float* x) {
+        ]
+        #ifdef TWICE
+        [
+          k<<<2, 1>>>(x); }
+        ]
+        #else
+        [
+          k<<<1, 1>>>(x); }
+        ]
+        #endif
+        #endif
     """,
     "a device lambda": """
         template <class F> __global__ void each(F f) { f(); }
@@ -199,7 +226,7 @@ def test_the_guards_are_just_these_and_a_second_run_adds_none(case, write):
 def test_nvcc_compiles_the_results(write, tmp_path):
     """Each is in a namespace of its own, after the includes of all."""
     texts = [forms(case)[1].replace("int main", "int start") for name, case in CASES.items() if name != "includes"]
-    includes = "".join(f"#include <{name}>\n" for name in ("functional", "vector", "string", "sys/time.h"))
+    includes = "".join(f"#include <{name}>\n" for name in ("functional", "mutex", "vector", "string", "sys/time.h"))
     path = write("all.cu", includes + "".join(f"namespace case{n} {{\n{text}}}\n" for n, text in enumerate(texts)))
     subprocess.run([pinned_nvcc(12), "-arch=sm_80", "-ptx", "--extended-lambda", "-w", path], cwd=tmp_path, check=True)
 
@@ -292,6 +319,9 @@ REACHABLE = {
         constexpr int kWidth = oops();
         __global__ void use(int* x) { *x = kWidth; }
         }""",
+    "a function that a library's macro marks": """
+        #include <cuda/std/cstddef>
+        _CCCL_DEVICE int helper() { return oops; }""",
     "a header that was not found": '#include "oops.h"',
 }
 
@@ -302,6 +332,23 @@ def test_what_device_code_can_depend_on_is_reported_and_not_guarded(case, write)
     path = write("k.cu", before)
     assert "oops" in guard("--write", path, status=1).stderr
     assert path.read_text() == after
+
+
+@pytest.mark.parametrize(
+    "host",
+    [
+        "__host__ int size() { return 1; }",
+        'extern "C" { void make(void** p) { cudaMalloc(p, 4); } }',
+        "int elsewhere(); int size = elsewhere();",
+        "int elsewhere(); int here() { return elsewhere(); }",
+        "#include <memory.h>",
+        "#include <thrust/device_vector.h>",
+    ],
+)
+def test_after_one_run_a_kernel_compiles_with_the_layout_of_its_struct(host, write):
+    path = write("k.cu", f"struct Params {{ float* x; }};\n__global__ void k(Params p) {{ *p.x = 1; }}\n{host}\n")
+    guard("--write", path)
+    assert jitcache.get(path).compile(80).cubin
 
 
 def test_a_header_of_the_users_with_a_host_headers_name_is_kept(write):
@@ -350,6 +397,10 @@ def test_a_file_stays_as_it_was_saved(form, tmp_path):
     (path := tmp_path / "k.cu").write_bytes(SAVED[form](text.format("", "", LAUNCH)))
     guard("--write", path)
     assert path.read_bytes() == SAVED[form](text.format(f"{OPEN}\n", f"{CLOSE}\n", LAUNCH))
+
+
+def test_a_file_that_is_cut_short_is_refused(write):
+    assert "cut short" in guard(write("k.cu", (KERNEL + LAUNCH).encode("utf-16")[:-1]), status=1).stderr
 
 
 def test_a_link_stays_a_link_and_its_file_keeps_its_mode_and_owner(write, tmp_path):

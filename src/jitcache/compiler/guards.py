@@ -85,7 +85,10 @@ def _editable_files(unit: includes.Unit) -> Iterator[tuple[str, str]]:
 
 def _read(path: str) -> bytes:
     with open(path, "rb") as file:
-        return file.read()
+        data = file.read()
+    if data.startswith(text.UTF16_MARKS) and len(data) % 2:
+        raise TemplateError(f"{path} starts as UTF-16 does, but has an odd number of bytes. Is it cut short?")
+    return data
 
 
 def _ranges(host: HostCode) -> Iterator[tuple[str, list[range]]]:
@@ -103,7 +106,8 @@ def _split(file: File, start: int, end: int, used: set[str]) -> Iterator[range]:
     """
     kept: list[Directive] = []
     groups: list[list[Directive]] = []
-    for directive in (each for each in file.directives if start <= each.start < end):
+    first, last = (bisect.bisect_left(file.directives, (position,)) for position in (start, end))
+    for directive in file.directives[first:last]:
         if directive.name.startswith("if"):
             groups.append([directive])
         elif directive.name.startswith("el") or directive.name == "endif":

@@ -36,14 +36,13 @@ _HOST_SIGN = re.compile(
       | (?:torch|at)::(?:stable::)?Tensor\w*|(?:pybind11|py)::\w+|thrust::(?:host|device)\w*
       | std::(?:cout|cerr|endl|[io]?(?:string|f)?stream|string|vector|(?:unordered_)?(?:map|set)|list|deque|queue
                |(?:unique|shared|weak)_ptr|\w+_error|chrono|hash|function|mutex|thread|atomic|variant|mt19937)
-      | cuda(?:Stream|Event|Error)_t|cudaDeviceProp|(?:cublas|cudnn|cufft|cusparse|nccl)[A-Z]\w*
+      | cuda(?!Texture|Surface)[A-Z]\w*_t|cudaDeviceProp|(?:cublas|cudnn|cufft|cusparse|nccl)[A-Z]\w*
       | (?:main|exit|cuda(?!GridDep|TriggerProg)[A-Z]\w*|cu(?!C[a-z]{3,4}f?\b|Complex)[A-Z]\w+)(?=\s*\()
     )\b""",
     re.VERBOSE,
 )
-_DEVICE_MARK = re.compile(
-    r"\b(?:__(?:global|device|constant|shared|managed)__|(?:C10|CUTLASS|CUTE)_(?:HOST_)?(?:DEVICE|GLOBAL))\b"
-)
+_DEVICE_MARK = re.compile(r"\b(?:__(?:global|device|constant|shared|managed)__|(?:C10|CUTLASS|CUTE)_\w*DEVICE)\b")
+_LIBRARY_MARK = re.compile(r"[^(]*\b[A-Z\d_]*(?:DEVICE|GLOBAL)(?:_[A-Z]*INLINE)?\s+\w")  # a macro that is not in sight
 _LAMBDA_MARK = re.compile(r"\]\s*(?:__host__\s+)?__device__")
 _USABLE_ON_DEVICE = re.compile(r"\b(?:constexpr|consteval)\b")
 _DECLARES_MORE_THAN_FUNCTIONS = re.compile(
@@ -95,6 +94,8 @@ class HostCode:
             for name in item.declaration.names:
                 self._by_name[name].append(item)
         self._found: set[_Item] = set()
+        self._host_names: set[str] = set()
+        self._remaining = {name: {each for each in items if not each.owner} for name, items in self._by_name.items()}
 
     def find(self, errors: Sequence[Error], files: Iterable[str], trust_errors: bool = True) -> bool:
         """Add the host code that explains these errors, and whatever is plainly the host's in these files.
@@ -133,6 +134,9 @@ class HostCode:
 
     def _add(self, item: _Item, reason: str) -> None:
         self._found.update(_walk(item.file, [item.declaration], item.owner))
+        for name in () if item.owner else item.declaration.names:
+            self._host_names.add(name)
+            self._remaining[name].discard(item)
         self.spans[item.file].add(Span(item.declaration.start, item.declaration.end, reason))
 
     def _add_plain_host_code(self, name: str) -> None:
@@ -198,6 +202,7 @@ class HostCode:
         """Whether it, or a member of it, is marked for the device."""
         return any(
             _DEVICE_MARK.search(_LAMBDA_MARK.sub("", self._with_macros(each.declaration.head)))
+            or _LIBRARY_MARK.match(each.declaration.head)
             for each in _walk(item.file, [item.declaration])
         )
 
@@ -212,13 +217,15 @@ class HostCode:
     def _needed(self) -> set[str]:
         """Every name that device code can reach, whatever its namespace."""
         pending = [item for item in self._all_items() if self._is_marked(item)]
-        pending += [item for item in self._by_name["operator"] if not self._sign(item)]
+        pending += [item for item in self._by_name["operator"] if not item.owner and not self._sign(item)]
         needed, seen = {"operator"}, set(pending)
         while pending:
             item = pending.pop()
             words = set(self._words(item)) - needed
             needed |= words
-            for each in (each for word in words for each in self._by_name.get(word, ())):
+            members = _walk(item.file, item.declaration.members, item)
+            reached = [each for each in members if "operator" in each.declaration.names]  # they are used without a name
+            for each in reached + [each for word in words for each in self._by_name.get(word, ())]:
                 if each not in seen and not (self._is_host_function(each) and self._sign(each)):
                     seen.add(each)
                     pending.append(each)
@@ -231,11 +238,8 @@ class HostCode:
 
     def _host_name_in(self, item: _Item) -> str | None:
         """A name that it uses, and that only host code declares."""
-        for word in self._words(item):
-            others = [each for each in self._by_name.get(word, ()) if each != item and not each.owner]
-            if others and all(each in self._found for each in others):
-                return word
-        return None
+        hidden = (word for word in self._words(item) if word in self._host_names)
+        return next((word for word in hidden if self._remaining[word] <= {item}), None)
 
     def _words(self, item: _Item) -> list[str]:
         return _WORD.findall(self._with_macros(self._own_code(item)))

@@ -24,6 +24,7 @@ DECLARATIONS = {
     "ulong": "typedef unsigned long ulong;",
     "ssize_t": "typedef long ssize_t;",
     "__u?int128(?:_t)?": INT128_OPTION,
+    "__asm__|__volatile__": "#define __asm__ asm\n#define __volatile__ volatile",
     "offsetof": "#define offsetof(type, member) ((size_t)__INTADDR__(&((type*)0)->member))",
     r"u?int(?:8|16|32|64|ptr|max)_t|U?INT(?:8|16|32|64)_(?:MAX|MIN)|SIZE_MAX": "#include <stdint.h>",
     r"u?int_(?:fast|least)\d+_t": "#include <jitcache/int_fast.h>",
@@ -73,6 +74,8 @@ def declarations(log: str, source: Source) -> list[str]:
     if re.search("error: .*complete (object )?type", log):  # the signature probe declares these two, and no more
         code = "\n".join([*map(scan.device_code, source.unit.files.values()), source.entry])
         names |= {name for name in ("__half", "__nv_bfloat16") if name in code and f"struct {name}" not in code}
+    if re.search(r"error: .*\n.*\b__volatile__\b", log):
+        names.add("__volatile__")
     if INT128_OPTION in log:
         names.add("__int128")
     if "error: floating-point operation result is out of range" in log:

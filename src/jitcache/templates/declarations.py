@@ -1,6 +1,7 @@
 """Split a C++ file into its declarations, by matching brackets. No `#if` is evaluated, and no macro is expanded."""
 
 import enum
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -28,8 +29,8 @@ _TYPE = re.compile(
     rf"(?:template\s*@\s*)*(?:typedef\s+|static\s+|const\s+)*(?:struct|class|union|enum)\b"
     rf"(?:\s*{_CAPITALS}\s*\(\))?(?P<name>(?:[\w\s@]|::)*)(?::[^(){{]*)?\{{"
 )
-_CALLED = re.compile(r"(\w+)\s*@?\s*\(\)")
-_DECLARATOR = re.compile(r"(\w+)\s*@?\s*(?=[=\[,;{])")
+_CALLED = re.compile(r"\b(\w+) ?@? ?\(\)")
+_DECLARATOR = re.compile(r"\b(\w+) ?@? ?(?=[=\[,;{])")
 _NOT_A_FIELD = re.compile(r"\b(?:static|using|typedef|friend|static_assert|template)\b")
 
 
@@ -61,6 +62,12 @@ class Directive(NamedTuple):
     operand: str
 
 
+class _Brackets(NamedTuple):
+    closing: dict[int, int]  # for the place of each opening bracket, the place after the one that closes it
+    left_open: list[int]
+    never_opened: list[int]
+
+
 class File:
     """The declarations and the directives of a text, without those that a guard already hides from NVRTC."""
 
@@ -69,7 +76,7 @@ class File:
         self.blanked = scan.device_code(text)
         self.directives = [Directive(*each.span(), each[1], each[2]) for each in _DIRECTIVE.finditer(self.blanked)]
         self.code = _without_directives(self.blanked, self.directives)
-        self._closing = _closing_brackets(self.code)
+        self._closing = _match_brackets(self.code).closing
 
     def macros(self) -> Iterator[tuple[str, str]]:
         for directive in self.directives:
@@ -148,12 +155,12 @@ class File:
         while (opening := self._next("({", start, end)) < end:
             pieces += [self.code[start:opening], "()" if self.code[opening] == "(" else "{}"]
             start = self._closing.get(opening, end)
-        outline = _ATTRIBUTE.sub(" ", "".join([*pieces, self.code[start:end]]))
+        outline = _ATTRIBUTE.sub(" ", " ".join("".join([*pieces, self.code[start:end]]).split()))
         outline = re.sub(r"\boperator\b(?:\s*\(\))?[^(]*", "operator", outline)
         outline, count = re.subn("->|<<|<=|(?<= )>=|(?<= )<(?= )", " ", outline)[0], 1
         while count:
             outline, count = re.subn("<[^<>]*>", "@", outline)
-        return outline.strip()
+        return " ".join(outline.split())
 
 
 def _function_name(outline: str, macros: Macros) -> str | None:
@@ -165,39 +172,41 @@ def _function_name(outline: str, macros: Macros) -> str | None:
 
 
 def _without_directives(code: str, directives: Sequence[Directive]) -> str:
-    """Blank the directives and each `#if 0`. Of branches that each leave a bracket open, only the first keeps it."""
-    pieces: list[str] = []
-    groups: list[list[int]] = []  # for each open #if, the piece at which each of its branches starts
-    dead: list[bool] = []
-    position = 0
-    for start, end, name, operand in directives:
-        pieces += [" " * (start - position) if any(dead) else code[position:start], " " * (end - start)]
-        position = end
+    """Blank the directives and each `#if 0`. Where several branches open or close one bracket, only one keeps it."""
+    kept = list(code)
+    groups: list[list[Directive]] = []  # the directives so far of each open #if
+    for directive in directives:
+        start, end, name, _ = directive
+        kept[start:end] = " " * (end - start)
         if name.startswith("if"):
-            groups.append([len(pieces)])
-            dead.append(name == "if" and operand.strip() == "0")
-        elif name.startswith("el") and groups:
-            groups[-1].append(len(pieces))
-            dead[-1] = False
-        elif name == "endif" and groups:
-            starts, _ = groups.pop(), dead.pop()
-            branches = map(range, starts, [*starts[1:], len(pieces)])
-            uneven = [branch for branch in branches if _is_uneven("".join(pieces[each] for each in branch))]
-            for index in (each for branch in uneven[1:] for each in branch):
-                pieces[index] = re.sub("[(){};]", " ", pieces[index])
-    return "".join([*pieces, code[position:]])
+            groups.append([directive])
+        elif groups and (name.startswith("el") or name == "endif"):
+            if (last := groups[-1][-1]).name == "if" and last.operand.strip() == "0":
+                kept[last.end : start] = " " * (start - last.end)
+            groups[-1].append(directive)
+            if name == "endif" and len(group := groups.pop()) > 2:
+                for position in _repeated_brackets(kept, group):
+                    kept[position] = " "
+    return "".join(kept)
 
 
-def _is_uneven(code: str) -> bool:
-    return code.count("{") != code.count("}") or code.count("(") != code.count(")")
+def _repeated_brackets(code: Sequence[str], group: Sequence[Directive]) -> Iterator[int]:
+    """A conditional's unmatched brackets. Spared are the first branch's that open, and the last one's that close."""
+    opened, closed = [], []
+    for first, second in itertools.pairwise(group):
+        brackets = _match_brackets("".join(code[first.end : second.start]))
+        opened += [[first.end + each for each in brackets.left_open]] if brackets.left_open else []
+        closed += [[first.end + each for each in brackets.never_opened]] if brackets.never_opened else []
+    return itertools.chain(*opened[1:], *closed[:-1])
 
 
-def _closing_brackets(code: str) -> dict[int, int]:
-    """For the place of each opening bracket, the place after the one that closes it."""
-    closing, open_brackets = {}, []
+def _match_brackets(code: str) -> _Brackets:
+    found = _Brackets({}, [], [])
     for match in re.finditer("[(){}]", code):
         if match[0] in "({":
-            open_brackets.append(match.start())
-        elif open_brackets:
-            closing[open_brackets.pop()] = match.end()
-    return closing
+            found.left_open.append(match.start())
+        elif found.left_open:
+            found.closing[found.left_open.pop()] = match.end()
+        else:
+            found.never_opened.append(match.start())
+    return found
