@@ -163,8 +163,8 @@ class HostCode:
         quoted = re.findall(r'"(\w+)"', message)[:1]
 
         def likelihood(item: _Item) -> tuple[bool, ...]:
-            code = self._own_code(item)
-            return any(word in code for word in quoted), bool(self._sign(item)), item.owner is not None
+            is_quoted = any(word in self._own_code(item) for word in quoted)
+            return is_quoted, bool(self._sign(item)), item not in self._found, bool(item.owner)
 
         item = max((each for each in items if each.declaration.end > start), key=likelihood, default=None)
         while item and item.owner and _is_part_of_its_class(item):
