@@ -66,7 +66,7 @@ def attention(sm: int, expect: Expect) -> list[list[object]]:
             for keys in (130, 250):  # both runs have one plan, so what the longer adds is the main loop's
                 k, v = ones(keys, 2, head_size), ones(keys, 2, head_size)
                 ends = [torch.tensor([0, each], dtype=torch.int32) for each in (queries, keys)]
-                runs += profiled(ops.flash_attn_varlen_func, q, k, v, queries, ends[0], 1, ends[1])
+                runs += profiled(ops.flash_attn_varlen_func, q, k, v, queries, ends[0], 1, ends[1])[:1]
             conflicts, reads = (
                 runs[1].bank_conflicts - runs[0].bank_conflicts,
                 runs[1].moved(k.data_ptr()) + runs[1].moved(v.data_ptr()),
