@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import resource
 import subprocess
 import textwrap
@@ -9,7 +10,7 @@ import textwrap
 import pytest
 import torch
 from click.testing import CliRunner
-from support import cli
+from support import ROOT, cli, finish, start
 from support.devices import on
 from support.ptx import pinned_nvcc
 
@@ -438,3 +439,17 @@ def test_if_one_file_cannot_be_written_none_is(trouble, write, monkeypatch):
     assert trouble in message
     assert OPEN not in first.read_text() + second.read_text()
     assert sorted(first.parent.iterdir()) == [first, second]
+
+
+def test_the_porting_guide_runs_as_written(write, tmp_path, monkeypatch):
+    guide = (ROOT / "docs/porting.md").read_text()
+    (source, block), (command, *_), (*package, _, _, tests) = (
+        re.findall(rf"```{language}\n(.*?)```", guide, re.DOTALL) for language in ("cuda", "sh", "python")
+    )
+    monkeypatch.chdir(tmp_path)
+    path = write("mylib/kernels/square.cu", source)
+    guard(*command.split()[2:])
+    path.write_text(block + path.read_text())
+    write("mylib/__init__.py", "\n".join(package))
+    at_half = "\n    assert mylib.square(torch.tensor([3.0], dtype=torch.float16, device=device)).item() == 9"
+    assert "3 passed" in finish(start("-m", "pytest", "-q", write("test_square.py", tests + at_half))).stdout
