@@ -372,6 +372,12 @@ def test_the_grid_fills_the_gpu_and_is_in_proportion_to_the_work(gpu, multiproce
     assert with_work <= blocks * splits <= 2 * with_work
 
 
+def test_no_two_candidates_share_a_label():
+    for each in attend.combinations({"head_size": [64, 128, 256, 512], "fp8_cache": [False, True]}):
+        labels = [variant.label for variant in attend.candidates(**each)[0]]
+        assert len(set(labels)) == len(labels)
+
+
 @pytest.mark.parametrize("size", [64, 128])
 def test_an_h100_keeps_the_splits_that_were_timed_on_it(size, lasting_cache):
     timed = {(1, 32768): 64, (16, 4096): 8, (128, 1024): 1}

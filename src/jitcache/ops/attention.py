@@ -89,6 +89,8 @@ def _candidates(dtype: str, head_size: int, fp8_cache: bool = False) -> list[Can
     # With two parts, it is shared memory that limits the keys.
     is_wide = size > _WIDEST_PART
     long, short, simt_m = (16, 16, 8) if is_wide else (32, 16, 8) if size > 128 else (64, 32, 16)
+    if fp8_cache and size > 64:  # its tiles wait in registers to be widened
+        long = short
     simt_warps, simt_n = (2, 8) if is_wide else (4, 16)
 
     def tiled(needs: Feature | None, warps: int, block_n: int, when: tuple[Trait, ...]) -> Variant:
@@ -110,7 +112,7 @@ def _candidates(dtype: str, head_size: int, fp8_cache: bool = False) -> list[Can
         tiled(MMA, 1, long if size == 64 else short, (Trait.ALIGNED, Trait.DECODE)),
         in_registers("4 rows", 4, Trait.DECODE, Trait.UP_TO_4_ROWS),
         in_registers("8 rows", 8, Trait.DECODE, Trait.UP_TO_8_ROWS),
-        tiled(MMA, 4, long, aligned),
+        *[tiled(MMA, 4, long, aligned)] * (long > short),
         tiled(tensor_cores, 4, short, aligned),
         in_registers("tiles of 8 rows", 8, Trait.UP_TO_32_ROWS),
         tiled(None, simt_warps, simt_n, aligned),
