@@ -80,7 +80,7 @@ rehearsal-%: export CUDA_HOME = $(CURDIR)/.downloads/toolkit/nvidia/cu13
 rehearsal-%: REHEARSE = $(CURDIR)/.downloads/$*/bin/python tests/rig $(CURDIR)/.downloads/$*/bin/python
 rehearsal-%: gpu-kit .downloads/%/.installed .downloads/toolkit
 	rm -rf build/rehearsal reports/rehearsal-$* && mkdir -p build/rehearsal
-	tar -xf dist/jitcache-gpu-kit.tar.gz -C build/rehearsal --strip-components 1
+	tar -xf dist/jitcache-gpu-kit.tar.xz -C build/rehearsal --strip-components 1
 	$(REHEARSE) build/rehearsal/tests/hardware/run.py --out reports/rehearsal-$* $(ARGS)
 	PYTHONPATH=$(CURDIR)/src:$$(printf %s: $(CURDIR)/.downloads/kit/*.whl) $(REHEARSE) -m pytest -q -m "gpu and downloads"
 	PYTHONPATH=src .downloads/$*/bin/python bench/launch.py --rounds 1

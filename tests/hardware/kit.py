@@ -1,4 +1,4 @@
-"""Pack dist/jitcache-gpu-kit.tar.gz: this checkout, and what a machine with no network could not fetch or build."""
+"""Pack dist/jitcache-gpu-kit.tar.xz: this checkout, and what a machine with no network could not fetch or build."""
 
 import argparse
 import io
@@ -58,16 +58,17 @@ def prebuild(sms: list[int]) -> None:
 
 
 def only_ptx(path: Path) -> bytes:
-    """An older SM's entry without its cubin and its sources, which are two thirds of it and of no use on that GPU."""
+    """An older SM's entry without its cubin and sources. Its PTX is left for the archive to compress with the rest."""
     entry = unpack(path.read_bytes(), Key.parse(path.stem, KERNEL))
-    return entry._replace(blobs=(b"", entry.blobs[1], zlib.compress(b"[]"))).pack()
+    ptx = zlib.compress(zlib.decompress(entry.blobs[1]), level=0)
+    return entry._replace(blobs=(b"", ptx, zlib.compress(b"[]"))).pack()
 
 
 def pack(archive: Path, own: int) -> None:
     listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     names = subprocess.run(listing, cwd=ROOT, capture_output=True, text=True, check=True).stdout.split("\0")[:-1]
     archive.parent.mkdir(exist_ok=True)
-    with tarfile.open(archive, "w:gz") as tar:
+    with tarfile.open(archive, "w:xz", preset=2) as tar:
         for path in filter(Path.exists, [*(ROOT / name for name in names), *sorted(CARRIED.rglob("*"))]):
             name = NAME / path.relative_to(ROOT)
             if path.suffix == ".entry" and path.is_relative_to(CARRIED) and f"sm_{own}" not in path.parts:
@@ -84,7 +85,7 @@ def main() -> None:
     own = Target.parse(parser.parse_args().arch).sm
     fetch()
     prebuild([*(sm for sm in OLDER_SMS if sm < own), own])
-    pack(archive := ROOT / "dist" / f"{NAME}.tar.gz", own)
+    pack(archive := ROOT / "dist" / f"{NAME}.tar.xz", own)
     size = archive.stat().st_size
     print(f"Wrote {archive.relative_to(ROOT)}, {size / 1e6:.1f} MB")
     if size > MAX_BYTES:
