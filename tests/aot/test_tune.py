@@ -61,6 +61,7 @@ class Layer:
 
     def restart(self, **settings):
         as_a_new_process()
+        fastpath.end_session()
         devices.state.reset()
         jitcache.configure(**{"on_miss": None, "local_dir": None} | settings)
 
@@ -306,8 +307,10 @@ def test_a_bucket_that_makes_no_sense_is_damage(damage):
         stores.validate(tunings.plan_entry(problem, {}, [bucket._replace(**damage)], 0.0))
 
 
-def test_eight_ranks_tune_once_and_agree(lasting_kernels):
+@pytest.mark.parametrize("shared", ["directory", "redis"])
+def test_eight_ranks_tune_once_and_agree(lasting_kernels, shared, request):
     """Each rank's clock is made to favour a variant of its own, so that two that tuned would disagree."""
+    remote = {"JITCACHE_REMOTE": request.getfixturevalue("redis").url} if shared == "redis" else {}
     ranks = python(
         """
         import contextlib, io, multiprocessing, pytest, test_tune
@@ -318,6 +321,8 @@ def test_eight_ranks_tune_once_and_agree(lasting_kernels):
             out, rounded = io.StringIO(), search._rounded
             search._rounded = lambda time: rounded(1000 + time if number % 2 else 1e6 / (1 + time))
             search._IN_THE_RUNNING = 1000
+            if "JITCACHE_REMOTE" in os.environ:  # each is a node of its own
+                jitcache.configure(dir=f"{os.environ['TMPDIR']}/node{number}")
             layer = test_tune.Layer(pytest.MonkeyPatch(), None)
             gate.wait()
             with contextlib.redirect_stdout(out), pytest.raises(SystemExit, match="0"):
@@ -329,6 +334,8 @@ def test_eight_ranks_tune_once_and_agree(lasting_kernels):
             print(json.dumps(pool.map(rank, range(8), chunksize=1)))
         """,
         PYTHONPATH=f"{os.path.dirname(__file__)}:{os.path.dirname(os.path.dirname(__file__))}",
+        JITCACHE_LOCAL_DIR="off",
+        **remote,
     )
     assert sum(tuned for tuned, *_ in ranks) == 1
     assert all(each[1:] == ranks[0][1:] for each in ranks)
