@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jitcache import structs
-from jitcache.compiler.gpus import DP2A, F16_MMA, MMA, DeviceCaps
+from jitcache.compiler.gpus import F16_MMA, MMA, DeviceCaps
 from jitcache.errors import ArgumentError
 from jitcache.ops import gemm
 from jitcache.ops.framework import rows
@@ -162,16 +162,13 @@ def _quantise(planner: Planner, candidates: Candidates, product: _Product) -> tu
     return launch, product._replace(input=quantised, input_scale=scales)
 
 
-def _tile_rows(caps: DeviceCaps, product: _Product, tokens: int, share: float) -> float:
-    """The rows that a tile should have, if an expert gets `share` tokens on average."""
+def _tile_rows(caps: DeviceCaps, bits: int, tokens: int, share: float) -> float:
+    """The rows that a tile should have, for weights of so many bits, if an expert gets `share` tokens on average."""
     if MMA in caps.features:  # memory sets the pace, so most experts should fit in one tile; as timed on Hopper
         if tokens <= 4 or share <= 2:
             return min(tokens, 8)
         return max(min(tokens, 2 * share), gemm.SMALL.block_m)
     # Before sm_80 arithmetic sets it. While most of the chosen experts have one token, each pair is multiplied alone.
-    bits, has_short_rows = product.kind.bits, gemm.row_traits(product.weights)[Trait.SHORT_ROWS]
-    if product.kind.is_integer and has_short_rows and DP2A not in caps.features and share < gemm.SMALL.block_m:
-        return 1 if share <= 6 else gemm.SMALL.block_m  # a GEMV of more rows would leave lanes idle
     if share <= (0.5 if bits == 16 else 1 if F16_MMA in caps.features else 2):
         return 1
     # Each tile pays to load and convert its weights, and an expert's last is half padding. The root balances the two.
@@ -182,7 +179,7 @@ def _choose(planner: Planner, candidates: Candidates, product: _Product, router:
     """Choose by the share of the tokens that an expert can expect, since only the GPU sees the routing."""
     tokens, top_k, experts = router.fields.tokens, router.fields.top_k, router.fields.experts
     share, caps = router.pairs / max(router.fields.map_size, experts), planner.gpu.caps
-    wanted = _tile_rows(caps, product, tokens, share)
+    wanted = _tile_rows(caps, product.kind.bits, tokens, share)
     guesses = gemm.token_traits(wanted) | gemm.row_traits(product.weights)
     guesses[Trait.MANY_TOKENS] = (share if MMA in caps.features else wanted) >= gemm.LARGE.block_m * 3 / 4
     sizes = {"experts": experts, "top_k": top_k, "n": product.weights.shape[1], "k": product.input.shape[1]}
