@@ -32,6 +32,30 @@ __device__ void transposed_sum(const float (&values)[Count], Take take, u32 firs
   }
 }
 
+// The floats by which a GEMV multiplies nibbles and inputs of T. The zero comes off once for a whole chunk, and so an outlier
+// cancels against whatever bias the nibbles have. For float16 they have none: a nibble under a mask reads as a subnormal,
+// and its input is scaled up to match. bfloat16 has no range to spare for that.
+template <typename T>
+struct NibbleFactors {
+  static constexpr bool kSubnormal = kSame<T, f16>;
+  static constexpr float kUnit = kSubnormal ? 0x1p49f : 1;  // of the products
+
+  __device__ static float input(float value, int element = 0) {
+    return kSubnormal ? value * (0x1p100f / (1 << place_of(element))) : value;
+  }
+  __device__ static float weight(u32 word, int element, float scale_and_zero) {
+    if constexpr (!kSubnormal) return biased<4>(word, element, zero(scale_and_zero));
+    return __uint_as_float(word >> (u4x8::shift_of(element) - place_of(element)) & 15 << place_of(element));
+  }
+  __device__ static float zero(float scale_and_zero) {
+    return kSubnormal ? __uint_as_float(zero_of<4>(scale_and_zero)) : biased_zero_of<4>(scale_and_zero);
+  }
+
+ private:
+  // A float grows in proportion to its lowest 24 bits, so only the top two nibbles have to move.
+  __device__ static constexpr int place_of(int element) { return u4x8::shift_of(element) % 24; }
+};
+
 // The threads lie along K. Each reads a chunk of several weight rows, so that all those loads are in flight together.
 // For short rows, a wider tile divides each warp into teams with columns of their own, so that no lane is idle.
 // The block may have fewer threads than Config allows, in whole warps.
@@ -39,7 +63,9 @@ template <typename In, typename W, typename Config, typename InputRow, typename 
 __device__ void block_gemv(KRange range, InputRow input_row, WeightRow weight_row, Store store) {
   constexpr int M = Config::kBlockM, kBlockN = Config::kBlockN, N = kBlockN < kGemvColumns ? kBlockN : kGemvColumns;
   constexpr int kTeams = kBlockN / N, kLanes = kWarp / kTeams;
+  using Nibbles = NibbleFactors<In>;
   constexpr bool kScaled = !kSame<In, W>;
+  constexpr float kUnit = kBits<W> == 4 ? Nibbles::kUnit : 1;
   const u32 warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
   const u32 team = threadIdx.x % kWarp / kLanes, member = threadIdx.x % kLanes;
 
@@ -74,9 +100,12 @@ __device__ void block_gemv(KRange range, InputRow input_row, WeightRow weight_ro
           input_sums[m] += x.element(i);
 #pragma unroll
           for (int n = 0; n < N; ++n) {
-            const float weight = kBits<W> == 4 ? biased<4>(w[n].word(part / 8), i, biased_zero_of<4>(scales[n]))
-                                               : w[n].element(part + i, scales[n]);
-            (kScaled ? partial : sums)[m * N + n] += x.element(i) * weight;
+            if constexpr (kBits<W> == 4) {
+              partial[m * N + n] +=
+                  Nibbles::input(x.element(i), i) * Nibbles::weight(w[n].word(part / 8), i, scales[n]);
+            } else {
+              (kScaled ? partial : sums)[m * N + n] += x.element(i) * w[n].element(part + i, scales[n]);
+            }
           }
         }
       }
@@ -84,8 +113,8 @@ __device__ void block_gemv(KRange range, InputRow input_row, WeightRow weight_ro
 #pragma unroll
     for (int i = 0; kScaled && i < M * N; ++i) {
       const float both = scales[i % N];
-      if constexpr (kBits<W> == 4) {  // the zero comes off once for the whole chunk
-        sums[i] += (partial[i] - biased_zero_of<4>(both) * input_sums[i / N]) * scale_of<4>(both);
+      if constexpr (kBits<W> == 4) {
+        sums[i] += (partial[i] - Nibbles::zero(both) * Nibbles::input(input_sums[i / N])) * scale_of<4>(both);
       } else {
         sums[i] += partial[i] * (kIsInteger<W> ? scale_of<8>(both) : both);
       }
@@ -104,7 +133,7 @@ __device__ void block_gemv(KRange range, InputRow input_row, WeightRow weight_ro
     for (int each = 0; each < Config::kWarps; ++each) {
       if (each < warps) left += by_warp[each][i], right += by_warp[each][i + 1];
     }
-    store(i / kBlockN, i % kBlockN, left, right);
+    store(i / kBlockN, i % kBlockN, left * kUnit, right * kUnit);
   }
 }
 

@@ -171,6 +171,14 @@ def test_an_outlier_costs_its_neighbours_no_precision(device, label, bits, group
         assert_right(out[row], expected[row])
 
 
+@on(60, 61)
+def test_a_gemv_keeps_its_bound_from_the_least_input_to_the_largest_outlier(device):
+    weight, matrix = integers(device, 4, 4096, 16, 128, dead=[3, 700])
+    beside_outliers = normal(1, 4096, dtype=torch.float16).index_fill(1, torch.tensor([3, 700]), 6e4)
+    for x in (beside_outliers, normal(1, 4096, dtype=torch.float16) * 1e-3, torch.full_like(beside_outliers, 1e3)):
+        assert_right(quantized_linear(device.put(x), weight), x.double() @ matrix)
+
+
 @on(61)
 @pytest.mark.parametrize(("label", "bits", "group_size", "dtype"), DP2A_CASES)
 def test_infinities_and_nans_reach_their_own_rows_alone(device, label, bits, group_size, dtype):
