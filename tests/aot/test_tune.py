@@ -6,11 +6,13 @@ import socket
 
 import pytest
 import torch
+from hardware.tune import CONFIG, SMALL
 from support import as_a_new_process, cli, entry_files, python, spy
 from support.devices import Emulated
 
 import jitcache
 from jitcache import counters, ops
+from jitcache.aot.models import Model
 from jitcache.aot.shapes import Linear
 from jitcache.aot.tune import cases, search, workloads
 from jitcache.artifacts import stores, tunings
@@ -359,3 +361,23 @@ def test_it_says_why_it_cannot_tune_before_it_builds_anything(options, status, m
 
 def test_an_operator_with_no_choice_is_refused(layer):
     assert "nothing to tune here" in layer.run("warmup", "rmsnorm", "--tune", status=2).err
+
+
+def test_each_of_a_models_layers_has_a_choice_a_right_guess_and_a_rival(lasting_cache, write):
+    Emulated(61)
+    device, found = devices.host().device(), {}
+    model = Model(str(write("config.json", json.dumps(CONFIG | SMALL))), kv_cache_dtype=["fp8"])
+    with cases.opened(device) as bench:
+        for shape in model.shapes(device.sm):
+            operator, dtype, (sizes,) = workloads.of(shape, device.sm, workloads.Limits(1, 20))
+            case = cases.Case(bench, operator, dtype, sizes)
+            decisions = search.Search(case, None, lambda: None).decisions
+            assert all(len(each.eligible()) > 1 for each in decisions)
+            assert case.fault_of(case.call) is None
+            found[operator] = len(decisions), sorted(case.baselines())
+    assert found == {
+        "flash_attn_varlen_func": (1, ["copy", "flash"]),  # the only one that torch has for a CPU
+        "fused_experts": (2, ["16-bit loop", "copy"]),
+        "quantized_linear": (1, ["16-bit linear", "copy"]),
+        "linear": (1, ["copy", "linear"]),
+    }
