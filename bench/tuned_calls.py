@@ -29,7 +29,7 @@ NOISE = 1.05  # two paths that run the same code are within this of each other
 
 class Layer:
     def __init__(self, k: int) -> None:
-        packed, scales = torch.zeros(N, k // 8, dtype=torch.int32), torch.ones(N, k // 128).half()
+        packed, scales = torch.zeros(N, k // 8, dtype=torch.int32), torch.ones(N, 1).half()
         self.weight = jitcache.quantized_weight("compressed-tensors", weight_packed=packed, weight_scale=scales)
         self.input = torch.zeros(TOKENS, k).half()
         self.strides = itertools.count(k + 8, 8)
@@ -89,10 +89,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         jitcache.configure(dir=folder)
         standin.use_host_memory(str(standin.build(Path(folder), "libstandin.so") / "libstandin.so"))
-        layers = {"untuned": Layer(256), "tuned": Layer(384)}
+        layers = {"untuned": Layer(64), "tuned": Layer(128)}  # too short to be split
         layers["tuned"].tune()
         guessed, followed = (each.kernels() for each in layers.values())
         assert guessed != followed, "the winner is not followed"
+        assert len(guessed) == len(followed), "tuning would not let this variant win"
         times = {
             path.__name__: harness.interleaved(
                 {name: functools.partial(path, each) for name, each in layers.items()}, ROUNDS
