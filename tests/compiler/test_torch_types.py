@@ -326,7 +326,7 @@ def test_every_part_compiles_under_the_oldest_and_the_newest_nvrtc(release, monk
     kernel = """
         C10_LAUNCH_BOUNDS_2(512, 4) __global__ void k(torch::PackedTensorAccessor32<torch::Half, 2> x, at::BFloat16* y) {
           CUDA_KERNEL_ASSERT(x[0][0] > 0.0 && CUDA_VERSION > 12000);
-          gpuAtomicAdd(y, std::exp(c10::complex<float>(x[1][2] * 2)).real());
+          gpuAtomicAdd(y, std::exp(c10::complex<float>(WARP_SHFL_DOWN(x[1][2], 1) * 2)).real());
         }"""
     assert jitcache.from_source("".join(f"#include <{name}>\n" for name in names) + kernel, entry="k").compile(75).cubin
     assert caplog.messages == []

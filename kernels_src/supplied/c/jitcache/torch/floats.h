@@ -111,6 +111,9 @@ namespace jc_torch {
 template <class Type>
 constexpr bool kIsNarrow = kIsOneOf<Type, c10::Half, c10::BFloat16, c10::Float8_e4m3fn, c10::Float8_e5m2>;
 
+template <class Type>
+using IfNarrow = EnableIf<kIsNarrow<Type>, Type>;
+
 // The type of an operation on a narrow float and another operand. An integer is first rounded to the narrow type.
 template <class Narrow, class Other, class = void>
 struct Mixed {};
@@ -156,38 +159,81 @@ __device__ auto operand(Scalar value) {
 
 namespace c10 {
 
-// The operators are templates, so one that a source declares for these types is preferred.
-#define JC_ARITHMETIC(op)                                                                                             \
-  template <class Left, class Right, class Common = jc_torch::Result<Left, Right>>                                    \
-  __device__ Common operator op(Left left, Right right) {                                                             \
-    return jc_torch::operand<Common>(left) op jc_torch::operand<Common>(right);                                       \
-  }                                                                                                                   \
-  template <class Narrow>                                                                                             \
-  __device__ Narrow& operator op## = (Narrow & left, jc_torch::EnableIf<jc_torch::kIsNarrow<Narrow>, Narrow> right) { \
-    return left = left op right;                                                                                      \
-  }
-JC_ARITHMETIC(+)
-JC_ARITHMETIC(-)
-JC_ARITHMETIC(*)
-JC_ARITHMETIC(/)
-#undef JC_ARITHMETIC
+// The operators are templates, so one that a source declares for these types is preferred. A macro cannot write them:
+// NVRTC 12.1 would then drop the debug information from which structs' layouts are read.
+template <class Left, class Right, class Common = jc_torch::Result<Left, Right>>
+__device__ Common operator+(Left left, Right right) {
+  return jc_torch::operand<Common>(left) + jc_torch::operand<Common>(right);
+}
 
-// torch compares through the conversion to float, which is ambiguous unless __half's own operators are turned off.
-#define JC_COMPARISON(op)                                                   \
-  template <class Left, class Right, class = jc_torch::Result<Left, Right>> \
-  __device__ bool operator op(Left left, Right right) {                     \
-    return jc_torch::widen(left) op jc_torch::widen(right);                 \
-  }
-JC_COMPARISON(==)
-JC_COMPARISON(!=)
-JC_COMPARISON(<)
-JC_COMPARISON(<=)
-JC_COMPARISON(>)
-JC_COMPARISON(>=)
-#undef JC_COMPARISON
+template <class Left, class Right, class Common = jc_torch::Result<Left, Right>>
+__device__ Common operator-(Left left, Right right) {
+  return jc_torch::operand<Common>(left) - jc_torch::operand<Common>(right);
+}
+
+template <class Left, class Right, class Common = jc_torch::Result<Left, Right>>
+__device__ Common operator*(Left left, Right right) {
+  return jc_torch::operand<Common>(left) * jc_torch::operand<Common>(right);
+}
+
+template <class Left, class Right, class Common = jc_torch::Result<Left, Right>>
+__device__ Common operator/(Left left, Right right) {
+  return jc_torch::operand<Common>(left) / jc_torch::operand<Common>(right);
+}
 
 template <class Narrow>
-__device__ jc_torch::EnableIf<jc_torch::kIsNarrow<Narrow>, Narrow> operator-(Narrow value) {
+__device__ Narrow& operator+=(Narrow& left, jc_torch::IfNarrow<Narrow> right) {
+  return left = left + right;
+}
+
+template <class Narrow>
+__device__ Narrow& operator-=(Narrow& left, jc_torch::IfNarrow<Narrow> right) {
+  return left = left - right;
+}
+
+template <class Narrow>
+__device__ Narrow& operator*=(Narrow& left, jc_torch::IfNarrow<Narrow> right) {
+  return left = left * right;
+}
+
+template <class Narrow>
+__device__ Narrow& operator/=(Narrow& left, jc_torch::IfNarrow<Narrow> right) {
+  return left = left / right;
+}
+
+// torch compares through the conversion to float, which is ambiguous unless __half's own operators are turned off.
+template <class Left, class Right, class = jc_torch::Result<Left, Right>>
+__device__ bool operator==(Left left, Right right) {
+  return jc_torch::widen(left) == jc_torch::widen(right);
+}
+
+template <class Left, class Right, class = jc_torch::Result<Left, Right>>
+__device__ bool operator!=(Left left, Right right) {
+  return jc_torch::widen(left) != jc_torch::widen(right);
+}
+
+template <class Left, class Right, class = jc_torch::Result<Left, Right>>
+__device__ bool operator<(Left left, Right right) {
+  return jc_torch::widen(left) < jc_torch::widen(right);
+}
+
+template <class Left, class Right, class = jc_torch::Result<Left, Right>>
+__device__ bool operator<=(Left left, Right right) {
+  return jc_torch::widen(left) <= jc_torch::widen(right);
+}
+
+template <class Left, class Right, class = jc_torch::Result<Left, Right>>
+__device__ bool operator>(Left left, Right right) {
+  return jc_torch::widen(left) > jc_torch::widen(right);
+}
+
+template <class Left, class Right, class = jc_torch::Result<Left, Right>>
+__device__ bool operator>=(Left left, Right right) {
+  return jc_torch::widen(left) >= jc_torch::widen(right);
+}
+
+template <class Narrow>
+__device__ jc_torch::IfNarrow<Narrow> operator-(Narrow value) {
 #if __CUDA_ARCH__ >= 530
   if constexpr (jc_torch::kIsOneOf<Narrow, Half>) return __hneg(value);
 #endif

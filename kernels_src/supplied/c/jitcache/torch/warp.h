@@ -18,16 +18,25 @@ __device__ Scalar shuffled(Scalar value, Shuffle shuffle) {
 
 }  // namespace jc_torch
 
-#define JC_SHUFFLE(name, intrinsic, Lane)                                                            \
-  template <class Scalar>                                                                            \
-  __device__ Scalar name(Scalar value, Lane lane, int width = warpSize, unsigned mask = ~0u) {       \
-    return jc_torch::shuffled(value, [=](auto part) { return intrinsic(mask, part, lane, width); }); \
-  }
-JC_SHUFFLE(WARP_SHFL, __shfl_sync, int)
-JC_SHUFFLE(WARP_SHFL_XOR, __shfl_xor_sync, int)
-JC_SHUFFLE(WARP_SHFL_UP, __shfl_up_sync, unsigned)
-JC_SHUFFLE(WARP_SHFL_DOWN, __shfl_down_sync, unsigned)
-#undef JC_SHUFFLE
+template <class Scalar>
+__device__ Scalar WARP_SHFL(Scalar value, int lane, int width = warpSize, unsigned mask = ~0u) {
+  return jc_torch::shuffled(value, [=](auto part) { return __shfl_sync(mask, part, lane, width); });
+}
+
+template <class Scalar>
+__device__ Scalar WARP_SHFL_XOR(Scalar value, int lane_mask, int width = warpSize, unsigned mask = ~0u) {
+  return jc_torch::shuffled(value, [=](auto part) { return __shfl_xor_sync(mask, part, lane_mask, width); });
+}
+
+template <class Scalar>
+__device__ Scalar WARP_SHFL_UP(Scalar value, unsigned distance, int width = warpSize, unsigned mask = ~0u) {
+  return jc_torch::shuffled(value, [=](auto part) { return __shfl_up_sync(mask, part, distance, width); });
+}
+
+template <class Scalar>
+__device__ Scalar WARP_SHFL_DOWN(Scalar value, unsigned distance, int width = warpSize, unsigned mask = ~0u) {
+  return jc_torch::shuffled(value, [=](auto part) { return __shfl_down_sync(mask, part, distance, width); });
+}
 
 __device__ inline unsigned ACTIVE_MASK() { return __activemask(); }
 __device__ inline void WARP_SYNC(unsigned mask = ~0u) { __syncwarp(mask); }
