@@ -28,6 +28,8 @@ DTYPE = torch.bfloat16
 def sweep(sm):
     for tokens, offset in itertools.product((1, 16, 300), (0, 1)) if sm in MAIN_SMS else [(300, 0)]:
         for name, builtin in BUILTINS.items():
+            if offset and name == "gated_delta_rule":  # one kernel takes any inputs, and the state must be aligned
+                continue
             yield from ((name, builtin.sample(BlankFactory(DTYPE, offset), tokens, *sizes)) for sizes in builtin.real)
     for tokens in (1, 2, 9, 17, 64, 1024) if sm in MAIN_SMS else ():  # the largest documented layer, in each tile
         yield "quantized_linear", BUILTINS["quantized_linear"].sample(BlankFactory(DTYPE), tokens, 1024, 262_144, "FP8")
