@@ -4,7 +4,7 @@ import json
 
 import pytest
 from support import as_a_new_process, cli_json
-from test_last_release import installed, release  # noqa: F401
+from test_last_release import LAST, installed, release  # noqa: F401
 
 import jitcache
 
@@ -89,3 +89,11 @@ def test_a_kernel_that_only_mentions_cutlass_hits_beside_the_wheel(release, writ
     release("-m", "jitcache", "warmup", path, "--arch", "89")
     jitcache.freeze()
     assert jitcache.get(path).compile(89).origin == "shared"
+
+
+@pytest.mark.parametrize("installed", [LAST], indirect=True)
+def test_kernels_that_were_built_with_the_first_supplied_headers_hit(release, write):  # noqa: F811
+    texts = {"undeclared": "uint top() { return INT_MAX; }", "included": "#include <limits>"}
+    calls = [(str(write(f"{name}.cu", f"{text}\n__global__ void k() {{}}")), {}) for name, text in texts.items()]
+    release("-c", WARM, json.dumps(calls))
+    assert run(calls) == 0
