@@ -37,6 +37,7 @@ _OWN_SIZES = {
 }
 _GROUP = 64
 _INPUT_SCALE = torch.tensor(0.1)
+_CACHE_SCALES = {"k_scale": 0.037, "v_scale": 0.021}
 _INT4 = {"num_bits": 4, "type": "int", "symmetric": False, "strategy": "group", "group_size": _GROUP}
 _FLOAT8 = {"num_bits": 8, "type": "float", "symmetric": True}
 
@@ -86,6 +87,7 @@ def _static_fp8(weights):
 
 
 _SYMMETRIC = {"quant_method": "gptq", "bits": 4, "group_size": _GROUP, "desc_act": False, "sym": True}
+_AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": _GROUP, "sym": False}
 _AWQ = {"quant_method": "awq", "bits": 4, "group_size": _GROUP, "zero_point": True, "version": "gemm"}
 
 QUANTISATIONS = {
@@ -95,7 +97,27 @@ QUANTISATIONS = {
     "gptq 8": (_SYMMETRIC | {"bits": 8}, lambda weights: _symmetric(weights, 8)),
     "awq": (_AWQ, _rounding("awq")),
     "compressed-tensors": (_compressed("pack-quantized", weights=_INT4), _packed),
-    "auto-round": ({"quant_method": "auto-round", "bits": 4, "group_size": _GROUP, "sym": False}, _rounding("gptq")),
+    "auto-round": (_AUTO_ROUND, _rounding("gptq")),
+    "gptq in groups of 16": (_SYMMETRIC | {"group_size": 16, "sym": False}, _rounding("gptq", 16)),
+    "awq in groups of 128": (_AWQ | {"group_size": 128}, _rounding("awq", 128)),
+    "compressed-tensors 8": (
+        _compressed("pack-quantized", weights=_INT4 | {"num_bits": 8, "group_size": 32}),
+        lambda weights: _packed(weights, 32, 8),
+    ),
+    # In these, a layer is quantised in the way of the first pattern that its name contains.
+    "gptq with overrides": (
+        _SYMMETRIC
+        | {"dynamic": {r"-:.*\.o_proj": {}, r"+:.*\.down_proj": {"bits": 8, "group_size": 32, "sym": False}}},
+        {"o_proj": None, "down_proj": _rounding("gptq", 32, 8), "": _symmetric},
+    ),
+    "auto-round with overrides": (
+        _AUTO_ROUND | {"extra_config": {r".*self_attn.*": {"bits": 8}, r".*mlp\.gate$": {"bits": 16}}},
+        {"self_attn": _rounding("gptq", bits=8), "": _rounding("gptq")},
+    ),
+    "fp8 cache scales": (
+        _compressed("pack-quantized", weights=_INT4) | {"kv_cache_scheme": _FLOAT8 | {"strategy": "tensor"}},
+        _packed,
+    ),
     # These have only their settings, which is enough to be refused.
     "gptq 3": (_SYMMETRIC | {"bits": 3}, None),
     "awq gemv": (_AWQ | {"version": "gemv"}, None),
@@ -131,9 +153,10 @@ def save(folder, family, quantisation=None, noise=0.0, **sizes):
     model.save_pretrained(folder)
     if not quantisation:
         return _load(folder)
-    settings, quantise = QUANTISATIONS[quantisation]
+    settings, ways = QUANTISATIONS[quantisation]
     plain, stored = load_file(folder / "model.safetensors"), {}
     for name, weight in plain.items():
+        quantise = next(way for part, way in ways.items() if part in name) if isinstance(ways, dict) else ways
         if quantise and ".layers." in name and weight.ndim == 2 and len(weight) >= _GROUP:
             tensors, matrix = quantise(weight.T.half())
             stored |= {name.removesuffix("weight") + part: each.contiguous() for part, each in tensors.items()}
@@ -142,6 +165,12 @@ def save(folder, family, quantisation=None, noise=0.0, **sizes):
             stored[name] = weight
     save_file(plain, folder / "model.safetensors")
     twin = _load(folder)
+    if "kv_cache_scheme" in settings:
+        round_cache(twin, *_CACHE_SCALES.values())
+        for layer in range(config.num_hidden_layers):
+            stored |= {
+                f"model.layers.{layer}.self_attn.{name}": torch.tensor([each]) for name, each in _CACHE_SCALES.items()
+            }
     (folder / "model.safetensors").unlink()  # the twin may have mapped it
     save_file(stored, folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())

@@ -20,9 +20,29 @@ MODELS = {
     "fp8 cache": Case("qwen3", options="--kv-cache-dtype fp8"),
     "qwen3_5_moe with mtp": Case("qwen3_5_moe_text", HYBRID_FOR_TWO, "gptq but for mtp", f"-tp 2 {MTP}", "V100,V100"),
 }
+VARIATIONS = {
+    "auto-round experts with overrides": Case("qwen3_moe", NORMALISED, "auto-round with overrides", gpus="P40"),
+    "8-bit compressed-tensors experts": Case("qwen3_moe", NORMALISED, "compressed-tensors 8", gpus="P40"),
+    "groups of 16": Case("qwen2_moe", SHARED, "gptq in groups of 16", gpus="P40"),
+    "dynamic overrides": Case("qwen3_moe", NORMALISED, "gptq with overrides", gpus="P40"),
+    "a checkpoint's cache scales": Case("llama", quantisation="fp8 cache scales", gpus="P40"),
+    "qwen3_next": Case("qwen3_next", GATED_DELTA | SHARED, "awq", gpus="P40"),
+    "a group across two ranks": Case(
+        "qwen3_moe",
+        NORMALISED | {"num_key_value_heads": 2, "head_dim": 128},
+        "awq in groups of 128",
+        "-tp 2",
+        "P40,P40",
+    ),
+}
 
 
 @pytest.mark.parametrize("case", MODELS.values(), ids=MODELS)
 @pytest.mark.parametrize("gpu", ["V100", "P40"])
 def test_it_is_right_with_only_what_warmup_built(serving, tmp_path, gpu, case):
     check(serving, tmp_path, case._replace(gpus=case.gpus.replace("V100", gpu)), frozen=True)
+
+
+@pytest.mark.parametrize("case", VARIATIONS.values(), ids=VARIATIONS)
+def test_a_variation_is_right_too(serving, tmp_path, case):
+    check(serving, tmp_path, case, frozen=True)

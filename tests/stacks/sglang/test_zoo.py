@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from stacks.engine import small_models
-from stacks.engine.test_models import MODELS
+from stacks.engine.test_models import MODELS, VARIATIONS
 from stacks.engine.test_zoo import BOUND, CASES, GATED_DELTA, LATENT, PROMPTS, WINDOW, Case, save
 from stacks.launching import StartError
 
@@ -26,6 +26,10 @@ OWN_CASES = {
     "gpt_oss": CASES["gpt_oss"]._replace(refusal="(no experts with|GptOss.* requires one of)"),
     **{name: CASES[name] for name in ("3-bit gptq", "granite with sinks")},
     **{name: MODELS[name] for name in ("8-bit gptq", "gemma3 in bfloat16")},
+    **{
+        name: VARIATIONS[name]._replace(gpus="V100")
+        for name in ("auto-round experts with overrides", "8-bit compressed-tensors experts", "dynamic overrides")
+    },
     "fp8 cache": Case("qwen3", options="--kv-cache-dtype fp8_e4m3"),
 }
 
