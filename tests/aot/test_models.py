@@ -34,6 +34,7 @@ def test_warmup_builds_just_what_a_config_needs(write, lasting_cache):
         "attention",
         "attention_merge",
     }
+    assert {each["params"].get("Float32Cache") for each in built} == {None, False, True}  # vLLM's and SGLang's
     computing = [each for each in built if each["name"] != "reshape_and_cache"]  # which copies either dtype alike
     assert {each["params"]["T"] for each in computing} == {"jitcache::bf16"}
     assert {each["params"].get("D") for each in built} == {128, None}

@@ -134,7 +134,8 @@ class Model:
         if self._config.family == "gemma":  # its first checkpoints say gelu, and mean the approximation
             names.append("gelu_tanh_and_mul")
         found = [(name, common) for name in dict.fromkeys(names)]
-        found.append(("rotary_embedding", common | {"is_neox": list(self._decoder.is_neox)}))
+        # SGLang keeps its cosines and sines in float32. That setting builds both kinds.
+        found.append(("rotary_embedding", common | {"is_neox": list(self._decoder.is_neox), "float32_cache": True}))
         if self._head_sizes != []:
             cache = common | {"fp8_cache": self._fp8_cache}
             sizes: Settings = {"head_size": self._head_sizes} if self._head_sizes else {}

@@ -34,7 +34,7 @@ def swapped(log):
     return "; ".join(re.findall(r"(?m)^  (.*), because ", log))
 
 
-@pytest.mark.parametrize(("gpus", "parts"), [("P40", 6), ("V100", 5), ("V100,V100", 5), ("T4", 2)])
+@pytest.mark.parametrize(("gpus", "parts"), [("P40", 8), ("V100", 7), ("V100,V100", 7), ("T4", 3)])
 def test_a_small_qwen3(serving, tmp_path, gpus, parts):
     ranks = len(gpus.split(","))
     twin = small_models.save(model := tmp_path / "model", "qwen3", num_key_value_heads=ranks)
