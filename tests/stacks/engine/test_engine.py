@@ -164,6 +164,12 @@ def test_what_it_cannot_serve_is_refused_at_start_up(serving, tmp_path, family, 
         pass
 
 
+def test_a_gguf_file_is_refused_by_name(serving, tmp_path):
+    (model := tmp_path / "model.gguf").write_bytes(b"GGUF\x03\0\0\0")
+    with pytest.raises(StartError, match=r"jitcache cannot serve .*GGUF"), serving(model, "V100", NO_TOKENIZER):
+        pass
+
+
 def test_two_generations_share_a_model_and_each_worker_decides_for_its_own(tmp_path):
     """The T4 keeps vLLM's norms and KV write. The V100 after it cannot, and the rig would fail their launch."""
     twin = small_models.save(model := tmp_path / "model", "qwen3", num_key_value_heads=2)

@@ -43,21 +43,21 @@ def _apply(method: Any, sm: int, is_head: bool, layer: Any, x: Any, bias: Any = 
     return type(method).apply(method, layer, x, bias)
 
 
-def _allow_bfloat16(is_emulated: Callable[[], bool]) -> None:
+def _allow_bfloat16(is_widened: Callable[[], bool]) -> None:
     """Take bfloat16 if it is asked for, and in the place of float32 for the models that overflow in float16."""
     choose, check = model._get_and_verify_dtype, current_platform.check_if_supports_dtype
 
     @functools.wraps(choose)
     def choose_dtype(model_id: str, config: Any, dtype: Any, **keywords: Any) -> Any:
         chosen = choose(model_id, config, dtype, **keywords)
-        if is_emulated():
+        if is_widened():
             chosen = torch.bfloat16 if (dtype, chosen) == ("auto", torch.float32) else chosen
             if chosen == torch.bfloat16:  # for which Inductor needs sm_80
                 turn_off_torch_compile()
         return chosen
 
     def check_if_supports_dtype(cls: Any, dtype: Any) -> None:
-        if not is_emulated():
+        if not is_widened():
             check(dtype)
 
     model._get_and_verify_dtype = choose_dtype

@@ -1,8 +1,11 @@
 """vLLM's quantised layers on ours. Its configurations still decide which layers are quantised."""
 
 import dataclasses
+import functools
+from collections.abc import Container
 from typing import Any
 
+from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor import parameter
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import (
@@ -42,14 +45,26 @@ def install(part: Part, takeover: Takeover) -> None:
     }
     for name, config in configs.items():
         register_quantization_config(name)(config)
-    verify = current_platform.verify_quantization
+    _refuse_other_formats(configs, part, takeover)
+
+
+def _refuse_other_formats(served: Container[str], part: Part, takeover: Takeover) -> None:
+    verify, create_model_config = current_platform.verify_quantization, EngineArgs.create_model_config
 
     def verify_quantization(cls: Any, quant: str) -> None:
-        if quant not in configs and takeover.is_last_resort(part):
+        if quant not in served and takeover.is_last_resort(part):
             quantization.refuse_method(quant)
         verify(quant)
 
+    @functools.wraps(create_model_config)
+    def unless_gguf(arguments: Any) -> Any:
+        """vLLM would take such a file for a config.json."""
+        if str(arguments.model).endswith(".gguf") and takeover.is_last_resort(part):
+            quantization.refuse_method("gguf")
+        return create_model_config(arguments)
+
     type(current_platform).verify_quantization = classmethod(verify_quantization)
+    EngineArgs.create_model_config = unless_gguf
 
 
 @register_weight_loader_v2_supported_method
