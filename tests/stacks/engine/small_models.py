@@ -99,6 +99,10 @@ QUANTISATIONS = {
     "compressed-tensors": (_compressed("pack-quantized", weights=_INT4), _packed),
     "auto-round": (_AUTO_ROUND, _rounding("gptq")),
     "gptq in groups of 16": (_SYMMETRIC | {"group_size": 16, "sym": False}, _rounding("gptq", 16)),
+    "awq but for gates": (
+        _AWQ | {"modules_to_not_convert": ["in_proj_ba", "mlp.gate", "shared_expert_gate"]},
+        _rounding("awq"),
+    ),
     "awq in groups of 128": (_AWQ | {"group_size": 128}, _rounding("awq", 128)),
     "compressed-tensors 8": (
         _compressed("pack-quantized", weights=_INT4 | {"num_bits": 8, "group_size": 32}),

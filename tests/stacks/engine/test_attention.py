@@ -1,6 +1,7 @@
 """The attention backend, given each mask that vLLM's batches can ask for."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -46,3 +47,21 @@ def test_a_window_reaches_forward_too_where_attention_is_not_causal(causal, wind
 def test_a_mask_that_it_lacks_is_refused(fields, message):
     with pytest.raises(UnsupportedDeviceError, match=message):
         metadata(**fields)
+
+
+def test_an_fp8_cache_is_written_and_read_with_the_layers_scales():
+    from jitcache.compat.vllm.attention import Impl
+
+    emulate(70)
+    q, k, v = (normal(TOKENS, 1, HEAD_SIZE, dtype=torch.float16, seed=seed) for seed in range(3))
+    layer = SimpleNamespace(_k_scale=torch.tensor(0.037), _v_scale=torch.tensor([0.021]))
+    cache, out = torch.zeros(1, 1, TOKENS, 2 * HEAD_SIZE, dtype=torch.uint8), torch.empty_like(q)
+    impl = Impl(1, HEAD_SIZE, HEAD_SIZE**-0.5, 1, None, None, "fp8")
+    impl.do_kv_cache_update(layer, k, v, cache, torch.arange(TOKENS))
+    impl.forward(layer, q, None, None, cache, metadata(), out)
+    keys, values = (
+        (each[:, 0].float() / scale).to(torch.float8_e4m3fn).float() * scale
+        for each, scale in ((k, layer._k_scale), (v, layer._v_scale))
+    )
+    expected = torch.nn.functional.scaled_dot_product_attention(q[:, 0].float(), keys, values, is_causal=True)
+    assert (out[:, 0] - expected).abs().max() < 0.005

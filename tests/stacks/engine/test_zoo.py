@@ -66,6 +66,11 @@ SHORT_CONVOLUTION = {
     "block_dim": 128,
     "block_ff_dim": 128,
 }
+WITH_IMAGES = {
+    "text_config": small_models.SIZES | SIZES | WINDOW | {"tie_word_embeddings": True},
+    "vision_config": {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1},
+    "tie_word_embeddings": True,
+}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2, "prompt_lookup_min": 1}
 
 CASES = {
@@ -75,6 +80,7 @@ CASES = {
     "phi3": Case("phi3"),
     "granite": Case("granite"),
     "glm4": Case("glm4"),
+    "the text of gemma3": Case("gemma3", WITH_IMAGES, options="--language-model-only"),
     "qwen2_moe": Case("qwen2_moe", SHARED),
     "qwen3_moe": Case("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
     "qwen3_5": Case("qwen3_5_text", GATED_DELTA),
