@@ -146,10 +146,11 @@ class Model:
             for dtype in self.dtypes(sm):
                 found.append(("linear", {"dtype": dtype, "few_tokens": not shapes.cublas_is_slow(sm, dtype)}))
         found += [("quantized_linear", common | _weight_settings(each)) for each in self._layers]
+        logits: Settings = {"dtype": list(dict.fromkeys([*self.dtypes(sm), "float32"]))}  # which some routers widen
         if self._decoder.router == "softmax":
-            found.append(("topk_softmax", {}))
+            found.append(("topk_softmax", logits))
         if self._decoder.router == "sigmoid" or (self._decoder.router and self._config.family not in DECODERS):
-            found.append(("topk_sigmoid", {}))
+            found.append(("topk_sigmoid", logits))
         parts = [
             middle // ranks for ranks in _RANKS if (middle := self._middle()) and middle % (ranks * GROUP_MULTIPLE) == 0
         ]

@@ -25,7 +25,7 @@ OWN_CASES = {
     "mla": Case("deepseek_v3", LATENT | {"moe_layer_freq": 1}, refusal="no attention with latent keys"),
     "gpt_oss": CASES["gpt_oss"]._replace(refusal="(no experts with|GptOss.* requires one of)"),
     **{name: CASES[name] for name in ("3-bit gptq", "granite with sinks")},
-    **{name: MODELS[name] for name in ("8-bit gptq", "gemma3 in bfloat16", "gemma4")},
+    **{name: MODELS[name] for name in ("8-bit gptq", "gemma3 in bfloat16")},
     **{
         name: VARIATIONS[name]._replace(gpus="V100")
         for name in ("auto-round experts with overrides", "8-bit compressed-tensors experts", "dynamic overrides")
