@@ -134,8 +134,8 @@ class Case:
         self.name = f"{operator} {' x '.join(map(str, sizes))}"
         self.lacking: dict[str, str] = {}  # why each of torch's ways that `baselines` left out does not work
         self.device, self._bench, self._operator = bench.device, bench, getattr(ops, operator)
-        self._make = TensorFactory(bench.put, bench.place, getattr(torch, dtype), getattr(torch, precise))
-        self._sample = sample = BUILTINS[operator].sample(self._make, *sizes)
+        self._factory = TensorFactory(bench.put, bench.place, getattr(torch, dtype), getattr(torch, precise))
+        self._sample = sample = BUILTINS[operator].sample(self._factory, *sizes)
         named = zip(inspect.signature(self._operator).parameters, sample.arguments, strict=False)
         self._overwritten = [(each, each.clone()) for name, each in named if name in self._operator.mutates]
 
@@ -174,7 +174,7 @@ class Case:
         find_rivals = find_rivals or getattr(rivals, self._operator.name)
         ways, least_bytes = find_rivals(*self._sample.arguments, **self._sample.keywords)
         if least_bytes:
-            source = self._make.normal(max(least_bytes // 4, 1), dtype="float16")
+            source = self._factory.normal(max(least_bytes // 4, 1), dtype="float16")
             ways = {**ways, COPY: functools.partial(torch.empty_like(source).copy_, source)}
         found = {}
         for name, work in ways.items():
@@ -193,7 +193,7 @@ class Case:
         has_fp8 = any(getattr(each, "dtype", None) == torch.float8_e4m3fn for each in self._sample.arguments)
         may_round = has_fp8 and FP8_MMA in self.device.caps.features
         found = []
-        for self._make.multiplies_fp8 in (False, True)[: 1 + may_round]:
+        for self._factory.multiplies_fp8 in (False, True)[: 1 + may_round]:
             found.append(self._sample.reference())
         return found
 

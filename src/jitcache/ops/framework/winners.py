@@ -41,7 +41,7 @@ def overridden(decide: Decider) -> Iterator[None]:
 
 
 def problem_of(decision: Decision, device: Device) -> Problem:
-    """What a result is stored under. The emulator's GPUs have names of their own, and so steer no real one."""
+    """What a result is stored under. It steers only GPUs with the same name and as many SMs."""
     return tunings.plan_problem(decision.operator, decision.shape, device.name, device.sm, device.multiprocessors)
 
 
