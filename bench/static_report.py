@@ -14,18 +14,16 @@ import harness
 import main_loops
 from roofline import report as roofline
 from support import sass, traffic
+from support.variants import every_setting
 
 import jitcache
+from jitcache import ops
 from jitcache.aot import warmup
 from jitcache.artifacts.artifact import metadata_of
 from jitcache.process import default_workers
 
 SMS = (60, 61, 70, 75, 80, 89, 90, 120)
 MOST_COMPILE_SECONDS = 5
-SETTINGS = {  # those for which a plain warmup builds only the usual values
-    **dict.fromkeys(("float32_weight", "float32_cache", "fp8_cache"), (False, True)),
-    "head_size": (64, 128, 192, 256, 384, 512),
-}
 problems: list[str] = []
 
 
@@ -62,7 +60,7 @@ def variant(job: warmup.Job) -> list[object]:
 
 
 def variants(sms: Sequence[int]) -> list[list[object]]:
-    selections = warmup.selections([], SETTINGS)
+    selections = [each for name in ops.__all__ for each in warmup.selections([name], every_setting(name))]
     with ThreadPoolExecutor(default_workers()) as pool:
         return list(pool.map(variant, warmup.plan(selections, warmup.destinations(list(sms)))))
 

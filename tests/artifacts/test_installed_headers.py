@@ -120,6 +120,7 @@ def test_a_frozen_node_with_no_cccl_runs_what_a_patched_one_built(wheel, monkeyp
 def test_an_entry_keyed_by_the_wheels_version_hits_until_a_patch_and_warmup_renews_it(wheel, write, monkeypatch):
     with monkeypatch.context() as earlier_release:
         earlier_release.setattr(keys, "contents", lambda source, chosen: {"cutlass": "nvidia_cutlass-1.dist-info"})
+        earlier_release.setattr("jitcache.compiler.headers.SUPPLIED_VERSION", 1)
         wheel.run()
     jitcache.freeze()
     assert wheel.run() == (111, "shared")

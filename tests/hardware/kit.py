@@ -9,6 +9,8 @@ import tarfile
 import zlib
 from pathlib import Path
 
+from support.variants import every_setting
+
 import jitcache
 from hardware.parts import CARRIED, DECOMPRESSORS, ROOT
 from jitcache import ops
@@ -36,12 +38,6 @@ def fetch() -> None:
     subprocess.run([sys.executable, "-c", save], cwd=ROOT / "tests", check=True)
 
 
-def every_setting() -> dict[str, list[object]]:
-    """All values of the operators' settings, and not only the usual ones, since the frozen tests try them all."""
-    axes = [axis for name in ops.__all__ for axis in getattr(ops, name).axes.items() if axis[0] != "dtype"]
-    return {name: list(axis.values) for name, axis in axes}
-
-
 def prebuild(sms: list[int]) -> None:
     """A cache for each SM, from NVRTC 12.9: torch's own NVRTC 13 cannot build for Pascal."""
     library = next(each.library for each in discovery.discover().toolchains if each.release == (12, 9))
@@ -50,7 +46,8 @@ def prebuild(sms: list[int]) -> None:
             shutil.rmtree(folder)
     for sm in sms:
         jitcache.configure(nvrtc=library, dir=CARRIED / f"sm_{sm}", local_dir="off")
-        wanted = {each.key for each in jitcache.warmup(arch=sm, **every_setting())}
+        # The frozen tests try every setting, and not only the usual ones.
+        wanted = {each.key for name in ops.__all__ for each in jitcache.warmup(name, arch=sm, **every_setting(name))}
         for path in (CARRIED / f"sm_{sm}").rglob("*.entry"):
             if path.stem not in wanted:  # built from an earlier state of the checkout
                 path.unlink()

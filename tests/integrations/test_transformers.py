@@ -54,7 +54,8 @@ def test_smollm2_runs_frozen_after_warmup_and_is_as_accurate_as_bfloat16_allows(
     for part in (slice(prefill), slice(prefill, None)):
         print(f"error {(error := (ours - right)[:, part].abs().mean().item()):.4f}")
         assert error <= 0.06  # 1.5 times the 0.04 of the unpatched model in bfloat16
-    kinds = Counter(re.search("rmsnorm|act_and_mul|attention", each.kernel)[0] for each in launched)
+    kinds = Counter(re.search("rmsnorm|act_and_mul|attention(_merge)?", each.kernel)[0] for each in launched)
+    del kinds["attention_merge"]  # whether a call is split depends on the GPU
     assert kinds == {"rmsnorm": 3 * 61, "act_and_mul": 3 * 30, "attention": 3 * 30}
 
 

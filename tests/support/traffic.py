@@ -87,6 +87,8 @@ def experts(sm: int, expect: Expect) -> list[list[object]]:
         reads = sum(launch.moved(each.data_ptr()) for launch in launches for each in (w1, w2)) / (
             w1[:2].nbytes + w2[:2].nbytes
         )
-        expect(reads == 1, f"fused_experts on sm_{sm} reads its {dtype} weights {reads:.2f} times")
+        # Weights are read once for each tile of rows. Without tensor cores, FP8's has four rows, to spare padding.
+        tiles = 4 if sm < 80 and dtype.itemsize == 1 else 1
+        expect(reads == tiles, f"fused_experts on sm_{sm} reads its {dtype} weights {reads:.2f} times")
         rows.append([f"sm_{sm}", str(dtype).removeprefix("torch."), f"{reads:.2f}"])
     return rows

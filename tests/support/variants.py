@@ -42,5 +42,10 @@ def forcing(variant: Variant) -> contextlib.AbstractContextManager[None]:
     return selecting(lambda candidates, *rest: variant if variant in candidates else select(candidates, *rest))
 
 
+def every_setting(operator: str) -> dict[str, list[object]]:
+    """All values of an operator's settings, where a plain warmup takes only the usual ones."""
+    return {name: list(axis.values) for name, axis in jitcache.get(operator).axes.items()}
+
+
 def describe(variant: Variant) -> str:
     return f"{variant.template}: {variant.label}"
