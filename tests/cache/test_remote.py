@@ -383,7 +383,7 @@ def test_the_commands_go_through_the_remote_a_page_at_a_time(server, tmp_path, m
 @only("redis", "s3")
 def test_prune_takes_the_oldest_first(server):
     upload(remote(), [old := made_up(1)])
-    time.sleep(2.2)
+    time.sleep(4.2)  # Redis rounds each age by up to a second, and prune allows one more for that
     upload(remote(), [new := made_up(2)])
     size = sum(each.size for each in remote().inventory(KINDS))
     for flags in (["--dry-run"], []):  # the first must not count as a use
