@@ -44,7 +44,8 @@ def variant(job: warmup.Job) -> list[object]:
     )
     expect(seconds <= MOST_COMPILE_SECONDS, f"{job} takes {seconds:.1f} s to compile")
     expect(not resources["local_bytes"] or params.get("D", 0) > 128, f"{job} uses local memory")
-    expect(vectors or not params.get("Vectorized"), f"{job} has no 16-byte access")
+    is_wide = params.get("Vectorized") and not params.get("Fp8Cache")  # eight FP8 keys are widened from 8 bytes
+    expect(vectors or not is_wide, f"{job} has no 16-byte access")
     expect(products or not params.get("TensorCores"), f"{job} has no tensor-core instruction")
     expect(fp8_products or not params.get("Native"), f"{job} has no FP8 instruction")
     name = metadata.entry.replace("jitcache::", "")

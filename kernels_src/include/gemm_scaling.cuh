@@ -16,11 +16,16 @@ constexpr int kNibbleOffset = 16;  // a nibble is multiplied as q - zero + this,
 
 // sum + the products of two 16-bit integers and the lower or the upper two bytes, which are unsigned.
 __device__ inline int dp2a(u32 halves, u32 bytes, bool upper, int sum) {
+#if __CUDA_ARCH__ < 610  // a warmup builds scale_inputs.cu for every GPU
+  bytes >>= upper ? 16 : 0;
+  sum += short(halves) * int(bytes & 0xff) + short(halves >> 16) * int(bytes >> 8 & 0xff);
+#else
   if (upper) {
     asm("dp2a.hi.s32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(halves), "r"(bytes));
   } else {
     asm("dp2a.lo.s32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(halves), "r"(bytes));
   }
+#endif
   return sum;
 }
 

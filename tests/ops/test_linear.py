@@ -93,7 +93,9 @@ def test_every_tile_for_fp8(device):
 @pytest.mark.parametrize(("bits", "group_size"), [(4, 48), (8, 16)])
 def test_bytes_and_small_groups_in_each_form_of_the_product(device, bits, group_size):
     def wanted(variant):
-        return gemm.tile_of(variant)[0] == 16 or (variant.label, device.sm) == ("GEMV, 1 token", 61)
+        return gemm.tile_of(variant)[0] == 16 or (
+            device.sm == 61 and variant.label in ("GEMV, 1 token", "dp2a, 32 tokens")
+        )
 
     check_every_tile(device, gemm.Weights(False, bits, 16), *integers(device, bits, 1048, 24, group_size), wanted)
 

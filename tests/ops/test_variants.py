@@ -60,6 +60,13 @@ def test_each_choice_compiles_fits_and_is_warmed(sm, lasting_cache):
             assert static + launch.config.shared_bytes <= gpus.shared_memory_limit(sm)
 
 
+def test_a_warmup_for_the_oldest_gpu_builds_even_the_helpers_of_variants_that_it_lacks(lasting_cache):
+    jobs = warmup.plan(warmup.selections([], {"dtype": DTYPE}), warmup.destinations(60))
+    one_of_each = {job.kernel.source.name: job for job in jobs}
+    assert "scale_inputs" in one_of_each
+    assert all(job.fetch().cubin for job in one_of_each.values())
+
+
 @pytest.mark.parametrize("name", ops.__all__)
 def test_every_list_of_candidates_ends_in_a_variant_that_needs_nothing(name):
     operator = jitcache.get(name)

@@ -107,7 +107,10 @@ _MIXED_DEEP = _tile(16, 128, 8, 4), _tile(32, 256, 8, 4)
 
 # Before sm_80, by counts of their machine code. Arithmetic sets the pace there, so a tile should have little padding.
 _F16_MMA_TILES = SMALL, _tile(32, 128, 4), _tile(48, 128, 4), LARGE, _tile(64, 128, 4)
-_DP2A_TILES = *(_tile(rows, 256, 4) for rows in (8, 16, 24, 32)), *(_tile(rows, 256, 8) for rows in (40, 48, 64))
+_DP2A_TILES = {  # by the weights' bits. With four warps, more rows than these would spill.
+    bits: [_tile(rows, 256, 4 if rows <= most else 8) for rows in (8, 16, 24, 32, 40, 48, 64)]
+    for bits, most in ((4, 32), (8, 24))
+}
 _PRESCALED = LARGE._replace(block_m=64, warps=4)
 _FLOAT_TILES = *(_tile(rows, 128, 4) for rows in (16, 24, 32, 40, 48)), LARGE, _tile(64, 128, 4)
 _UNALIGNED = Tile(32, 64, 4, 1, ())
@@ -144,7 +147,7 @@ class Gemm(NamedTuple):
         if self.weights.is_integer:
             if prescaled and self.weights.group_multiple == PRESCALED_K:
                 found.append(self._variant("dp2a after scaling the input", _PRESCALED, DP2A))
-            found += [self._variant("dp2a", tile, DP2A) for tile in _DP2A_TILES]
+            found += [self._variant("dp2a", tile, DP2A) for tile in _DP2A_TILES[self.weights.bits]]
         found += self._gemvs(_GEMV_4)
         found += [self._variant("CUDA cores", tile) for tile in _FLOAT_TILES]
         return [*found, self._variant("single elements", _UNALIGNED)]
