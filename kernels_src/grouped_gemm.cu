@@ -72,14 +72,10 @@ struct BlockRows<1> {
   __device__ u32 input(int, u32 pairs_per_input) const { return pairs_per_input == 1 ? own_pair : blockIdx.x; }
 };
 
-// Dequantising bytes takes more registers than five blocks on an SM would leave.
-template <typename Config, bool Bytes>
-constexpr int kMinBlocks = Bytes && Config::kMinBlocks > 4 ? 4 : Config::kMinBlocks;
-
 // `out` is dense, with a row for each pair.
 template <typename T, bool Fp8, int Bits, int Group, bool Native, typename Config,
           typename W = Weight<T, Fp8, Bits, Group>, typename In = typename Conditional<Native, e4m3, T>::type>
-__global__ void __launch_bounds__(Config::kThreads, kMinBlocks<Config, Bits == 8 && !Fp8>)
+__global__ void __launch_bounds__(Config::kThreads, kMinBlocks<Config, Bits == 8 && (!Fp8 || __CUDA_ARCH__ == 800)>)
     grouped_gemm(void* __restrict__ out, const In* __restrict__ input, const W* __restrict__ weights,
                  const float* __restrict__ input_scales, const float* __restrict__ weight_scales,
                  const RowTile* __restrict__ tiles, const int* __restrict__ sorted, const int* __restrict__ ids,

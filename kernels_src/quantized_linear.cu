@@ -34,7 +34,7 @@ struct LinearLayout {
 // `rows` locates the input and `out`. `scales` is (n, groups), and `partials` (splits, rows, n rounded up to even).
 template <typename T, bool Fp8, int Bits, int Group, typename Config, typename W = Weight<T, Fp8, Bits, Group>,
           typename In = typename Conditional<Group == kPrescaledK, char, T>::type>
-__global__ void __launch_bounds__(Config::kThreads, Config::kMinBlocks)
+__global__ void __launch_bounds__(Config::kThreads, kMinBlocks<Config, Bits == 8 && !Fp8>)
     quantized_linear(T* __restrict__ out, float* __restrict__ partials, const In* __restrict__ input,
                      const W* __restrict__ weights, const float* __restrict__ scales, const T* __restrict__ bias,
                      Rows<2> rows, LinearLayout layout) {

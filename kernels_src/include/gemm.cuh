@@ -22,6 +22,10 @@ struct GemmConfig {
   static constexpr bool kTensorCores = TensorCores, kVectorized = Vectorized, kDp2a = Dp2a;
 };
 
+// The blocks that an SM must hold. On tensor cores, 8-bit weights can take more registers than five blocks would leave.
+template <typename Config, bool Bytes>
+constexpr int kMinBlocks = Bytes && Config::kMinBlocks > 4 ? 3 : Config::kMinBlocks;
+
 // A block's place among the tiles. `band` row tiles run side by side, and so share their weights in L2.
 struct TileIndex {
   u32 row, column;
