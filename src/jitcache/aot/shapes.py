@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from jitcache.ops.delta_rule import SIZES
+from jitcache.ops.linear_layers import FEW_TOKENS as FEW_TOKENS
 
 FIRST_WITH_BFLOAT16 = 80
 FIRST_WITH_CUBLAS_ALONE = 75  # from which the servers keep all their 16-bit linear layers
-FEW_TOKENS = 8  # up to which the output head is ours in any dtype
 
 _SLOW_FLOAT16 = 61  # it multiplies in float16 at a sixty-fourth of its float32 rate
 

@@ -19,7 +19,7 @@ from jitcache.runtime.config import Launch
 from jitcache.structs import i32, i64
 from jitcache.templates.block import Value
 
-_FEW_TOKENS = 8  # as in the setting of that name
+FEW_TOKENS = 8  # the most that the setting `few_tokens` covers
 _LEAST_SPLIT_K = 512  # for a block on tensor cores to pay for its start and its partial sums
 _LARGE_BLOCKS = 96  # the large tile is used if it gives an H100 this many blocks,
 _LARGE_TOKENS = 512  # or for this many tokens
@@ -55,7 +55,7 @@ def _dense_candidates(dtype: str, few_tokens: bool) -> list[Candidates]:
     """With `few_tokens`, a tile does not ask for the bounds that always hold, and so it hides the larger tiles."""
     product, summing = _multiplying(dtype, gemm.Weights())
     if few_tokens:
-        given = gemm.token_traits(_FEW_TOKENS)
+        given = gemm.token_traits(FEW_TOKENS)
         small = [each for each in product if Trait.MANY_TOKENS not in each.when]
         product = [each._replace(when=tuple(trait for trait in each.when if not given.get(trait))) for each in small]
     return [product, summing]
@@ -109,7 +109,7 @@ def _counted_guesses(planner: Planner, candidates: Candidates, tokens: int, k: i
         tokens, ceil_div(tokens, gemm.MEDIUM.block_m)
     )  # so 65 tokens take two small tiles, and not two of 64 rows
     padded, blocks = padded_rows_and_blocks(guesses(share))
-    if blocks < math.inf and tokens <= _FEW_TOKENS and tokens * k * n <= sms * _GEMV_PRODUCTS:
+    if blocks < math.inf and tokens <= FEW_TOKENS and tokens * k * n <= sms * _GEMV_PRODUCTS:
         return guesses(2)
     large_padded, _ = padded_rows_and_blocks(large := guesses(share, many=True))
     is_large = tokens >= _LARGE_TOKENS or tokens * n >= sms * gemm.LARGE.block_m * gemm.LARGE.block_n
@@ -183,7 +183,7 @@ def _plan_dense(planner: Planner, input: Operand, weight: Operand, bias: Operand
     _check(planner, layer, k)
     if not out.size:
         return []
-    return _multiply(planner, planner.candidates(dtype=dtype, few_tokens=rows.count(input) <= _FEW_TOKENS), layer)
+    return _multiply(planner, planner.candidates(dtype=dtype, few_tokens=rows.count(input) <= FEW_TOKENS), layer)
 
 
 def _plan_quantized(

@@ -9,7 +9,7 @@ from jitcache.aot.shapes import FEW_TOKENS, cublas_is_slow
 
 
 def is_ours(sm: int, x: Any, weight: Any, is_head: bool) -> bool:
-    """Whether `ops.linear` should multiply these. A layer's answer does not depend on the number of tokens."""
+    """Whether `ops.linear` should multiply these. Only for an output head does the number of tokens matter."""
     if x.dtype != weight.dtype or weight.dtype not in (torch.float16, torch.bfloat16) or weight.stride(-1) != 1:
         return False
     return cublas_is_slow(sm, dtypes.name_of(weight.dtype)) or (is_head and x.numel() <= FEW_TOKENS * x.shape[-1])
